@@ -1,0 +1,196 @@
+"""Paged attention for prefill and decode, reading pages in place.
+
+A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head size, PAGE], so
+that a vector spans tokens, and its values are [PAGE, padded head size].
+
+The softmax runs over spans that start at multiples of SPAN, and a hidden key adds an exact zero.
+So a query's result does not depend on which other queries are computed with it.
+"""
+
+from typing import Any
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from warmroute_kernels.cpu import vector
+from warmroute_kernels.cpu.target import LANES, inline, kernel, routine
+from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, splat, store
+from warmroute_kernels.interface import PAGE, Batch, Heads
+
+SPAN = 256  # keys whose scores are held at once
+_TASK_ROWS = 24  # query heads, over all of a task's tokens, that share one pass over the pages
+
+
+def padded(size: int) -> int:
+    """The length of a stored value: whole panels on any processor."""
+    return size + -size % 32
+
+
+def split_into_tasks(batch: Batch, heads: Heads) -> NDArray[np.int32]:
+    """Return rows of (sequence, first token, tokens). Each is run once per KV head."""
+    most, starts = _task_tokens(heads), batch.starts.tolist()
+    tasks = [
+        (sequence, token, min(most, starts[sequence + 1] - token))
+        for sequence in range(len(batch.tables))
+        for token in range(starts[sequence], starts[sequence + 1], most)
+    ]
+    return np.array(tasks, np.int32)
+
+
+def scratch_values(heads: Heads) -> int:
+    """The float32 values that one thread works in."""
+    return _task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * padded(heads.size))
+
+
+def _task_tokens(heads: Heads) -> int:
+    return max(1, _TASK_ROWS // heads.group)
+
+
+@kernel
+def attend(
+    qkv: NDArray[Any],
+    cache: NDArray[Any],
+    tables: NDArray[Any],
+    positions: NDArray[Any],
+    tasks: NDArray[Any],
+    size: int,
+    window: int,
+    scratch: NDArray[Any],
+    out: NDArray[Any],
+) -> None:
+    threads, kv_heads = len(scratch), len(cache)
+    group = out.shape[1] // (size * kv_heads)
+    for thread in prange(threads):
+        for job in range(np.intp(thread), kv_heads * len(tasks), threads):
+            head, task = job // len(tasks), job % len(tasks)
+            sequence, token = tasks[task, 0], tasks[task, 1]
+            _attend_group(
+                (at(qkv, token * qkv.shape[1] + head * group * size), qkv.shape[1]),
+                (at(out, token * out.shape[1] + head * group * size), out.shape[1]),
+                (at(cache, head * cache.shape[1] * cache.shape[2]), cache.shape[2]),
+                at(tables, sequence * tables.shape[1]),
+                (np.intp(positions[token]), np.intp(tasks[task, 2]), group, size),
+                window,
+                cache.itemsize,
+                at(scratch, thread * scratch.shape[1]),
+            )
+
+
+@routine
+def _attend_group(
+    source: Any,
+    target: Any,
+    pages: Any,
+    table: Pointer,
+    shape: tuple[int, int, int, int],
+    window: int,
+    itemsize: int,
+    scratch: Pointer,
+) -> None:
+    """Attend for the query heads of one KV head. A row is one head of one token."""
+    position, tokens, group, size = shape
+    rows, length = tokens * group, position + tokens
+    stride = pages[1] // PAGE - size  # the padded head size
+    window = window or length
+    scores = scratch
+    peaks = at(scores, rows * SPAN)
+    totals = at(peaks, rows * WIDTH)
+    sums = at(totals, rows * WIDTH)
+    queries = at(sums, rows * stride)
+
+    scale = np.float32(1 / np.sqrt(size))
+    for row in range(rows):
+        query = at(source[0], row // group * source[1] + row % group * size)
+        for d in range(size):
+            queries[row * stride + d] = query[d] * scale
+        for d in range(stride):
+            sums[row * stride + d] = 0
+        store(at(peaks, row * WIDTH), splat(-1e30))
+        store(at(totals, row * WIDTH), splat(0.0))
+
+    oldest = max(0, position + 1 - window) // PAGE * PAGE
+    for span in range(oldest // SPAN * SPAN, length, SPAN):
+        begin, end = max(span, oldest), min(span + SPAN, length)
+        for key in range(begin, end, PANEL):
+            keys = _keys(pages, table, key, length)
+            gap = _offset(pages, table, key + LANES, length) - _offset(pages, table, key, length)
+            upcoming = (
+                _keys(pages, table, key + 32, length),
+                _keys(pages, table, key + 32 + LANES, length),
+            )
+            for row in range(0, rows, ROWS):
+                multiply(
+                    min(ROWS, rows - row),
+                    size,
+                    (at(queries, row * stride), stride),
+                    ((keys,), PAGE, gap),
+                    (at(scores, row * SPAN + key - begin), SPAN),
+                    False,
+                    (upcoming, PAGE * itemsize),
+                )
+        for row in range(rows):
+            newest = position + row // group - begin
+            state = at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)
+            _weigh(at(scores, row * SPAN), end - begin, newest - window, newest, state, stride)
+        for key in range(begin, end, PAGE):
+            values = at(_keys(pages, table, key, length), size * PAGE)
+            following = at(_keys(pages, table, key + 2 * PAGE, length), size * PAGE)
+            for row in range(0, rows, ROWS):
+                for d in range(0, stride, PANEL):
+                    multiply(
+                        min(ROWS, rows - row),
+                        min(PAGE, end - key),
+                        (at(scores, row * SPAN + key - begin), SPAN),
+                        ((at(values, d),), stride, LANES),
+                        (at(sums, row * stride + d), stride),
+                        True,
+                        ((at(following, d * PAGE),), PANEL * itemsize),
+                    )
+
+    for row in range(rows):
+        result = at(target[0], row // group * target[1] + row % group * size)
+        share = np.float32(1) / vector.first(vector.sum_across(load(at(totals, row * WIDTH))))
+        for d in range(size):
+            result[d] = sums[row * stride + d] * share
+
+
+@inline
+def _offset(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    """Where a token's key begins. Past the sequence's end, its last page stands in."""
+    return table[min(key, length - 1) // PAGE] * pages[1] + key % PAGE
+
+
+@inline
+def _keys(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
+    return at(pages[0], _offset(pages, table, key, length))
+
+
+@inline
+def _weigh(scores: Pointer, count: int, expired: int, newest: int, state: Any, stride: int) -> None:
+    """Turn a row's scores into weights, and rescale what it has summed so far to the new peak.
+
+    Only the scores after index `expired`, up to index `newest`, are visible to the row.
+    """
+    peak, total, sums = state
+    count += -count % WIDTH
+    for key in range(min(expired + 1, count)):
+        scores[key] = -np.inf
+    for key in range(max(newest + 1, 0), count):
+        scores[key] = -np.inf
+
+    top = load(peak)
+    for key in range(0, count, WIDTH):
+        top = vector.maximum(top, load(at(scores, key)))
+    top = vector.max_across(top)
+    decay = vector.exp(load(peak) - top)
+    running = load(total) * decay
+    for key in range(0, count, WIDTH):
+        weights = vector.exp(load(at(scores, key)) - top)
+        store(at(scores, key), weights)
+        running = running + weights
+    store(peak, top)
+    store(total, running)
+    for d in range(0, stride, WIDTH):
+        store(at(sums, d), load(at(sums, d)) * decay)

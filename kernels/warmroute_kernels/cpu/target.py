@@ -1,0 +1,32 @@
+"""The processor that Numba compiles for, and the decorators that compile for it."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from numba import config, njit
+from numba.core.codegen import get_host_cpu_features
+
+_described = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_FEATURES = set(_described.split(","))
+
+# float32 values in one of a tile's vectors: one register with AVX, two with NEON.
+LANES = 16 if "+avx512f" in _FEATURES else 8
+# Registers that a tile may fill with sums, counted in vectors of LANES.
+ACCUMULATORS = 16 if "+avx512f" in _FEATURES else 12
+# On an x86 without F16C, LLVM converts float16 by calling a function that Numba does not link.
+HAS_FLOAT16 = "-f16c" not in _FEATURES
+
+_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+
+inline = njit(forceinline=True, error_model="numpy")
+routine = njit(error_model="numpy")
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    """Compile an entry point, with `prange` loops, and keep the result on disk."""
+    # Numba's cache notices changes to a function's own file only, not to the files that it calls.
+    function.__qualname__ += f"_{_VERSION}"
+    return njit(function, parallel=True, nogil=True, cache=True, error_model="numpy")

@@ -1,0 +1,95 @@
+"""The inner loop of matmul and attention: a small matrix product held in registers.
+
+Every output is one chain of multiply-adds in order of depth, so it has the same bits whichever
+tile computes it and whatever else is in that tile.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from warmroute_kernels.cpu.target import ACCUMULATORS, LANES
+from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_load, emit_splat, emit_store
+
+PANEL = 2 * LANES  # columns in a panel: two vectors
+ROWS = ACCUMULATORS // 2  # the most rows in a tile of one panel
+SHORT_ROWS = 2  # the most rows in a tile of two
+
+_FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+
+
+@intrinsic
+def multiply(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, add: Any, ahead: Any) -> Any:
+    """Set c to a @ b, or add a @ b to it.
+
+    a: (pointer, row stride), float32 [rows, depth].
+    b: (one or two panels, row stride, gap). A panel points at [depth, PANEL] values, whose second
+       vector lies `gap` past the first. uint32 panels hold both vectors at once as bfloat16.
+    c: (pointer, row stride), float32 [rows, panels * PANEL].
+    ahead: (pointers, stride). Step k prefetches `k * stride` bytes past each pointer.
+    """
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        count, steps, left, right, out, adding, upcoming = arguments
+        operands = [cgutils.unpack_tuple(builder, x) for x in (left, right, out, upcoming)]
+        done = builder.append_basic_block("done")
+        switch = builder.switch(count, done)
+        for height in range(1, (ROWS if len(b[0]) == 1 else SHORT_ROWS) + 1):
+            case = builder.append_basic_block(f"rows{height}")
+            switch.add_case(count.type(height), case)
+            builder.position_at_end(case)
+            _emit_tile(builder, height, steps, b[0][0].dtype, adding, *operands)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(types.intp, types.intp, a, b, c, types.boolean, ahead), generate
+
+
+def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *operands: Any) -> None:
+    (a, a_stride), (panels, b_stride, gap), (c, c_stride), (upcoming, stride) = operands
+    panels, index = cgutils.unpack_tuple(builder, panels), depth.type
+
+    def step(pointer: Any, count: Any, size: Any) -> Any:
+        return builder.gep(pointer, [builder.mul(count, size)])
+
+    a_rows = [step(a, index(row), a_stride) for row in range(rows)]
+    targets = [
+        builder.gep(step(c, index(row), c_stride), [index(column)])
+        for row in range(rows)
+        for column in range(0, len(panels) * PANEL, LANES)
+    ]
+    sums = [cgutils.alloca_once_value(builder, _FLOATS(0.0)) for _ in targets]
+    with builder.if_then(add):
+        for target, total in zip(targets, sums, strict=True):
+            builder.store(emit_load(builder, target, types.float32, LANES), total)
+
+    with cgutils.for_range(builder, depth) as loop:
+        for pointer in cgutils.unpack_tuple(builder, upcoming):
+            line = step(builder.bitcast(pointer, cgutils.voidptr_t), loop.index, stride)
+            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
+        columns = [
+            vector
+            for panel in panels
+            for vector in _emit_pair(builder, step(panel, loop.index, b_stride), gap, element)
+        ]
+        totals = iter(sums)
+        for a_row in a_rows:
+            value = emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])), LANES)
+            for column, total in zip(columns, totals, strict=False):
+                terms = value, column, builder.load(total)
+                builder.store(emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total)
+
+    for target, total in zip(targets, sums, strict=True):
+        emit_store(builder, target, builder.load(total))
+
+
+def _emit_pair(builder: Any, pointer: Any, gap: Any, element: Any) -> list[Any]:
+    if element != types.uint32:
+        return [emit_load(builder, p, element, LANES) for p in (pointer, builder.gep(pointer, [gap]))]
+    # A bfloat16 is the top half of a float32, so a shift and a mask widen a word to two values.
+    words = builder.load(builder.bitcast(pointer, _WORDS.as_pointer()), align=4)
+    halves = builder.shl(words, _WORDS(16)), builder.and_(words, _WORDS(0xFFFF0000))
+    return [builder.bitcast(half, _FLOATS) for half in halves]

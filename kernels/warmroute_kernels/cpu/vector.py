@@ -1,0 +1,178 @@
+"""Pointers and a vector of 16 float32 values, for use inside Numba functions.
+
+Nothing here checks bounds. A pointer to uint16 holds float16 values. The vector has the same
+width on every processor, so sums are taken in the same order everywhere.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from warmroute_kernels.cpu.target import inline
+
+Pointer: TypeAlias = Any
+Vector: TypeAlias = Any
+
+WIDTH = 16
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
+_FLOAT16_MAX = 65504.0
+_EXP_FLOOR = -60.0  # far enough from the subnormal numbers, which are slow
+
+_vector = type("VectorType", (types.Type,), {})("Vector")
+register_model(type(_vector))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(FLOAT, lanes)(None), value, INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
+
+
+def emit_load(builder: Any, pointer: Any, element: Any, lanes: int) -> Any:
+    """Load `lanes` values of the Numba type `element` as float32."""
+    stored = ir.VectorType(ir.HalfType() if element == types.uint16 else FLOAT, lanes)
+    values = builder.load(builder.bitcast(pointer, stored.as_pointer()), align=2)
+    return builder.fpext(values, ir.VectorType(FLOAT, lanes)) if element == types.uint16 else values
+
+
+def emit_store(builder: Any, pointer: Any, values: Any) -> None:
+    builder.store(values, builder.bitcast(pointer, values.type.as_pointer()), align=4)
+
+
+def _emits(signature: Any, emit: Callable[..., Any]) -> Any:
+    """The return value of an intrinsic whose code is `emit(builder, *arguments)`."""
+    return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
+
+
+@intrinsic
+def at(_: Any, base: Any, offset: Any) -> Any:
+    """Point `offset` elements past a pointer, or past the start of a contiguous array."""
+    if isinstance(base, types.Array) and base.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        start, steps = arguments
+        if isinstance(base, types.Array):
+            start = context.make_array(base)(context, builder, start).data
+        return builder.gep(start, [steps])
+
+    return types.CPointer(base.dtype)(base, types.intp), generate
+
+
+@intrinsic
+def load(_: Any, pointer: Any) -> Any:
+    return _emits(_vector(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
+
+
+@intrinsic
+def store(_: Any, pointer: Any, values: Any) -> Any:
+    return _emits(types.void(types.CPointer(types.float32), _vector), emit_store)
+
+
+@intrinsic
+def narrow(_: Any, value: Any, pointer: Any) -> Any:
+    """Convert a float32 to what `pointer` holds. A float16 saturates instead of overflowing."""
+
+    def emit(builder: Any, x: Any, _: Any) -> Any:
+        if pointer.dtype != types.uint16:
+            return x
+        for beyond, limit in (">", FLOAT(_FLOAT16_MAX)), ("<", FLOAT(-_FLOAT16_MAX)):
+            x = builder.select(builder.fcmp_ordered(beyond, x, limit), limit, x)
+        return builder.bitcast(builder.fptrunc(x, ir.HalfType()), ir.IntType(16))
+
+    return _emits(pointer.dtype(types.float32, pointer), emit)
+
+
+@intrinsic
+def splat(_: Any, value: Any) -> Any:
+    return _emits(_vector(types.float32), lambda b, x: emit_splat(b, x, WIDTH))
+
+
+@intrinsic
+def first(_: Any, values: Any) -> Any:
+    return _emits(types.float32(_vector), lambda b, x: b.extract_element(x, INT(0)))
+
+
+@intrinsic
+def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
+    """x * y + z."""
+    return _emits(
+        _vector(_vector, _vector, _vector),
+        lambda b, *values: emit_call(b, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *values),
+    )
+
+
+def _emit_max(builder: Any, x: Any, y: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+@intrinsic
+def maximum(_: Any, x: Any, y: Any) -> Any:
+    return _emits(_vector(_vector, _vector), _emit_max)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """An intrinsic that combines all lanes in a fixed order and leaves the result in each."""
+
+    def emit(builder: Any, x: Any) -> Any:
+        for distance in 8, 4, 2, 1:
+            partners = _INTS([lane ^ distance for lane in range(WIDTH)])
+            x = combine(builder, x, builder.shuffle_vector(x, x, partners))
+        return x
+
+    return intrinsic(lambda _, values: _emits(_vector(_vector), emit))
+
+
+sum_across = _reduction(ir.IRBuilder.fadd)
+max_across = _reduction(_emit_max)
+
+
+def _define(symbol: Callable[[Any, Any], Any], emit: Callable[..., Any]) -> None:
+    apply = intrinsic(lambda _, x, y: _emits(_vector(_vector, _vector), emit))
+    overload(symbol, jit_options={"forceinline": True})(
+        lambda x, y: (lambda x, y: apply(x, y)) if x == y == _vector else None
+    )
+
+
+_define(operator.add, ir.IRBuilder.fadd)
+_define(operator.sub, ir.IRBuilder.fsub)
+_define(operator.mul, ir.IRBuilder.fmul)
+_define(operator.truediv, ir.IRBuilder.fdiv)
+
+
+@intrinsic
+def _finish_exp(_: Any, x: Any, fraction: Any, rounded: Any) -> Any:
+    """Scale `fraction` by 2 ** (the low bits of `rounded`); give 0 where x is under the floor."""
+
+    def emit(builder: Any, x: Any, fraction: Any, rounded: Any) -> Any:
+        power = builder.shl(builder.bitcast(rounded, _INTS), _INTS(23))
+        scale = builder.bitcast(builder.add(power, _INTS(127 << 23)), _FLOATS)
+        tiny = builder.fcmp_ordered("<", x, _FLOATS(_EXP_FLOOR))
+        return builder.select(tiny, _FLOATS(0.0), builder.fmul(fraction, scale))
+
+    return _emits(_vector(_vector, _vector, _vector), emit)
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    """e ** x for x up to 80, to about one rounding error. It is exactly 1 at 0, and 0 at -inf."""
+    shifter = splat(1.5 * 2**23)  # adding it rounds to a whole number
+    rounded = fma(x, splat(1 / np.log(2.0)), shifter)
+    whole = rounded - shifter
+    # ln 2 in two parts, so that the product with the first is exact.
+    rest = fma(whole, splat(2.12194440e-4), fma(whole, splat(-0.693359375), x))
+    series = fma(rest, splat(1 / 720), splat(1 / 120))
+    series = fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6))
+    series = fma(fma(series, rest, splat(1 / 2)), rest, splat(1.0))
+    return _finish_exp(x, fma(series, rest, splat(1.0)), rounded)

@@ -1,0 +1,87 @@
+"""What the model asks of a set of kernels."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+PAGE = 16  # tokens in a page of the KV cache
+
+# Each implementation keeps these in the form that suits it, and the model only hands them back.
+Array: TypeAlias = Any
+Weight: TypeAlias = Any
+LayerCache: TypeAlias = Any
+Plan: TypeAlias = Any
+
+
+@dataclass(frozen=True)
+class Heads:
+    query: int
+    kv: int
+    size: int
+
+    @property
+    def group(self) -> int:
+        """The number of query heads that share a KV head."""
+        return self.query // self.kv
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A flat run of tokens with no padding. Each sequence's tokens have consecutive positions."""
+
+    starts: NDArray[np.int32]  # [sequences + 1] where each sequence begins in the run
+    positions: NDArray[np.int32]  # [tokens]
+    slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to leave the cache as it is
+    tables: NDArray[np.int32]  # [sequences, pages] each sequence's pages, in order
+
+
+class Kernels(Protocol):
+    """Activations are [tokens, width]. A row of `qkv` is its query heads, then keys, then values."""
+
+    device: torch.device
+    page_bytes: int  # of one page in one layer
+
+    def new_cache(self, pages: int) -> LayerCache:
+        """Allocate one layer's pages."""
+
+    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
+        """Prepare an [outputs, inputs] matrix for `linear`."""
+
+    def from_torch(self, tensor: torch.Tensor) -> Array:
+        """Convert to the type of the activations."""
+
+    def to_torch(self, array: Array) -> torch.Tensor:
+        """Convert to a float32 tensor on `device`."""
+
+    def plan(self, batch: Batch) -> Plan:
+        """Do once what every layer of a step needs."""
+
+    def linear(self, x: Array, weight: Weight) -> Array:
+        """Return x @ weight.T + bias."""
+
+    def add_norm(self, residual: Array, delta: Array, scale: Array, eps: float) -> Array:
+        """Add `delta` to `residual` in place, and return the sum's RMS norm times `scale`."""
+
+    def norm_heads(self, qkv: Array, scales: Array, eps: float) -> None:
+        """RMS-normalize each query and key head in place. `scales` is [query + kv, size]."""
+
+    def rope_write(self, qkv: Array, rotations: Array, cache: LayerCache, plan: Plan) -> None:
+        """Rotate queries and keys in place, and store keys and values in their slots.
+
+        Row p of `rotations` is position p's cosines, then its sines.
+        """
+
+    def attend(self, qkv: Array, cache: LayerCache, plan: Plan, window: int) -> Array:
+        """Attend causally to the cache: to the last `window` tokens, or to all if it is 0."""
+
+    def silu_mul(self, gate_up: Array) -> Array:
+        """Return silu(left half) * right half."""
+
+    def argmax(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return where each row's first largest value is."""
+
+    def sort(self, rows: torch.Tensor) -> torch.Tensor:
+        """Return each row's values, largest first."""

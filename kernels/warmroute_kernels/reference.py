@@ -1,0 +1,100 @@
+"""The kernels in plain torch: slow, clear, and the oracle for the other two."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from warmroute_kernels.interface import PAGE, Batch, Heads
+
+
+@dataclass(frozen=True)
+class DeviceBatch:
+    host: Batch
+    starts: Tensor
+    positions: Tensor
+    slots: Tensor
+    tables: Tensor
+
+
+class ReferenceKernels:
+    """A layer's cache is [keys or values, pages, PAGE, KV heads, head size]."""
+
+    def __init__(
+        self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: str = "cpu"
+    ) -> None:
+        self.heads, self.dtype, self.kv_dtype = heads, dtype, kv_dtype
+        self.device = torch.device(device)
+        self.page_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
+
+    def new_cache(self, pages: int) -> Tensor:
+        shape = 2, pages, PAGE, self.heads.kv, self.heads.size
+        return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        return self.from_torch(weight), None if bias is None else self.from_torch(bias)
+
+    def from_torch(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device, self.dtype)
+
+    def to_torch(self, array: Tensor) -> Tensor:
+        return array.float()
+
+    def plan(self, batch: Batch) -> DeviceBatch:
+        arrays = batch.starts, batch.positions, batch.slots, batch.tables
+        return DeviceBatch(batch, *(torch.from_numpy(array).to(self.device) for array in arrays))
+
+    def linear(self, x: Tensor, weight: tuple[Tensor, Tensor | None]) -> Tensor:
+        return F.linear(x, *weight)
+
+    def add_norm(self, residual: Tensor, delta: Tensor, scale: Tensor, eps: float) -> Tensor:
+        return _rms_norm(residual.add_(delta), eps) * scale
+
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
+        heads = self._by_head(qkv)[:, : len(scales)]
+        heads.copy_(_rms_norm(heads, eps) * scales)
+
+    def rope_write(self, qkv: Tensor, rotations: Tensor, cache: Tensor, plan: DeviceBatch) -> None:
+        rotated = self._by_head(qkv)[:, : self.heads.query + self.heads.kv]
+        cos, sin = rotations[plan.positions, None].float().chunk(2, -1)
+        low, high = rotated.float().chunk(2, -1)
+        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+        self._write(qkv, cache, plan)
+
+    def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
+        queries = self._by_head(qkv)[:, : self.heads.query].float()
+        outputs = []
+        for table, (start, stop) in zip(plan.tables, pairwise(plan.host.starts), strict=True):
+            length = int(plan.host.positions[stop - 1]) + 1
+            stored = cache[:, table[: -(-length // PAGE)]].flatten(1, 2)[:, :length].float()
+            keys, values = stored.repeat_interleave(self.heads.group, 2)
+            scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) / self.heads.size**0.5
+            distance = plan.positions[start:stop, None] - torch.arange(length, device=self.device)
+            hidden = (distance < 0) | (distance >= (window or length))
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
+        return torch.cat(outputs).flatten(1).to(qkv.dtype)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, -1)
+        return F.silu(gate) * up
+
+    def argmax(self, rows: Tensor) -> Tensor:
+        return rows.argmax(-1)
+
+    def sort(self, rows: Tensor) -> Tensor:
+        return rows.sort(-1, descending=True).values
+
+    def _by_head(self, qkv: Tensor) -> Tensor:
+        return qkv.view(len(qkv), -1, self.heads.size)
+
+    def _write(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch) -> None:
+        written = plan.slots >= 0
+        new = self._by_head(qkv)[written, self.heads.query :].unflatten(1, (2, self.heads.kv))
+        cache.flatten(1, 2)[:, plan.slots[written]] = new.transpose(0, 1).to(cache.dtype)
+
+
+def _rms_norm(x: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=eps).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Scheduling and cache bookkeeping, with no tensors, text, threads or I/O."""

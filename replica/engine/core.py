@@ -1,0 +1,193 @@
+"""The engine: requests in, steps out, results in, outputs out."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+
+from replica.engine.cache import BlockCache
+from replica.engine.pace import Pace
+from replica.engine.scheduler import Plan, Run, Scheduler
+from replica.engine.sequence import Sequence
+from replica.errors import RequestError
+from replica.model.spec import ModelSpec
+from replica.protocol import (
+    Finish,
+    Load,
+    Output,
+    Request,
+    check_request,
+    hash_blocks,
+    landmarks,
+    root_hash,
+)
+from replica.steps import NO_TOKEN, Step, StepResult, WorkerInfo
+
+STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
+
+
+@dataclass
+class _Accepted:
+    sequences: list[Sequence]
+    unfinished: dict[int, Sequence]  # by choice
+    promised: list[int]  # summary keys of its prompt
+
+
+class Engine:
+    """Call `schedule` until it gives None, send the steps, and `commit` their results in order."""
+
+    def __init__(self, spec: ModelSpec, worker: WorkerInfo, clock: Callable[[], float]) -> None:
+        self._spec, self._clock = spec, clock
+        self._block_size = spec.settings.block_size
+        self._pace = Pace(
+            worker.token_s, spec.architecture.attention_crossover, spec.settings.max_step_ms / 1000
+        )
+        self.cache = BlockCache(worker.blocks)
+        self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
+        self._requests: dict[str, _Accepted] = {}
+        self._in_flight: deque[Plan] = deque()
+        self._order = count()
+        self._version = 0
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def add(self, request: Request) -> None:
+        """Accept a request, or raise RequestError and change nothing."""
+        max_length = self._check(request)
+        size, now = self._block_size, self._clock()
+        if self._spec.settings.enable_prefix_caching:
+            root, hashes = root_hash(request.fingerprint, request.cache_salt), request.hashes
+        else:  # A root of its own: its choices still share the prompt, and nobody else can.
+            root, hashes = root_hash("", str(next(self._order))), []
+        hashes = hashes or hash_blocks(root, request.prompt, size)
+
+        sequences = []
+        for choice, output in request.outputs.items():
+            tokens, order = request.prompt + output, next(self._order)
+            sequence = Sequence(request, choice, order, now, tokens, max_length, root, list(hashes))
+            sequence.hash_up_to(len(tokens), size)
+            if request.sampling.prompt_logprobs is not None and choice == 0 and not output:
+                sequence.scores = []
+            sequences.append(sequence)
+            self.scheduler.waiting[sequence] = None
+
+        keys = landmarks(hashes)
+        expected = max((d for key, d in keys.items() if key in self.cache.summary), default=0)
+        first = sequences[0]
+        first.owed = len(first.tokens) - first.first_position(expected * size)
+        self.cache.summary.add(keys)
+        self._requests[request.id] = _Accepted(sequences, {s.choice: s for s in sequences}, [*keys])
+        self._version += 1
+
+    def cancel(self, request_id: str, choice: int | None = None) -> None:
+        """End a request, or one of its choices. One that has already ended is left alone."""
+        if accepted := self._requests.get(request_id):
+            for sequence in list(accepted.unfinished.values()):
+                if choice in (None, sequence.choice):
+                    self._end(sequence)
+
+    def schedule(self) -> Step | None:
+        if len(self._in_flight) >= STEPS_IN_FLIGHT or not self._requests:
+            return None
+        self._version += 1
+        if (planned := self.scheduler.schedule()) is None:
+            return None
+        self._in_flight.append(planned[0])
+        return planned[1]
+
+    def commit(self, result: StepResult) -> list[Output]:
+        plan = self._in_flight.popleft()
+        self._pace.observe(plan.prefill_tokens, plan.work, result.microseconds / 1e6)
+        self._version += 1
+        outputs = []
+        for index, run in enumerate(plan.runs):
+            sequence = run.sequence
+            if sequence.seat is not run.seat:  # cancelled, finished or preempted since
+                continue
+            self.scheduler.publish(sequence, run.seat, run.end)
+            if sequence.scores is not None:
+                scores = result.prompt_logprobs.get(index, ())
+                sequence.scores[run.start : run.start + len(scores)] = scores
+            if run.samples:
+                outputs.append(self._advance(run, result, index))
+        return outputs
+
+    def load(self) -> Load:
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        prefill = sum(sequence.owed for sequence in waiting)
+        prefill += sum(max(0, s.seat.prefill_end - s.seat.scheduled) for s in running if s.seat)
+        return Load(
+            version=self._version,
+            running=len(running),
+            waiting=len(waiting),
+            prefill_tokens=prefill + sum(plan.prefill_tokens for plan in self._in_flight),
+            total_blocks=self.cache.total,
+            used_blocks=self.cache.total - self.cache.available,
+            cached_blocks=self.cache.cached,
+            token_s=self._pace.token_s,
+        )
+
+    def check(self) -> None:
+        """Assert that no block and no sequence is lost."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        self.cache.check(sequence.seat.blocks for sequence in running if sequence.seat)
+        assert all(s.seat for s in running)
+        assert not any(s.seat for s in waiting)
+        unfinished = {s for accepted in self._requests.values() for s in accepted.unfinished.values()}
+        assert unfinished == {*running, *waiting}
+
+    def _check(self, request: Request) -> int:
+        """Return the length at which the request's sequences end."""
+        spec = self._spec
+        if request.fingerprint != spec.fingerprint:
+            raise RequestError("The request was prepared for another version of the model.", "model")
+        if request.id in self._requests or not request.outputs:
+            raise RequestError("A request needs an id of its own and at least one choice.")
+        room, limit = min(
+            (spec.max_length, "The model's maximum context length"),
+            (self.cache.total * self._block_size, "The size of the KV cache (kv_cache_tokens)"),
+        )
+        check_request(request, spec.architecture.vocab_size, room, limit)
+        wanted = request.sampling.max_tokens
+        max_length = room if wanted is None else len(request.prompt) + wanted
+        if len(request.prompt) + max(map(len, request.outputs.values())) > max_length:
+            raise RequestError(f"{limit} is {room} tokens, which the answer has outgrown.")
+        return max_length
+
+    def _advance(self, run: Run, result: StepResult, index: int) -> Output:
+        sequence, request = run.sequence, run.sequence.request
+        run.seat.sampling -= 1
+        before = len(sequence.tokens)
+        finish: Finish | None = None
+        for token in result.tokens[index][: sequence.max_length - before]:
+            if token == NO_TOKEN:
+                finish = "error"
+                break
+            sequence.tokens.append(token)
+            if token in request.sampling.stop_token_ids:
+                finish = "stop"
+                break
+        if finish is None and len(sequence.tokens) == sequence.max_length:
+            finish = "length"
+        if finish:
+            self._end(sequence)
+        tokens = sequence.tokens[before:]
+        scores, sequence.scores = sequence.scores or (), None
+        logprobs = result.logprobs.get(index, ())[: len(tokens)]
+        cached = sequence.cached_tokens or 0
+        return Output(request.id, sequence.choice, tokens, logprobs, scores, cached, finish)
+
+    def _end(self, sequence: Sequence) -> None:
+        self.scheduler.remove(sequence)
+        self._version += 1
+        accepted = self._requests[sequence.request.id]
+        del accepted.unfinished[sequence.choice]
+        if accepted.unfinished:
+            return
+        del self._requests[sequence.request.id]
+        self.cache.summary.remove(accepted.promised)
+        if not self._spec.settings.enable_prefix_caching:
+            for ended in accepted.sequences:
+                self.cache.forget(ended.hashes)

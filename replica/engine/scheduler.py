@@ -1,0 +1,194 @@
+"""Decides what each step computes: continuous batching, chunked prefill and preemption."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from replica.engine.cache import BlockCache
+from replica.engine.pace import Pace
+from replica.engine.sequence import Seat, Sequence
+from replica.protocol import BlockHash
+from replica.settings import Settings
+from replica.steps import Admission, Step
+
+# Shorter prefills go first. A request lets later ones pass for PATIENCE times its own prefill
+# time, and never for more than MAX_OVERTAKE_S: nothing that arrives after that starts before it.
+PATIENCE = 8
+MAX_OVERTAKE_S = 10.0
+
+
+class Run(NamedTuple):
+    sequence: Sequence
+    seat: Seat
+    start: int
+    end: int
+    samples: bool
+
+
+@dataclass
+class Plan:
+    runs: list[Run] = field(default_factory=list)
+    admitted: list[Admission] = field(default_factory=list)
+    tokens: int = 0
+    prefill_tokens: int = 0
+    work: float = 0.0
+
+
+class Scheduler:
+    def __init__(self, settings: Settings, cache: BlockCache, pace: Pace) -> None:
+        self.running: list[Sequence] = []  # oldest first
+        self.waiting: dict[Sequence, None] = {}
+        self.preemptions = 0
+        self._cache, self._pace = cache, pace
+        self._block_size, self._max_tokens = settings.block_size, settings.max_num_batched_tokens
+        self._free_slots = list(reversed(range(min(settings.max_num_seqs, self._max_tokens))))
+        self._released: list[int] = []  # slots that the worker has yet to hear of
+        self._claims: dict[BlockHash, Sequence] = {}  # who is computing which block
+
+    def schedule(self) -> tuple[Plan, Step] | None:
+        plan = Plan()
+        self._plan_decodes(plan)
+        self._plan_prefills(plan)
+        if not plan.runs:
+            return None
+        tables = []
+        for seat in (run.seat for run in plan.runs):
+            if seat.synced < len(seat.blocks):
+                tables.append((seat.slot, seat.synced, [b.id for b in seat.blocks[seat.synced :]]))
+                seat.synced = len(seat.blocks)
+        released, self._released = self._released, []
+        runs = [(run.seat.slot, run.end - run.start) for run in plan.runs]
+        return plan, Step(released, plan.admitted, tables, runs)
+
+    def publish(self, sequence: Sequence, seat: Seat, computed: int) -> None:
+        """Share the blocks that a committed step has filled."""
+        sequence.hash_up_to(computed, self._block_size)
+        for index in range(seat.published, computed // self._block_size):
+            own, block_hash = seat.blocks[index], sequence.hashes[index]
+            parent = seat.blocks[index - 1] if index else None
+            seat.blocks[index] = self._cache.publish(own, block_hash, parent)
+            if seat.blocks[index] is not own:
+                seat.synced = min(seat.synced, index)
+            self._claims.pop(block_hash, None)
+            seat.published = index + 1
+
+    def remove(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks at once.
+
+        A step in flight may still write to them. That is safe because the worker runs steps in
+        order: whoever gets a block next writes it later.
+        """
+        seat, sequence.seat = sequence.seat, None
+        if seat is None:
+            del self.waiting[sequence]
+            return
+        for block_hash in sequence.hashes[seat.published :]:
+            if self._claims.get(block_hash) is sequence:
+                del self._claims[block_hash]
+        self._cache.release(seat.blocks)
+        self.running.remove(sequence)
+        self._released.append(seat.slot)
+        self._free_slots.append(seat.slot)
+
+    def _plan_decodes(self, plan: Plan) -> None:
+        for sequence in list(self.running):
+            seat = sequence.seat
+            if seat is None or seat.scheduled < seat.prefill_end:
+                continue
+            if len(sequence.tokens) + seat.sampling >= sequence.max_length:
+                continue
+            if seat.scheduled == len(seat.blocks) * self._block_size:
+                while not self._cache.available and sequence.seat:
+                    self._preempt(self.running[-1])
+                if sequence.seat is None:
+                    return
+                seat.blocks.append(self._cache.allocate())
+            self._run(plan, sequence, seat, 1)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        sequence.hash_up_to(len(sequence.tokens), self._block_size)
+        self.waiting[sequence] = None
+        self.preemptions += 1
+
+    def _plan_prefills(self, plan: Plan) -> None:
+        queue = [s for s in self.running if s.seat and s.seat.scheduled < s.seat.prefill_end]
+        if self._free_slots:
+            queue += self.waiting
+        limit, admitting = plan.work + self._pace.prefill_budget(plan.work), True
+        for sequence in sorted(queue, key=self._turn):
+            if plan.tokens >= self._max_tokens or plan.work >= limit:
+                return
+            if sequence.seat is None and admitting and not self._awaits_block(sequence):
+                # Once one does not fit, those behind it wait too, or they could starve it.
+                admitting = self._admit(plan, sequence)
+            if seat := sequence.seat:
+                tokens = min(
+                    seat.prefill_end - seat.scheduled,
+                    self._max_tokens - plan.tokens,
+                    self._pace.chunk(seat.scheduled, limit - plan.work),
+                )
+                self._run(plan, sequence, seat, tokens)
+                plan.prefill_tokens += tokens
+                if seat.scheduled < seat.prefill_end:
+                    return
+
+    def _turn(self, sequence: Sequence) -> tuple[float, int]:
+        if sequence.seat:
+            done = sequence.seat.scheduled
+        else:
+            done = sequence.first_position(self._match(sequence) * self._block_size)
+        patience = PATIENCE * (len(sequence.tokens) - done) * self._pace.token_s
+        return sequence.arrival + min(patience, MAX_OVERTAKE_S), sequence.order
+
+    def _match(self, sequence: Sequence) -> int:
+        sequence.matched = self._cache.match(sequence.hashes, sequence.matched)
+        return sequence.matched
+
+    def _awaits_block(self, sequence: Sequence) -> bool:
+        """Whether another sequence is computing this one's next block."""
+        matched = self._match(sequence)
+        return matched < len(sequence.hashes) and sequence.hashes[matched] in self._claims
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+        """Seat a sequence with blocks for all of its tokens, if there is room."""
+        length, matched = len(sequence.tokens), self._match(sequence)
+        shared, new = sequence.hashes[:matched], -(-length // self._block_size) - matched
+        # Leave each running sequence a block to grow into, or this one would soon be preempted.
+        needed = new + self._cache.unheld(shared) + len(self.running)
+        if not self._free_slots or needed > self._cache.available:
+            return False
+        blocks = [self._cache.acquire(block_hash) for block_hash in shared]
+        blocks += [self._cache.allocate() for _ in range(new)]
+        self._claims.update(dict.fromkeys(sequence.hashes[matched:], sequence))
+
+        shared_tokens, request = matched * self._block_size, sequence.request
+        position = sequence.first_position(shared_tokens)
+        sequence.seat = Seat(self._free_slots.pop(), blocks, matched, length, position)
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(position, len(request.prompt) - 1)
+        del self.waiting[sequence]
+        insort(self.running, sequence, key=lambda s: s.order)
+        sampling = request.sampling
+        plan.admitted.append(
+            Admission(
+                slot=sequence.seat.slot,
+                tokens=list(sequence.tokens),
+                prompt_length=len(request.prompt),
+                position=position,
+                shared=shared_tokens,
+                choice=sequence.choice,
+                sampling=sampling._replace(prompt_logprobs=None)
+                if sequence.scores is None
+                else sampling,
+            )
+        )
+        return True
+
+    def _run(self, plan: Plan, sequence: Sequence, seat: Seat, tokens: int) -> None:
+        start, seat.scheduled = seat.scheduled, seat.scheduled + tokens
+        samples = seat.scheduled >= seat.prefill_end
+        seat.sampling += samples
+        plan.runs.append(Run(sequence, seat, start, seat.scheduled, samples))
+        plan.tokens += tokens
+        plan.work += self._pace.work(start, tokens)

@@ -1,0 +1,49 @@
+"""One choice of one request, as the engine sees it."""
+
+from dataclasses import dataclass, field
+
+from replica.engine.cache import Block
+from replica.protocol import BlockHash, Logprobs, Request, hash_blocks
+
+
+@dataclass(eq=False, slots=True)
+class Seat:
+    """A sequence's place in the worker. Preemption ends it, and results still on their way die."""
+
+    slot: int
+    blocks: list[Block]
+    published: int  # leading blocks that are in the cache's tree
+    prefill_end: int  # tokens known at admission
+    scheduled: int  # tokens computed, or in a step that is in flight
+    sampling: int = 0  # steps in flight that will bring a token
+    synced: int = 0  # leading blocks that the worker knows
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    choice: int
+    order: int  # lower is older
+    arrival: float
+    tokens: list[int]  # the prompt, then the output
+    max_length: int
+    root: BlockHash
+    hashes: list[BlockHash]
+    seat: Seat | None = None
+    matched: int = 0  # leading blocks found in the cache when it was last looked at
+    owed: int = 0  # prefill tokens that it adds to the replica's queue
+    cached_tokens: int | None = None  # reused at its first admission
+    # The logprobs so far of a prompt that is being scored.
+    scores: list[Logprobs] | None = field(default=None, repr=False)
+
+    def hash_up_to(self, length: int, block_size: int) -> None:
+        """Hash the whole blocks among the first `length` tokens."""
+        start = len(self.hashes) * block_size
+        if length >= start + block_size:
+            parent = self.hashes[-1] if self.hashes else self.root
+            self.hashes += hash_blocks(parent, self.tokens[start:length], block_size)
+
+    def first_position(self, shared_tokens: int) -> int:
+        """Where computing starts. Logits are not cached, so tokens that need them are redone."""
+        needs_logits = len(self.tokens) - 1 if self.scores is None else len(self.scores)
+        return min(shared_tokens, needs_logits)

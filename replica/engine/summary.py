@@ -1,0 +1,31 @@
+"""What routers are told of a cache."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+
+
+class Summary:
+    """Counted keys of the landmarks that are stored, or that accepted requests will store."""
+
+    def __init__(self) -> None:
+        self._counts: dict[int, int] = {}  # the most recently added come last
+
+    def __contains__(self, key: int) -> bool:
+        return key in self._counts
+
+    def add(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._counts[key] = self._counts.pop(key, 0) + 1
+
+    def remove(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._counts[key] -= 1
+            if not self._counts[key]:
+                del self._counts[key]
+
+    def encode(self, most_bytes: int) -> bytes:
+        """Return the most recent keys that fit, sorted."""
+        keys = np.fromiter(islice(reversed(self._counts), most_bytes // 8), "<u8")
+        return np.sort(keys).tobytes()

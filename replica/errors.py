@@ -1,0 +1,20 @@
+"""Errors whose messages are written for the user."""
+
+
+class SetupError(ValueError):
+    """The settings, the model or the machine cannot be served."""
+
+
+class RequestError(ValueError):
+    """A request cannot be answered as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message, param)
+        self.message, self.param = message, param
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class WorkerError(RuntimeError):
+    """The worker process has ended."""

@@ -1,0 +1,116 @@
+"""Offline generation in this process, with no server."""
+
+import operator
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from replica.engine.core import Engine
+from replica.errors import RequestError
+from replica.model.spec import resolve
+from replica.options import Options, make_request
+from replica.protocol import Logprobs
+from replica.settings import Settings
+from replica.text.answer import Answer, Choice
+from replica.text.tokenizer import Message, Tokenizer
+from replica.worker.runner import Worker
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt_token_ids: list[int]
+    prompt_logprobs: Sequence[Logprobs]
+    cached_tokens: int
+    choices: list[Choice]
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+
+class LLM:
+    """A model and its prefix cache. Keyword arguments are the server's settings.
+
+    >>> llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct")
+    >>> llm.generate(["The capital of France is"], max_tokens=8, temperature=0)[0].text
+    """
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        self._spec = resolve(Settings(model=str(model), **settings))
+        files = self._spec.files()
+        self._tokenizer = Tokenizer(files) if files.tokenizer() else None
+        self._worker = Worker(self._spec)
+        self._engine = Engine(self._spec, self._worker.info, time.monotonic)
+
+    def generate(
+        self,
+        prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Completion]:
+        """Continue a prompt or a list of them, each a text or token ids. Options are a request's."""
+        batch: Any = prompts
+        if isinstance(prompts, str) or (len(prompts) and not hasattr(prompts[0], "__len__")):
+            batch = [prompts]
+        encoded = [
+            self._text().encode(p) if isinstance(p, str) else list(map(operator.index, p))
+            for p in batch
+        ]
+        return self._run(encoded, Options(**options), progress, opens_text=False)
+
+    def chat(
+        self,
+        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        *,
+        progress: bool = True,
+        **options: Any,
+    ) -> list[Completion]:
+        """Answer a list of messages, or each of several such lists."""
+        batch: Any = conversations
+        if conversations and isinstance(conversations[0], dict):
+            batch = [conversations]
+        encoded = [self._text().encode_chat(list(messages)) for messages in batch]
+        return self._run(encoded, Options(**options), progress, opens_text=True)
+
+    def _text(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise RequestError("The model has no tokenizer, so it takes and gives only token ids.")
+        return self._tokenizer
+
+    def _run(
+        self, prompts: list[list[int]], options: Options, progress: bool, opens_text: bool
+    ) -> list[Completion]:
+        tokenizer = self._text() if options.stops else self._tokenizer
+        end_token = tokenizer.end_token if tokenizer else None
+        answers = {}
+        for index, prompt in enumerate(prompts):
+            request = make_request(self._spec, end_token, str(index), prompt, options)
+            answers[request.id] = Answer(request, tokenizer, options.stops, opens_text=opens_text)
+        try:
+            for answer in answers.values():
+                self._engine.add(answer.request)
+            with tqdm(total=len(answers), unit="prompt", disable=not progress) as bar:
+                self._drain(answers, bar)
+        except BaseException:
+            # An interrupted step leaves the two out of step, so both start afresh.
+            self._engine = Engine(self._spec, self._worker.info, time.monotonic)
+            raise
+        return [
+            Completion(a.request.prompt, a.prompt_logprobs, a.cached_tokens, a.choices)
+            for a in answers.values()
+        ]
+
+    def _drain(self, answers: dict[str, Answer], bar: "tqdm[Any]") -> None:
+        engine, tokens = self._engine, 0
+        while step := engine.schedule():
+            for output in engine.commit(self._worker.execute(step)):
+                answer = answers[output.request_id]
+                if answer.add(output):
+                    engine.cancel(output.request_id, output.choice)
+                tokens += len(output.tokens)
+                bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
+                bar.update(int(answer.finished))

@@ -1,0 +1,1 @@
+"""A model as its files describe it: found, checked and fingerprinted, with no weights loaded."""

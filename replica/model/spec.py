@@ -1,0 +1,131 @@
+"""Everything about a model that a fleet must agree on, resolved once."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from typing import Any
+
+from replica.errors import SetupError
+from replica.hardware import has_nvidia_gpu
+from replica.model.architecture import Architecture, read_architecture
+from replica.model.files import ModelFiles
+from replica.settings import Settings
+
+PAGE_FORMAT = 1  # raise it when a change to the kernels alters what a cached page holds
+
+# Keys of generation_config.json that become defaults, with their names in a request.
+_DEFAULTS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+# Keys that would change the answer, with the value that leaves it alone.
+_UNIMPLEMENTED = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    settings: Settings  # with no "auto" left in `device`, and `revision` as a commit
+    name: str  # in the API
+    architecture: Architecture
+    dtype: str
+    kv_dtype: str
+    max_length: int
+    end_tokens: tuple[int, ...]
+    defaults: dict[str, Any]  # for the fields that a request leaves out
+    fingerprint: str
+
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.settings.model, self.settings.revision)
+
+
+def resolve(settings: Settings) -> ModelSpec:
+    """Fetch and check the model's small files. The weights are left to whoever needs them."""
+    files = ModelFiles(settings.model, settings.revision)
+    config = files.read_json("config.json")
+    architecture = read_architecture(config)
+    generation = files.read_json("generation_config.json")
+
+    device = settings.device
+    if device == "auto":
+        device = "cuda" if has_nvidia_gpu() else "cpu"
+    dtype: str = settings.dtype
+    if dtype == "auto":
+        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        if dtype not in ("bfloat16", "float16", "float32"):
+            raise SetupError(f"config.json has dtype = {dtype!r}, which is not supported")
+    kv_dtype: str = settings.kv_cache_dtype
+    if kv_dtype == "auto":
+        # A CPU computes in float32, where float16 keeps three more bits than bfloat16 would.
+        kv_dtype = "float16" if device == "cpu" and dtype == "bfloat16" else dtype
+
+    max_length = settings.max_model_len or architecture.max_positions
+    if max_length > architecture.max_positions:
+        raise SetupError(
+            f"max_model_len is {max_length}, but the model takes {architecture.max_positions} tokens"
+        )
+    dummy = settings.load_format == "dummy"
+    identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
+    return ModelSpec(
+        settings=replace(
+            settings,
+            model=str(files.folder) if files.is_local else settings.model,
+            revision=files.revision,
+            device=device,
+        ),
+        name=settings.served_model_name or settings.model,
+        architecture=architecture,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        max_length=max_length,
+        end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
+        defaults=_sampling_defaults(generation),
+        fingerprint=_fingerprint(files, repr(identity)),
+    )
+
+
+def _end_tokens(*stated: int | list[int] | None) -> tuple[int, ...]:
+    lists = [[ids] if isinstance(ids, int) else ids or [] for ids in stated]
+    return tuple(sorted({token for ids in lists for token in ids}))
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    for key, neutral in _UNIMPLEMENTED.items():
+        if generation.get(key) not in (None, neutral):
+            raise SetupError(f"generation_config.json has {key}, which is not supported")
+    defaults = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    stated = {name: generation.get(key) for key, name in _DEFAULTS.items()}
+    return defaults | {name: value for name, value in stated.items() if value is not None}
+
+
+def _fingerprint(files: ModelFiles, identity: str) -> str:
+    digest = hashlib.blake2b(identity.encode(), digest_size=16)
+    for path in files.tokenizer():
+        digest.update(path.read_bytes())
+    if files.is_local:
+        for path in sorted(files.folder.glob("*.safetensors")):
+            digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+    else:
+        digest.update(f"{files.model} {files.revision}".encode())
+    return digest.hexdigest()

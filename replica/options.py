@@ -1,0 +1,106 @@
+"""A caller's generation options: checked, completed with the model's defaults, made a Request."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral, Real
+
+from replica.errors import RequestError
+from replica.model.spec import ModelSpec
+from replica.protocol import Request, Sampling, check_request, hash_blocks, root_hash
+
+_INT_MAX = 2**31 - 1
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (Integral, 1, 128),
+    "max_tokens": (Integral, 0, _INT_MAX),
+    "min_tokens": (Integral, 0, _INT_MAX),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "top_k": (Integral, -1, _INT_MAX),
+    "logprobs": (Integral, 0, 20),
+    "prompt_logprobs": (Integral, 0, 20),
+    "temperature": (Real, 0, 2),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, 0.01, 100),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """None means the model's default, or else the value that has no effect."""
+
+    n: int | None = None
+    max_tokens: int | None = None
+    min_tokens: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            if getattr(self, name) is not None:
+                _check_range(name, getattr(self, name), *limits)
+        for bias in (self.logit_bias or {}).values():
+            _check_range("logit_bias", bias, Real, -100, 100)
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
+
+    @property
+    def stops(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        return [stop for stop in stops if stop]
+
+
+def _check_range(name: str, value: float, kind: type, low: float, high: float) -> None:
+    if not isinstance(value, kind) or not low <= value <= high:
+        what = "a whole number" if kind is Integral else "a number"
+        raise RequestError(f"{name} must be {what} from {low} to {high}.", name)
+
+
+def make_request(
+    spec: ModelSpec, end_token: int | None, request_id: str, prompt: list[int], options: Options
+) -> Request:
+    """`end_token` is the tokenizer's, which ends an answer as the model's own do."""
+    given = {f.name: v for f in fields(options) if (v := getattr(options, f.name)) is not None}
+    defaults, vocab_size = dict(spec.defaults), spec.architecture.vocab_size
+    if "max_tokens" in defaults:  # a default must not make a long prompt an error
+        defaults["max_tokens"] = max(1, min(defaults["max_tokens"], spec.max_length - len(prompt)))
+    chosen = defaults | given
+    ends = () if options.ignore_eos else (*spec.end_tokens, end_token)
+    stop_ids = {token for token in ends if token is not None and 0 <= token < vocab_size}
+    stop_ids.update(map(int, options.stop_token_ids or ()))
+    numbers = {
+        name: int(value) if _RANGES[name][0] is Integral else float(value)
+        for name, value in chosen.items()
+        if name in _RANGES and name in Sampling._fields
+    }
+    sampling = Sampling()._replace(**numbers)  # type: ignore[arg-type]
+    sampling = sampling._replace(
+        # Every request has a seed, so that it can be resumed anywhere.
+        seed=secrets.randbits(64) if options.seed is None else sampling.seed % 2**64,
+        top_k=max(0, sampling.top_k),
+        stop_token_ids=tuple(sorted(stop_ids)),
+        logit_bias=tuple((int(t), float(b)) for t, b in (options.logit_bias or {}).items()),
+    )
+    outputs: dict[int, list[int]] = {choice: [] for choice in range(options.n or 1)}
+    salt = options.cache_salt or ""
+    request = Request(request_id, spec.fingerprint, prompt, sampling, outputs, salt)
+    check_request(request, vocab_size, spec.max_length, "The model's maximum context length")
+    if not spec.settings.enable_prefix_caching:
+        return request
+    root = root_hash(spec.fingerprint, salt)
+    return replace(request, hashes=hash_blocks(root, prompt, spec.settings.block_size))

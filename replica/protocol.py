@@ -1,0 +1,145 @@
+"""What passes between a replica and its callers: requests, outputs, stats and block hashes."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, TypeAlias
+
+from replica.errors import RequestError
+
+BlockHash: TypeAlias = bytes
+Finish: TypeAlias = Literal["stop", "length", "error"]
+
+
+class Sampling(NamedTuple):
+    max_tokens: int | None = None  # None: as many as fit
+    min_tokens: int = 0
+    stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included
+    seed: int = 0  # unsigned, 64 bits
+    temperature: float = 1.0
+    top_k: int = 0  # 0: no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    logprobs: int | None = None  # alternatives to list beside each token's own logprob
+    prompt_logprobs: int | None = None  # the same for the prompt, which only choice 0 scores
+
+
+class Logprobs(NamedTuple):
+    """The model's own distribution at one position, before temperature, bias and penalties."""
+
+    logprob: float
+    top_tokens: Sequence[int]
+    top_logprobs: Sequence[float]
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    fingerprint: str
+    prompt: list[int] = field(repr=False)
+    sampling: Sampling
+    # Each unfinished choice, with the tokens that it already has if it is being resumed.
+    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []}, repr=False)
+    cache_salt: str = field(default="", repr=False)
+    # The prompt's block hashes, if the caller has computed them.
+    hashes: list[BlockHash] = field(default_factory=list, repr=False)
+
+
+class Output(NamedTuple):
+    """What a step added to one choice."""
+
+    request_id: str
+    choice: int
+    tokens: Sequence[int]
+    logprobs: Sequence[Logprobs]
+    prompt_logprobs: Sequence[Logprobs]  # from the second prompt token on; in the first output only
+    cached_tokens: int
+    finish: Finish | None
+
+
+class Load(NamedTuple):
+    version: int  # rises with every change, so that the newer of two reports is known
+    running: int
+    waiting: int
+    prefill_tokens: int  # accepted, and not yet computed
+    total_blocks: int
+    used_blocks: int
+    cached_blocks: int
+    token_s: float  # the measured time to prefill one token
+
+
+class Stats(NamedTuple):
+    pid: int
+    fingerprint: str
+    block_size: int
+    load: Load
+    summary: bytes  # sorted uint64 keys of the landmarks that are held, or will be
+
+
+class Update(NamedTuple):
+    """One item of a replica's stream. The first has no outputs: it accepts the request."""
+
+    replica: str
+    outputs: list[Output]
+    load: Load
+
+
+def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
+    named = f"{len(fingerprint)}:{fingerprint}{cache_salt}".encode(errors="surrogatepass")
+    return hashlib.blake2b(named, digest_size=16, person=b"root").digest()
+
+
+def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
+    """Hash each whole block together with its parent, so that equal hashes mean equal prefixes."""
+    data, size, hashes = array("I", tokens).tobytes(), 4 * block_size, []
+    for end in range(size, len(data) + 1, size):
+        parent = hashlib.blake2b(parent + data[end - size : end], digest_size=16).digest()
+        hashes.append(parent)
+    return hashes
+
+
+def is_landmark(depth: int) -> bool:
+    """Whether summaries list a chain's `depth`th block: the first 32, then 16 per doubling."""
+    return depth % (1 << max(0, depth.bit_length() - 5)) == 0
+
+
+def summary_key(block_hash: BlockHash) -> int:
+    return int.from_bytes(block_hash[:8], "little")
+
+
+def landmarks(hashes: Sequence[BlockHash]) -> dict[int, int]:
+    """Map the summary keys along a chain to their depths."""
+    return {summary_key(h): depth for depth, h in enumerate(hashes, 1) if is_landmark(depth)}
+
+
+def check_request(request: Request, vocab_size: int, max_tokens: int, limit: str) -> None:
+    """Refuse what the model cannot take. `limit` says where the `max_tokens` in all come from."""
+    prompt, sampling = request.prompt, request.sampling
+    if not prompt:
+        raise RequestError("The prompt has no tokens.", "prompt")
+    if len(prompt) + (1 if sampling.max_tokens is None else sampling.max_tokens) > max_tokens:
+        answer = "at least 1" if sampling.max_tokens is None else sampling.max_tokens
+        raise RequestError(
+            f"{limit} is {max_tokens} tokens, but the request has {len(prompt)} in its prompt "
+            f"and asks for {answer} more.",
+            "prompt" if len(prompt) >= max_tokens else "max_tokens",
+        )
+    check_tokens("prompt", prompt, vocab_size)
+    check_tokens("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_tokens("logit_bias", [token for token, _ in sampling.logit_bias], vocab_size)
+    for output in request.outputs.values():
+        check_tokens("output", output, vocab_size)
+
+
+def check_tokens(param: str, tokens: Sequence[int], vocab_size: int) -> None:
+    for token in min(tokens, default=0), max(tokens, default=0):
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{param} has the token id {token}, outside the vocabulary (0 to {vocab_size - 1}).",
+                param,
+            )

@@ -1,0 +1,75 @@
+"""Every setting, for `serve run`, `warmroute serve` and `LLM` alike."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
+
+from replica.errors import SetupError
+
+
+def _setting(default: Any, description: str, *, positive: bool = False) -> Any:
+    return field(default=default, metadata={"description": description, "positive": positive})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model: str = field(metadata={"description": "A Hugging Face model name, or a folder."})
+    served_model_name: str | None = _setting(None, "The model's name in the API.")
+    revision: str | None = _setting(None, "The hub branch, tag or commit.")
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where the model runs.")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
+        "auto", "The type of the weights."
+    )
+    kv_cache_dtype: Literal["auto", "float16", "float32"] = _setting(
+        "auto", "The type of cached keys and values."
+    )
+    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+        "auto", "With dummy, the weights are random."
+    )
+    max_model_len: int | None = _setting(
+        None, "The most tokens in a prompt and its answer.", positive=True
+    )
+
+    max_num_seqs: int = _setting(256, "The most sequences that run at once.", positive=True)
+    max_num_batched_tokens: int = _setting(4096, "The most tokens in a step.", positive=True)
+    max_step_ms: float = _setting(100.0, "The time that a step should take.", positive=True)
+    cpu_threads: int | None = _setting(None, "Threads for each replica on a CPU.", positive=True)
+
+    enable_prefix_caching: bool = _setting(True, "Reuse prompts between requests.")
+    block_size: int = _setting(16, "Tokens in a block, the unit of reuse.", positive=True)
+    kv_cache_tokens: int | None = _setting(None, "Tokens in each replica's cache.", positive=True)
+    gpu_memory_utilization: float = _setting(
+        0.9, "The share of a GPU's memory that a replica may use.", positive=True
+    )
+
+    min_replicas: int = _setting(1, "The number of replicas.", positive=True)
+    max_replicas: int | None = _setting(None, "The most replicas.", positive=True)
+    routing_policy: Literal["prefix", "round_robin"] = _setting(
+        "prefix", "How a request's replica is chosen."
+    )
+    queue_timeout_s: float = _setting(
+        120.0, "How long a request waits for a replica.", positive=True
+    )
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            name, value = setting.name, getattr(self, setting.name)
+            if get_origin(setting.type) is Literal and value not in get_args(setting.type):
+                choices = ", ".join(get_args(setting.type))
+                raise SetupError(f"{name} must be one of {choices}, not {value!r}")
+            positive = setting.metadata.get("positive") and value is not None
+            if positive and not 0 < value < float("inf"):
+                raise SetupError(f"{name} must be above 0, not {value}")
+        if not self.model:
+            raise SetupError("model must not be empty")
+        if self.block_size % 16:
+            raise SetupError(f"block_size must be a multiple of 16, not {self.block_size}")
+        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
+            raise SetupError(f"kv_cache_tokens must be at least block_size ({self.block_size})")
+        if self.gpu_memory_utilization > 1:
+            raise SetupError("gpu_memory_utilization must be at most 1")
+        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+            raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(1, self.min_replicas)

@@ -1,0 +1,60 @@
+"""What passes between an engine and its worker. The worker keeps state, so a step is a diff."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgpack
+
+from replica.protocol import Logprobs, Sampling
+
+NO_TOKEN = -1  # sampled where the logits were not finite
+
+
+class WorkerInfo(NamedTuple):
+    blocks: int
+    token_s: float  # the time to prefill one token, measured while warming up
+
+
+class Admission(NamedTuple):
+    slot: int  # the sequence's name until it is released
+    tokens: Sequence[int]  # the prompt, then any output so far
+    prompt_length: int
+    position: int  # the first token to compute
+    shared: int  # tokens in shared blocks, which are never written
+    choice: int
+    sampling: Sampling
+
+
+class Step(NamedTuple):
+    """Applied in the order of its fields."""
+
+    released: Sequence[int]
+    admitted: Sequence[Admission]
+    tables: Sequence[tuple[int, int, Sequence[int]]]  # (slot, i, blocks): table[i:] = blocks
+    runs: Sequence[tuple[int, int]]  # (slot, tokens to compute); reaching the end samples one more
+
+
+class StepResult(NamedTuple):
+    tokens: Sequence[Sequence[int]]  # for each run
+    logprobs: Mapping[int, Sequence[Logprobs]]  # by the run's index
+    prompt_logprobs: Mapping[int, Sequence[Logprobs]]  # of the prompt token after each one computed
+    microseconds: int
+
+
+def encode(message: Step | StepResult) -> bytes:
+    return bytes(msgpack.packb(message))
+
+
+def decode_step(data: bytes) -> Step:
+    released, admitted, tables, runs = msgpack.unpackb(data, use_list=False)
+    admissions = [Admission._make([*fields, Sampling(*sampling)]) for *fields, sampling in admitted]
+    return Step(released, admissions, tables, runs)
+
+
+def decode_result(data: bytes) -> StepResult:
+    tokens, *scored, microseconds = msgpack.unpackb(data, strict_map_key=False)
+    sampled, prompts = (
+        {run: [Logprobs(*entry) for entry in entries] for run, entries in by_run.items()}
+        for by_run in scored
+    )
+    return StepResult(tokens, sampled, prompts, microseconds)

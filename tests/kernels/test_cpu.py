@@ -1,0 +1,115 @@
+"""The Numba kernels agree with the reference, and with themselves to the last bit."""
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.batches import attention, batch_of
+from warmroute_kernels.cpu.kernels import CpuKernels
+from warmroute_kernels.cpu.target import HAS_FLOAT16
+from warmroute_kernels.interface import Heads
+from warmroute_kernels.reference import ReferenceKernels
+
+HEADS = Heads(9, 3, 64)
+RAGGED = [(0, 1), (0, 37), (15, 16), (16, 17), (250, 270), (600, 601), (511, 513)]
+
+
+def cpu(heads=HEADS, kv_dtype=torch.float32, threads=2):
+    return CpuKernels(heads, kv_dtype, threads)
+
+
+def reference(heads=HEADS, kv_dtype=torch.float32):
+    return ReferenceKernels(heads, torch.float32, kv_dtype if HAS_FLOAT16 else torch.float32)
+
+
+def random(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def linear(kernels, x, weight, bias=None):
+    return kernels.to_torch(kernels.linear(kernels.from_torch(x), kernels.pack(weight, bias)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
+def test_linear_matches_the_reference(dtype, outputs, depth):
+    weight, bias = random(outputs, depth).to(dtype), random(outputs).to(dtype)
+    for rows in *range(1, 10), 17, 211:
+        x = random(rows, depth)
+        expected = linear(reference(), x, weight, bias)
+        assert_close(linear(cpu(), x, weight, bias), expected, atol=5e-4, rtol=1e-5)
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch():
+    weight, x = random(200, 1900).bfloat16(), random(211, 1900)
+    whole = linear(cpu(), x, weight)
+    for rows, threads in (1, 1), (2, 2), (3, 1), (7, 2), (100, 1):
+        assert torch.equal(linear(cpu(threads=threads), x[-rows:], weight), whole[-rows:])
+
+
+@pytest.mark.parametrize("window", [0, 1, 20, 300])
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(
+    "heads",
+    [HEADS, Heads(2, 2, 2), Heads(7, 1, 80), Heads(4, 4, 128), Heads(32, 1, 22), Heads(4, 2, 256)],
+    ids=str,
+)
+def test_attention_matches_the_reference(heads, kv_dtype, window):
+    got = attention(cpu(heads, kv_dtype), heads, RAGGED, window)
+    expected = attention(reference(heads, kv_dtype), heads, RAGGED, window)
+    assert_close(got, expected, atol=1e-5 if kv_dtype == torch.float32 else 2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("window", [0, 20, 300])
+def test_attention_has_the_same_bits_however_it_is_chunked(window):
+    whole = attention(cpu(), HEADS, [(0, 600)], window)
+    for begin, end in (0, 1), (3, 40), (255, 256), (256, 257), (250, 530), (599, 600):
+        part = attention(cpu(threads=1), HEADS, [(begin, end), (5, 9)], window)
+        assert torch.equal(part[: end - begin], whole[begin:end])
+
+
+def test_attention_ignores_what_a_page_held_before():
+    class Dirty(CpuKernels):
+        def new_cache(self, pages):
+            return np.full_like(super().new_cache(pages), np.nan)
+
+    got = attention(Dirty(HEADS, torch.float32, 2), HEADS, RAGGED)
+    assert torch.equal(got, attention(cpu(), HEADS, RAGGED))
+
+
+def test_a_token_without_a_slot_is_not_stored():
+    kernels, batch = cpu(), batch_of([(0, 3)], np.array([[0]]))
+    batch.slots[:] = -1
+    cache = kernels.new_cache(1)
+    kernels.rope_write(random(3, 960).numpy(), random(3, 64).numpy(), cache, kernels.plan(batch))
+    assert not cache.any()
+
+
+def test_a_value_too_large_for_float16_stays_finite():
+    kernels = cpu(kv_dtype=torch.float16)
+    cache, plan = kernels.new_cache(1), kernels.plan(batch_of([(0, 1)], np.array([[0]])))
+    qkv = np.full((1, 960), 1e6, np.float32)
+    kernels.rope_write(qkv, random(1, 64).numpy(), cache, plan)
+    assert (kernels.attend(qkv, cache, plan, 0) == (65504 if HAS_FLOAT16 else 1e6)).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 30])
+@pytest.mark.parametrize("width", [2, 16, 50, 576])
+def test_norms_and_activation_match_the_reference(tokens, width):
+    def run(kernels):
+        residual, qkv = (kernels.from_torch(random(tokens, n * width)) for n in (1, 4))
+        delta, scale = kernels.from_torch(random(tokens, width) ** 2), random(3, width)
+        normed = kernels.add_norm(residual, delta, kernels.from_torch(scale[0]), 1e-5)
+        kernels.norm_heads(qkv, kernels.from_torch(scale), 1e-5)
+        gated = kernels.silu_mul(kernels.from_torch(50 * random(tokens, 2 * width)))
+        return [kernels.to_torch(x) for x in (residual, normed, qkv, gated)]
+
+    heads = Heads(2, 1, width)
+    assert_close(run(cpu(heads)), run(reference(heads)))
+
+
+def test_argmax_and_sort_match_the_reference():
+    rows = random(5, 1000).round()
+    assert torch.equal(cpu().argmax(rows), reference().argmax(rows))
+    assert torch.equal(cpu().sort(rows), reference().sort(rows))

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -35,7 +35,7 @@ class EngineService:
         self._streams: dict[str, _Stream] = {}
         self.running = asyncio.create_task(self._commit_results())  # it ends only by failing
 
-    async def generate(self, request: Request) -> AsyncIterator[Update]:
+    async def generate(self, request: Request) -> AsyncGenerator[Update]:
         """Yield an acceptance, then outputs. Leaving early cancels the request."""
         self._check_running()
         self.engine.add(request)
@@ -54,13 +54,6 @@ class EngineService:
         finally:
             del self._streams[request.id]
             self.engine.cancel(request.id)
-            self._send_steps()
-
-    def stop_choice(self, request_id: str, choice: int) -> None:
-        if stream := self._streams.get(request_id):
-            self.engine.cancel(request_id, choice)
-            stream.unfinished.discard(choice)
-            stream.ready.set()
             self._send_steps()
 
     def stats(self) -> Stats:

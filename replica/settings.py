@@ -1,7 +1,7 @@
 """Every setting, for `serve run`, `warmroute serve` and `LLM` alike."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, Self, get_args, get_origin
 
 from replica.errors import SetupError
 
@@ -73,3 +73,8 @@ class Settings:
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
+
+    def on_gpus(self, count: int) -> Self:
+        """These settings for CUDA, with no more replicas than GPUs."""
+        least, most = min(self.min_replicas, count), min(self.most_replicas, count)
+        return replace(self, device="cuda", min_replicas=least, max_replicas=most)

@@ -1,0 +1,17 @@
+"""Where a request goes. `PrefixRouter` is its public name."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from router.adapter import PrefixRouter
+
+__all__ = ["PrefixRouter"]
+
+
+def __getattr__(name: str) -> Any:
+    # On demand, so that the ranking can be used without Ray.
+    if name == "PrefixRouter":
+        from router.adapter import PrefixRouter
+
+        return PrefixRouter
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -43,6 +43,10 @@ class Answer:
         return all(choice.finish_reason for choice in self.choices)
 
     @property
+    def tokens(self) -> int:
+        return sum(len(choice.token_ids) for choice in self.choices)
+
+    @property
     def cached_tokens(self) -> int:
         """What other requests left in the cache. Choices that reuse each other do not count."""
         return min(self._cached_tokens.values(), default=0)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from warmroute_kernels.cpu.memory import Arena
 from warmroute_kernels.cpu.target import HAS_FLOAT16, LANES, kernel, routine
-from warmroute_kernels.cpu.tile import PANEL, ROWS, SHORT_ROWS, multiply
+from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.vector import at
 
 # The activations that stay in a core's L2 cache while the weights stream past.
@@ -18,11 +18,11 @@ _BLOCK_VALUES = 80 * 1024
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[Any]:
-    """Cut [outputs, depth] into an even number of panels of [depth, PANEL], padded with zeros."""
+    """Cut [outputs, depth] into panels of [depth, PANEL], padded with zeros."""
     if weight.dtype == torch.float16 and not HAS_FLOAT16:
         weight = weight.float()
     outputs, depth = weight.shape
-    if padding := -outputs % (2 * PANEL):
+    if padding := -outputs % PANEL:
         weight = torch.cat([weight, weight.new_zeros(padding, depth)])
     halves = weight.reshape(-1, 2, LANES, depth)
     # In bfloat16, word j holds column j in its low half and column j + LANES in its high half.
@@ -37,31 +37,14 @@ def pack(weight: torch.Tensor, arena: Arena) -> NDArray[Any]:
 @kernel
 def matmul(x: NDArray[Any], panels: NDArray[Any], out: NDArray[Any], threads: int) -> None:
     """out[rows, len(panels) * PANEL] = x[rows, depth] @ weight.T, for panels = pack(weight)."""
-    pairs = len(panels) // 2
     for thread in prange(threads):
         share = np.intp(thread)
-        begin, end = pairs * share // threads * 2, pairs * (share + 1) // threads * 2
-        if len(x) <= SHORT_ROWS:
-            _few_rows(x, panels, out, begin, end)
-        else:
-            _many_rows(x, panels, out, begin, end)
+        begin, end = len(panels) * share // threads, len(panels) * (share + 1) // threads
+        _multiply_panels(x, panels, out, begin, end)
 
 
 @routine
-def _few_rows(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
-    """Take two panels at a time, to have enough independent sums in flight."""
-    _, depth, stride = panels.shape
-    size = depth * stride
-    for panel in range(begin, end, 2):
-        left = at(panels, panel * size)
-        right = at(left, size)
-        ahead = (at(left, 2 * size), at(right, 2 * size)), panels.strides[1]
-        target = at(out, panel * PANEL), out.shape[1]
-        multiply(len(x), depth, (at(x, 0), depth), ((left, right), stride, LANES), target, False, ahead)
-
-
-@routine
-def _many_rows(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
+def _multiply_panels(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
     _, depth, stride = panels.shape
     width = out.shape[1]
     block_rows = _even_piece(len(x), _BLOCK_ROWS)
@@ -81,7 +64,7 @@ def _many_rows(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
                         min(height, bottom - row),
                         steps,
                         (at(x, row * depth + k), depth),
-                        ((weights,), stride, LANES),
+                        (weights, stride, LANES),
                         (at(out, row * width + panel * PANEL), width),
                         k > 0,
                         ((upcoming,), share * panels.itemsize),

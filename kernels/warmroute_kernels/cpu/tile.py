@@ -14,9 +14,8 @@ from numba.extending import intrinsic
 from warmroute_kernels.cpu.target import ACCUMULATORS, LANES
 from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_load, emit_splat, emit_store
 
-PANEL = 2 * LANES  # columns in a panel: two vectors
-ROWS = ACCUMULATORS // 2  # the most rows in a tile of one panel
-SHORT_ROWS = 2  # the most rows in a tile of two
+PANEL = 2 * LANES  # columns in a tile: two vectors
+ROWS = ACCUMULATORS // 2  # the most rows in a tile
 
 _FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
 
@@ -26,9 +25,9 @@ def multiply(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, add: Any, ah
     """Set c to a @ b, or add a @ b to it.
 
     a: (pointer, row stride), float32 [rows, depth].
-    b: (one or two panels, row stride, gap). A panel points at [depth, PANEL] values, whose second
-       vector lies `gap` past the first. uint32 panels hold both vectors at once as bfloat16.
-    c: (pointer, row stride), float32 [rows, panels * PANEL].
+    b: (pointer, row stride, gap), [depth, PANEL]. A row's second vector lies `gap` past its first.
+       uint32 values hold both vectors at once, as bfloat16.
+    c: (pointer, row stride), float32 [rows, PANEL].
     ahead: (pointers, stride). Step k prefetches `k * stride` bytes past each pointer.
     """
 
@@ -37,11 +36,11 @@ def multiply(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, add: Any, ah
         operands = [cgutils.unpack_tuple(builder, x) for x in (left, right, out, upcoming)]
         done = builder.append_basic_block("done")
         switch = builder.switch(count, done)
-        for height in range(1, (ROWS if len(b[0]) == 1 else SHORT_ROWS) + 1):
+        for height in range(1, ROWS + 1):
             case = builder.append_basic_block(f"rows{height}")
             switch.add_case(count.type(height), case)
             builder.position_at_end(case)
-            _emit_tile(builder, height, steps, b[0][0].dtype, adding, *operands)
+            _emit_tile(builder, height, steps, b[0].dtype, adding, *operands)
             builder.branch(done)
         builder.position_at_end(done)
 
@@ -49,8 +48,8 @@ def multiply(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, add: Any, ah
 
 
 def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *operands: Any) -> None:
-    (a, a_stride), (panels, b_stride, gap), (c, c_stride), (upcoming, stride) = operands
-    panels, index = cgutils.unpack_tuple(builder, panels), depth.type
+    (a, a_stride), (b, b_stride, gap), (c, c_stride), (upcoming, stride) = operands
+    index = depth.type
 
     def step(pointer: Any, count: Any, size: Any) -> Any:
         return builder.gep(pointer, [builder.mul(count, size)])
@@ -59,7 +58,7 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
     targets = [
         builder.gep(step(c, index(row), c_stride), [index(column)])
         for row in range(rows)
-        for column in range(0, len(panels) * PANEL, LANES)
+        for column in (0, LANES)
     ]
     sums = [cgutils.alloca_once_value(builder, _FLOATS(0.0)) for _ in targets]
     with builder.if_then(add):
@@ -70,11 +69,7 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
         for pointer in cgutils.unpack_tuple(builder, upcoming):
             line = step(builder.bitcast(pointer, cgutils.voidptr_t), loop.index, stride)
             emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
-        columns = [
-            vector
-            for panel in panels
-            for vector in _emit_pair(builder, step(panel, loop.index, b_stride), gap, element)
-        ]
+        columns = _emit_pair(builder, step(b, loop.index, b_stride), gap, element)
         totals = iter(sums)
         for a_row in a_rows:
             value = emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])), LANES)

@@ -1,0 +1,135 @@
+"""Serves a model on a Ray cluster of its own, for `warmroute serve`."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import signal
+import socket
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+import psutil
+
+from replica.errors import SetupError
+from replica.model.spec import ModelSpec, resolve
+from replica.settings import Settings
+from serve_app.launcher import quiet_environment
+
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+
+
+def serve_locally(settings: Settings, host: str, port: int) -> None:
+    """Serve until interrupted. What can be checked without Ray is checked first."""
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
+            signal.signal(number, signal.default_int_handler)
+    _check_port(host, port)
+    spec = _prepare(settings)
+    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    _say(f"Starting {spec.name} on the {'GPU' if spec.settings.device == 'cuda' else 'CPU'}...")
+    with _cluster() as logs:
+        _deploy(spec, host, port, logs)
+        _await_replicas(url, spec.settings.min_replicas)
+        body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
+        print(
+            f"Ready at {url}/v1. Try:\n\n"
+            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
+            f"    -d {shlex.quote(json.dumps(body))}\n\n"
+            f"Ray's logs are in {logs}. Ctrl-C stops the server.",
+            flush=True,
+        )
+        while True:
+            time.sleep(3600)
+
+
+def _check_port(host: str, port: int) -> None:
+    if not 0 < port < 65536:
+        raise SetupError(f"the port must be from 1 to 65535, not {port}")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (")[0].lower()
+        raise SetupError(f"cannot listen on {host}, port {port}: {reason}") from error
+
+
+def _prepare(settings: Settings) -> ModelSpec:
+    """Download the model here, where its progress can be seen, and check the device."""
+    from replica.text.tokenizer import Tokenizer
+
+    spec = resolve(settings)
+    if spec.settings.device == "cuda":
+        import torch
+
+        from replica.worker.device import check_cuda
+
+        check_cuda()
+        spec = replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
+    files = spec.files()
+    Tokenizer(files)
+    if settings.load_format != "dummy":
+        files.weights()
+    return spec
+
+
+@contextmanager
+def _cluster() -> Iterator[str]:
+    """Run Ray, and give the folder of its logs."""
+    os.environ.update(quiet_environment())
+    import ray
+
+    try:
+        context = ray.init(
+            address="local", include_dashboard=False, log_to_driver=False, logging_level="ERROR"
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
+        yield os.path.join(context.address_info["session_dir"], "logs")
+    finally:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        _say("Stopping...")
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+
+
+def _deploy(spec: ModelSpec, host: str, port: int, logs: str) -> None:
+    from ray import serve
+
+    from serve_app.app import bind
+
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    try:
+        serve.start(http_options={"host": host, "port": port})
+        serve.run(bind(spec), name="warmroute")
+    except RuntimeError as error:
+        # Serve's message holds the replica's whole traceback, which ends with the cause.
+        causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
+        cause = causes[-1] if causes else str(error).strip().partition("\n")[0]
+        raise SetupError(f"a replica could not start: {cause} (logs: {logs})") from error
+
+
+def _await_replicas(url: str, count: int) -> None:
+    """Wait for the gateway to hear from every replica, which takes a moment more."""
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    for _ in range(300):
+        with suppress(OSError), direct.open(f"{url}/fleet", timeout=10) as response:
+            if len(json.load(response)["replicas"]) >= count:
+                return
+        time.sleep(0.1)
+    raise SetupError(f"the replicas started, but {url}/fleet does not list them")
+
+
+def _say(message: str) -> None:
+    with suppress(OSError):  # the terminal may have gone
+        print(message, file=sys.stderr, flush=True)

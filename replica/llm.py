@@ -52,7 +52,7 @@ class LLM:
         progress: bool = True,
         **options: Any,
     ) -> list[Completion]:
-        """Continue a prompt or a list of them, each a text or token ids. Options are a request's."""
+        """Continue a prompt, or each of a list: a text or token ids. Options are a request's."""
         batch: Any = prompts
         if isinstance(prompts, str) or (len(prompts) and not hasattr(prompts[0], "__len__")):
             batch = [prompts]

@@ -76,6 +76,7 @@ class Load(NamedTuple):
 class Stats(NamedTuple):
     pid: int
     fingerprint: str
+    hardware: str
     block_size: int
     load: Load
     summary: bytes  # sorted uint64 keys of the landmarks that are held, or will be
@@ -140,6 +141,6 @@ def check_tokens(param: str, tokens: Sequence[int], vocab_size: int) -> None:
     for token in min(tokens, default=0), max(tokens, default=0):
         if not 0 <= token < vocab_size:
             raise RequestError(
-                f"{param} has the token id {token}, outside the vocabulary (0 to {vocab_size - 1}).",
+                f"{param} has the token id {token}, but ids run from 0 to {vocab_size - 1}.",
                 param,
             )

@@ -61,8 +61,8 @@ class EngineService:
         if settings.enable_prefix_caching:
             most_bytes = _FLEET_SUMMARY_BYTES // settings.most_replicas
             summary = self.engine.cache.summary.encode(most_bytes)
-        load = self.engine.load()
-        return Stats(os.getpid(), self._spec.fingerprint, settings.block_size, load, summary)
+        identity = os.getpid(), self._spec.fingerprint, self._worker.info.hardware
+        return Stats(*identity, settings.block_size, self.engine.load(), summary)
 
     async def close(self) -> None:
         self.running.cancel()

@@ -13,6 +13,7 @@ NO_TOKEN = -1  # sampled where the logits were not finite
 class WorkerInfo(NamedTuple):
     blocks: int
     token_s: float  # the time to prefill one token, measured while warming up
+    hardware: str = ""  # equal for workers that should be equally fast
 
 
 class Admission(NamedTuple):

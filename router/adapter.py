@@ -26,7 +26,9 @@ class PrefixRouter(RequestRouter):
         super().update_replicas(replicas)
 
     async def choose_replicas(
-        self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
     ) -> list[list[RunningReplica]]:
         if pending_request is None:
             return [candidate_replicas]
@@ -36,4 +38,6 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         # One replica in each rank: within a rank, Serve would take the shortest queue.
-        return [[by_name[name]] for name in gateway_view().choose(request, {*by_name}, self._policy)]
+        return [
+            [by_name[name]] for name in gateway_view().choose(request, {*by_name}, self._policy)
+        ]

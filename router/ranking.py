@@ -7,7 +7,6 @@ from statistics import median
 _TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
 _STREAM_DELAY = 0.25  # the weight of delaying one stream, against delaying a first token
 _EVICTED_REUSE = 0.25  # the chance that an evicted token would have been asked for again
-_UNLIKE_SPEED = 2  # times faster or slower than the median: other hardware, and not noise
 _TEMPLATE_TOKENS = 40  # what unrelated prompts may share through the chat template alone
 _CLEARLY_FULLER = 0.1  # of a cache's capacity
 
@@ -29,6 +28,7 @@ class Candidate:
     streams: int
     held: int
     capacity: int
+    hardware: str
     token_s: float
     placed_at: float  # when it was last sent a new prefix
 
@@ -54,17 +54,18 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
     """Return the candidates, best first."""
     if not candidates:
         return []
-    pooled = median(replica.token_s for replica in candidates)
-
-    def seconds(replica: Candidate) -> float:
-        alike = 1 / _UNLIKE_SPEED < replica.token_s / pooled < _UNLIKE_SPEED
-        return cost(demand, replica) * (pooled if alike else replica.token_s)
-
-    costs = {replica.id: seconds(replica) for replica in candidates}
+    # Like replicas share one speed. Otherwise one that was once measured as slow would get no
+    # work, and so never be measured again.
+    speeds = {
+        hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
+        for hardware in {replica.hardware for replica in candidates}
+    }
+    costs = {r.id: cost(demand, r) * speeds[r.hardware] for r in candidates}
     ranked = sorted(candidates, key=lambda replica: costs[replica.id])
     # A hit this small decides nothing, or one template block would draw every new tenant.
     trivial = max(min(_TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 10)
-    tied = [r for r in ranked if costs[r.id] <= costs[ranked[0].id] + 2 * trivial * pooled]
+    limit = costs[ranked[0].id] + 2 * trivial * speeds[ranked[0].hardware]
+    tied = [replica for replica in ranked if costs[replica.id] <= limit]
     least = min(replica.held / replica.capacity for replica in tied)
 
     def tie_break(replica: Candidate) -> tuple[bool, float, int, bytes]:

@@ -1,4 +1,4 @@
-"""One gateway's view of the fleet: what replicas report, plus its own picks that they do not yet."""
+"""One gateway's view of the fleet: the replicas' reports, plus its own picks since then."""
 
 import threading
 import time
@@ -63,6 +63,7 @@ class _Replica:
             streams=load.running + load.waiting + sum(pick.streams for pick in unseen),
             held=(load.used_blocks + load.cached_blocks) * size + coming,
             capacity=load.total_blocks * size,
+            hardware=self.stats.hardware,
             token_s=load.token_s,
             placed_at=self.placed_at,
         )

@@ -5,7 +5,6 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.serve.config import RequestRouterConfig
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
@@ -25,7 +24,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
 
 
 def fit_to_cluster(settings: Settings) -> Settings:
-    """With `device: auto`, use the cluster's GPUs if it has any, and no more replicas than those."""
+    """With `device: auto`, use the cluster's GPUs if it has any, a replica on each at most."""
     if settings.device != "auto" or not ray.is_initialized():
         return settings
     if gpus := int(ray.cluster_resources().get("GPU", 0)):
@@ -46,11 +45,11 @@ def bind(spec: ModelSpec) -> serve.Application:
         num_replicas=settings.min_replicas,
         ray_actor_options=_engine_resources(settings),
         max_ongoing_requests=2 * settings.max_num_seqs + 64,
-        request_router_config=RequestRouterConfig(
-            request_router_class=PrefixRouter,
-            request_router_kwargs={"policy": settings.routing_policy},
-            request_routing_stats_period_s=_STATS_PERIOD_S,
-        ),
+        request_router_config={
+            "request_router_class": PrefixRouter,
+            "request_router_kwargs": {"policy": settings.routing_policy},
+            "request_routing_stats_period_s": _STATS_PERIOD_S,
+        },
         graceful_shutdown_timeout_s=_DRAIN_S,
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},
@@ -63,7 +62,8 @@ def bind(spec: ModelSpec) -> serve.Application:
         max_constructor_retry_count=2,
         logging_config={"enable_access_log": False},
     )
-    return gateway.bind(spec, engine.bind(spec))
+    application: serve.Application = gateway.bind(spec, engine.bind(spec))
+    return application
 
 
 def _engine_resources(settings: Settings) -> dict[str, float]:

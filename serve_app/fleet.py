@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from contextvars import Context
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -64,7 +65,12 @@ class Fleet:
     async def run(self, answers: list[Answer]) -> AsyncIterator[Job]:
         """Enter once every answer is accepted. Leaving cancels whatever is unfinished."""
         job = Job(answers)
-        tasks = [asyncio.create_task(self._complete(job, index)) for index in range(len(answers))]
+        # Serve's router tells waiting calls apart by the id of the HTTP request that made them,
+        # and strands all but one of several. Out of that request's context, each gets its own id.
+        tasks = [
+            asyncio.create_task(self._complete(job, index), context=Context())
+            for index in range(len(answers))
+        ]
         try:
             await job.until(lambda: len(job.replicas) == len(answers))
             yield job

@@ -13,6 +13,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import psutil
 
@@ -86,8 +87,11 @@ def _cluster() -> Iterator[str]:
     import ray
 
     try:
-        context = ray.init(
-            address="local", include_dashboard=False, log_to_driver=False, logging_level="ERROR"
+        context: Any = ray.init(
+            address="local",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
         yield os.path.join(context.address_info["session_dir"], "logs")
@@ -113,10 +117,12 @@ def _deploy(spec: ModelSpec, host: str, port: int, logs: str) -> None:
         serve.start(http_options={"host": host, "port": port})
         serve.run(bind(spec), name="warmroute")
     except RuntimeError as error:
-        # Serve's message holds the replica's whole traceback, which ends with the cause.
-        causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", str(error), re.MULTILINE)
+        # A deployment's status holds the replica's whole traceback, which ends with the cause.
+        apps = serve.status().applications.values()
+        report = "\n".join(status.message for app in apps for status in app.deployments.values())
+        causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", report, re.MULTILINE)
         cause = causes[-1] if causes else str(error).strip().partition("\n")[0]
-        raise SetupError(f"a replica could not start: {cause} (logs: {logs})") from error
+        raise SetupError(f"the server could not start: {cause} (logs: {logs})") from error
 
 
 def _await_replicas(url: str, count: int) -> None:

@@ -44,7 +44,9 @@ class _Cursor:
         whole, start = self.choice, self.tokens
         if self.ended or (len(whole.token_ids) == start and not whole.finish_reason):
             return None
-        lists: Any = (items[start:] for items in (whole.token_ids, whole.logprobs, whole.text_offsets))
+        lists: Any = (
+            items[start:] for items in (whole.token_ids, whole.logprobs, whole.text_offsets)
+        )
         part = Choice(whole.text[self.characters :], *lists)
         part.finish_reason, self.ended = whole.finish_reason, bool(whole.finish_reason)
         self.characters, self.tokens = len(whole.text), len(whole.token_ids)

@@ -85,7 +85,8 @@ class _Api:
     def complete(self, body: schemas.CompletionBody) -> Response:
         options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
         encoded = (
-            tokenizer.encode(p, body.add_special_tokens) if isinstance(p, str) else p for p in prompts
+            tokenizer.encode(p, body.add_special_tokens) if isinstance(p, str) else p
+            for p in prompts
         )
         answers = [self._answer(prompt, options, opens_text=False) for prompt in encoded]
         texts = []
@@ -142,5 +143,7 @@ class _Api:
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, self._spec.name):
-            message = f"The model {name!r:.200} does not exist. This server has {self._spec.name!r}."
+            message = (
+                f"The model {name!r:.200} does not exist. This server has {self._spec.name!r}."
+            )
             raise ApiError(404, message, param="model", code="model_not_found")

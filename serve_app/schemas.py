@@ -42,8 +42,8 @@ class Body(BaseModel, strict=True, extra="allow"):
     def parse(cls, raw: bytes) -> Self:
         try:
             content = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False)
-        except ValueError as error:
-            raise RequestError(f"The body is not valid JSON: {error}") from None
+        except ValueError as reason:
+            raise RequestError(f"The body is not valid JSON: {reason}") from None
         if not isinstance(content, dict):
             raise RequestError("The body must be a JSON object.")
         try:
@@ -51,7 +51,9 @@ class Body(BaseModel, strict=True, extra="allow"):
         except ValidationError as invalid:
             error = invalid.errors()[0]
             path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in error["loc"])[1:]
-            raise RequestError(f"{path}: {error['msg'].removeprefix('Value error, ')}", path) from None
+            raise RequestError(
+                f"{path}: {error['msg'].removeprefix('Value error, ')}", path
+            ) from None
         refuse_unsupported(body.model_extra or {})
         return body
 
@@ -115,7 +117,8 @@ class GenerationBody(Body):
         except ValueError:
             raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
         shared = {f.name for f in fields(Options)} & set(GenerationBody.model_fields)
-        options = {name: getattr(self, name) for name in shared} | {"logit_bias": bias}
+        options = {name: getattr(self, name) for name in shared}
+        options["logit_bias"] = bias
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
         return Options(**options | particular)

@@ -1,1 +1,1 @@
-"""A decoder's tensor operations, three times: `reference` (torch), `cpu` (Numba), `gpu` (Triton)."""
+"""Tensor operations, three times: `reference` (torch), `cpu` (Numba), `gpu` (Triton)."""

@@ -39,7 +39,7 @@ class Batch:
 
 
 class Kernels(Protocol):
-    """Activations are [tokens, width]. A row of `qkv` is its query heads, then keys, then values."""
+    """Activations are [tokens, width]. A row of `qkv` holds queries, keys, then values."""
 
     device: torch.device
     page_bytes: int  # of one page in one layer

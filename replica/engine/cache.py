@@ -80,7 +80,11 @@ class BlockCache:
         if block_hash in self._tree:
             self.release([block])
             return self.acquire(block_hash)
-        block.hash, block.parent, block.depth = block_hash, parent, parent.depth + 1 if parent else 1
+        block.hash, block.parent, block.depth = (
+            block_hash,
+            parent,
+            parent.depth + 1 if parent else 1,
+        )
         if parent:
             parent.children += 1
         self._tree[block_hash] = block

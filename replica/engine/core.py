@@ -135,14 +135,18 @@ class Engine:
         self.cache.check(sequence.seat.blocks for sequence in running if sequence.seat)
         assert all(s.seat for s in running)
         assert not any(s.seat for s in waiting)
-        unfinished = {s for accepted in self._requests.values() for s in accepted.unfinished.values()}
+        unfinished = {
+            s for accepted in self._requests.values() for s in accepted.unfinished.values()
+        }
         assert unfinished == {*running, *waiting}
 
     def _check(self, request: Request) -> int:
         """Return the length at which the request's sequences end."""
         spec = self._spec
         if request.fingerprint != spec.fingerprint:
-            raise RequestError("The request was prepared for another version of the model.", "model")
+            raise RequestError(
+                "The request was prepared for another version of the model.", "model"
+            )
         if request.id in self._requests or not request.outputs:
             raise RequestError("A request needs an id of its own and at least one choice.")
         room, limit = min(

@@ -77,7 +77,9 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         config = AutoConfig.for_model(**raw)
     except Exception as error:
         raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    head_size = (
+        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    )
     if head_size % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("head_dim must be even, and num_key_value_heads must divide the heads")
     attention_bias = family in ("llama", "qwen3") and config.attention_bias

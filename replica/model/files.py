@@ -103,7 +103,9 @@ class ModelFiles:
             return f"the model {name} has no revision {self.revision!r}"
         if _status(error) in (401, 403, 404):
             return f"the model {name} was not found on the hub (a private one needs HF_TOKEN)"
-        return f"the model {name} is not cached, and the hub cannot be reached: {_first_line(error)}"
+        return (
+            f"the model {name} is not cached, and the hub cannot be reached: {_first_line(error)}"
+        )
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -83,7 +83,7 @@ def resolve(settings: Settings) -> ModelSpec:
     max_length = settings.max_model_len or architecture.max_positions
     if max_length > architecture.max_positions:
         raise SetupError(
-            f"max_model_len is {max_length}, but the model takes {architecture.max_positions} tokens"
+            f"max_model_len is {max_length}, but the model's limit is {architecture.max_positions}"
         )
     dummy = settings.load_format == "dummy"
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy

@@ -31,7 +31,9 @@ class Decoder:
         tied = shape.tied_embeddings and "lm_head.weight" not in checkpoint
         head = self._embeddings if tied else checkpoint.take("lm_head.weight", *table)
         self._head = kernels.pack(head)
-        self.layers = [_load_layer(checkpoint, kernels, shape, n) for n in range(len(shape.windows))]
+        self.layers = [
+            _load_layer(checkpoint, kernels, shape, n) for n in range(len(shape.windows))
+        ]
         self._norm = kernels.from_torch(checkpoint.take("model.norm.weight", shape.hidden_size))
         checkpoint.check_all_read()
 

@@ -39,6 +39,12 @@ def open_kernels(spec: ModelSpec) -> Kernels:
     return kernels
 
 
+def describe(kernels: Kernels) -> str:
+    if kernels.device.type == "cuda":
+        return torch.cuda.get_device_name()
+    return f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} threads"
+
+
 def check_cuda() -> None:
     if not torch.backends.cuda.is_built():
         raise SetupError(f"this torch has no CUDA support: install a CUDA build, {_USE_CPU}")

@@ -13,7 +13,7 @@ class _Edits:
     """(row, token, value) triples, gathered on the host."""
 
     def __init__(self, logits: torch.Tensor) -> None:
-        self._logits = logits
+        self._vocab, self._device = logits.shape[1], logits.device
         self._places: list[NDArray[np.int64]] = []
         self._values: list[NDArray[np.float32]] = []
 
@@ -22,13 +22,13 @@ class _Edits:
 
     def add(self, row: int, tokens: Collection[int], values: ArrayLike) -> None:
         ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
-        self._places.append(row * self._logits.shape[1] + ids)
+        self._places.append(row * self._vocab + ids)
         self._values.append(np.broadcast_to(np.asarray(values, np.float32), len(ids)))
 
     def upload(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return indices into the flattened logits, and their values."""
         places, values = np.concatenate(self._places), np.concatenate(self._values)
-        device = self._logits.device
+        device = self._device
         return torch.from_numpy(places).to(device), torch.from_numpy(values).to(device)
 
 
@@ -45,7 +45,9 @@ def adjust(logits: torch.Tensor, sequences: list[WorkerSequence]) -> None:
             repeated.add(row, counts, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             times = np.fromiter(counts.values(), np.float32)
-            counted.add(row, counts, -sampling.presence_penalty - sampling.frequency_penalty * times)
+            counted.add(
+                row, counts, -sampling.presence_penalty - sampling.frequency_penalty * times
+            )
         if sequence.output_length < sampling.min_tokens:
             banned.add(row, sampling.stop_token_ids, -np.inf)
 

@@ -11,7 +11,7 @@ from replica.protocol import Logprobs, Sampling
 from replica.steps import Admission, Step, StepResult, WorkerInfo
 from replica.worker import sampler
 from replica.worker.decoder import Decoder
-from replica.worker.device import cache_blocks, open_kernels
+from replica.worker.device import cache_blocks, describe, open_kernels
 from replica.worker.sequence import WorkerSequence
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels
 
@@ -29,7 +29,7 @@ class Worker:
         blocks = cache_blocks(spec, self._kernels)
         pages = blocks * len(self._block_pages)
         self._caches = [self._kernels.new_cache(pages) for _ in self._decoder.layers]
-        self.info = WorkerInfo(blocks, self._warm_up(blocks))
+        self.info = WorkerInfo(blocks, self._warm_up(blocks), describe(self._kernels))
 
     @torch.inference_mode()
     def execute(self, step: Step) -> StepResult:
@@ -86,9 +86,11 @@ class Worker:
         return scores
 
     def _warm_up(self, blocks: int) -> float:
-        """Compile the kernels before any request waits for them. Return a prefill's time per token."""
+        """Compile the kernels before a request waits for them. Return a token's prefill time."""
         size = self._spec.settings.block_size
-        length = min(_WARM_UP_TOKENS[self._kernels.device.type], blocks * size, self._spec.max_length)
+        length = min(
+            _WARM_UP_TOKENS[self._kernels.device.type], blocks * size, self._spec.max_length
+        )
         table = (0, 0, list(range(-(-length // size))))
         for count in 1, length, length:
             admission = Admission(0, [0] * count, count, 0, 0, 0, Sampling(top_p=0.9, logprobs=1))

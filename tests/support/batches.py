@@ -29,7 +29,9 @@ def attention(kernels, heads, spans, window=0, first_page=0, dtype=torch.float32
     rotations = kernels.from_torch(torch.cat([angles.cos(), angles.sin()], 1).to(dtype))
     rows = [
         torch.from_numpy(
-            np.random.default_rng(seed).normal(size=(end, (heads.query + 2 * heads.kv) * heads.size))
+            np.random.default_rng(seed).normal(
+                size=(end, (heads.query + 2 * heads.kv) * heads.size)
+            )
         ).to(dtype)
         for seed, (_, end) in enumerate(spans)
     ]

@@ -79,7 +79,9 @@ class CpuKernels:
     def norm_heads(self, qkv: Floats, scales: Floats, eps: float) -> None:
         rowwise.norm_heads(qkv, scales, eps)
 
-    def rope_write(self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: CpuPlan) -> None:
+    def rope_write(
+        self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: CpuPlan
+    ) -> None:
         rowwise.rope_write(qkv, rotations, cache, plan.batch.positions, plan.batch.slots)
 
     def attend(self, qkv: Floats, cache: NDArray[Any], plan: CpuPlan, window: int) -> Floats:

@@ -75,7 +75,9 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
             value = emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])), LANES)
             for column, total in zip(columns, totals, strict=False):
                 terms = value, column, builder.load(total)
-                builder.store(emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total)
+                builder.store(
+                    emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total
+                )
 
     for target, total in zip(targets, sums, strict=True):
         emit_store(builder, target, builder.load(total))
@@ -83,7 +85,9 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
 
 def _emit_pair(builder: Any, pointer: Any, gap: Any, element: Any) -> list[Any]:
     if element != types.uint32:
-        return [emit_load(builder, p, element, LANES) for p in (pointer, builder.gep(pointer, [gap]))]
+        return [
+            emit_load(builder, p, element, LANES) for p in (pointer, builder.gep(pointer, [gap]))
+        ]
     # A bfloat16 is the top half of a float32, so a shift and a mask widen a word to two values.
     words = builder.load(builder.bitcast(pointer, _WORDS.as_pointer()), align=4)
     halves = builder.shl(words, _WORDS(16)), builder.and_(words, _WORDS(0xFFFF0000))

@@ -68,6 +68,7 @@ class GpuKernels(ReferenceKernels):
                 BLOCK_D=block_d,
                 num_warps=4 if key_bytes <= 256 else 8,
                 num_stages=2,
+                maxnreg=255,  # left to itself, the assembler spills to fit more programs
             )
         return out
 

@@ -1,6 +1,4 @@
-"""The Triton kernels that touch the paged cache. Keys and values are each [slots, KV heads, size]."""
-
-from typing import Any
+"""The kernels that touch the paged cache. Keys and values are each [slots, KV heads, size]."""
 
 import triton
 import triton.language as tl
@@ -8,10 +6,10 @@ import triton.language as tl
 
 @triton.jit
 def write_kv(
-    qkv: Any,
-    keys: Any,
-    values: Any,
-    slots: Any,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
     QUERY_WIDTH: tl.constexpr,
     KV_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -30,17 +28,17 @@ def write_kv(
 
 @triton.jit(do_not_specialize=["table_stride", "window"])
 def attend(
-    qkv: Any,
-    keys: Any,
-    values: Any,
-    out: Any,
-    tasks: Any,
-    starts: Any,
-    positions: Any,
-    tables: Any,
-    table_stride: Any,
-    window: Any,
-    scale: Any,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    tasks: tl.tensor,
+    starts: tl.tensor,
+    positions: tl.tensor,
+    tables: tl.tensor,
+    table_stride: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,

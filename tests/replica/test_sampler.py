@@ -1,0 +1,133 @@
+"""The batched sampler against transformers' logits processors, applied one row at a time."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+import transformers as hf
+from torch.overrides import TorchFunctionMode
+
+from replica.protocol import Sampling
+from replica.steps import NO_TOKEN, Admission
+from replica.worker.sampler import sample, uniform
+from replica.worker.sequence import WorkerSequence
+from warmroute_kernels.cpu.kernels import CpuKernels
+from warmroute_kernels.interface import Heads
+from warmroute_kernels.reference import ReferenceKernels
+
+V = 200
+CPU = CpuKernels(Heads(1, 1, 2), torch.float32, 1)
+REFERENCE = ReferenceKernels(Heads(1, 1, 2), torch.float32, torch.float32)
+
+
+def sequence(prompt=(0,), output=(), choice=0, **settings):
+    tokens = [*prompt, *output]
+    return WorkerSequence(Admission(0, tokens, len(prompt), 0, 0, choice, Sampling(**settings)))
+
+
+def mixed(rows):
+    rng = random.Random(0)
+    choices = {
+        "temperature": [0, 0.3, 1, 2],
+        "top_k": [0, 0, 1, 7, 10 * V],
+        "top_p": [1, 1, 0, 0.5, 0.95],
+        "min_p": [0, 0, 0.2, 1],
+        "repetition_penalty": [1, 0.7, 2],
+        "presence_penalty": [0, -1, 2],
+        "frequency_penalty": [0, 1.5],
+        "logit_bias": [(), ((3, 4.0), (5, -100.0))],
+        "min_tokens": [0, 100],
+        "stop_token_ids": [(), tuple(range(0, V, 3))],
+        "logprobs": [None, 0, 3],
+    }
+    sequences = [
+        sequence(
+            rng.choices(range(V), k=40),
+            rng.choices(range(V), k=rng.choice([0, 60])),
+            seed=row,
+            **{name: rng.choice(values) for name, values in choices.items()},
+        )
+        for row in range(rows)
+    ]
+    return 2 * torch.randn(rows, V, generator=torch.Generator().manual_seed(0)), sequences
+
+
+def expected_token(logits, s):
+    settings, scores, ids = s.sampling, logits.clone()[None], torch.tensor([s.tokens])
+    for token, bias in settings.logit_bias:
+        scores[0, token] += bias
+    scores = hf.RepetitionPenaltyLogitsProcessor(float(settings.repetition_penalty))(ids, scores)
+    for token, times in Counter(s.tokens[s.prompt_length :]).items():
+        scores[0, token] -= settings.presence_penalty + times * settings.frequency_penalty
+    if s.output_length < settings.min_tokens:
+        scores[0, list(settings.stop_token_ids)] = -torch.inf
+    if settings.temperature == 0:
+        return int(scores.argmax())
+    for warp in (
+        hf.TemperatureLogitsWarper(float(settings.temperature)),
+        hf.TopKLogitsWarper(settings.top_k or V),
+        hf.TopPLogitsWarper(settings.top_p),
+        hf.MinPLogitsWarper(settings.min_p),
+    ):
+        scores = warp(ids, scores)
+    draw = uniform(settings.seed, s.choice, s.output_length)
+    return int((scores[0].double().softmax(0).cumsum(0) < draw).sum())
+
+
+@pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
+def test_any_mix_of_settings_in_one_batch(kernels):
+    logits, sequences = mixed(500)
+    tokens, entries = sample(kernels, logits.clone(), sequences)
+    assert tokens == list(map(expected_token, logits, sequences))
+    assert set(entries) == {n for n, s in enumerate(sequences) if s.sampling.logprobs is not None}
+    for row, entry in entries.items():
+        raw = logits[row].log_softmax(0)
+        top = raw.topk(sequences[row].sampling.logprobs)
+        assert entry == (raw[tokens[row]].item(), top.indices.tolist(), top.values.tolist())
+
+
+@pytest.mark.parametrize("varied", ["seed", "choice", "position"])
+def test_draws_follow_the_distribution(varied):
+    probs, draws = torch.tensor([0.5, 0.3, 0.15, 0.05]), 2000
+    sequences = [
+        sequence(output=[0] * n) if varied == "position" else sequence(**{varied: n})
+        for n in range(draws)
+    ]
+    tokens, _ = sample(CPU, probs.log().repeat(draws, 1), sequences)
+    counts = torch.tensor(tokens).bincount(minlength=4)
+    assert ((counts - draws * probs) ** 2 / (draws * probs)).sum() < 16.3  # chi-square, p = 0.001
+
+
+def test_a_tiny_temperature_is_greedy():
+    logits = 30 * torch.randn(4, V, generator=torch.Generator().manual_seed(0))
+    sequences = [sequence(temperature=t) for t in (1e-4, 1e-5, 1e-7, 1e-30)]
+    assert sample(CPU, logits.clone(), sequences)[0] == logits.argmax(1).tolist()
+
+
+@pytest.mark.parametrize("kernels", [CPU, REFERENCE], ids=["cpu", "reference"])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_fail_only_their_row(kernels, poison):
+    logits, sequences = mixed(60)
+    clean, _ = sample(kernels, logits.clone(), sequences)
+    logits[::2, 7] = poison
+    tokens, _ = sample(kernels, logits, sequences)
+    assert tokens[::2] == [NO_TOKEN] * 30
+    assert tokens[1::2] == clean[1::2]
+
+
+def test_the_number_of_tensor_operations_does_not_grow_with_the_batch():
+    class Count(TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.calls += 1
+            return function(*args, **kwargs or {})
+
+    def operations(rows):
+        logits, sequences = mixed(rows)
+        with Count() as counter:
+            sample(REFERENCE, logits, sequences)
+        return counter.calls
+
+    assert operations(40) == operations(400)

@@ -1,0 +1,96 @@
+"""Random adds, steps, cancels and evictions under tight memory."""
+
+from dataclasses import replace
+
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
+
+
+def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
+    base, preemptions = spec_of(tiny_model), []
+
+    @seed(0)
+    class Machine(RuleBasedStateMachine):
+        @initialize(
+            blocks=st.integers(7, 12),
+            budget=st.sampled_from([3, 16, 40, 4096]),
+            seats=st.sampled_from([2, 256]),
+            caching=st.sampled_from([True, True, False]),
+        )
+        def start(self, blocks, budget, seats, caching):
+            tight = replace(
+                base.settings,
+                kv_cache_tokens=16 * blocks,
+                max_num_batched_tokens=budget,
+                max_num_seqs=seats,
+                enable_prefix_caching=caching,
+            )
+            spec = replace(base, settings=tight)
+            self.harness, self.expected = Harness(spec, PaperWorker(spec)), {}
+
+        @rule(
+            pieces=st.lists(st.integers(0, 2), max_size=3),
+            tail=st.sampled_from([0, 0, 1, 7, 15]),
+            length=st.sampled_from([0, 1, 2, 20, 45]),
+            stop_at=st.none() | st.integers(0, 30),
+            n=st.integers(1, 3),
+            scored=st.sampled_from([None, None, 0]),
+        )
+        def add(self, pieces, tail, length, stop_at, n, scored):
+            prompt = [t for piece in pieces for t in prompt_of(16, piece)] + prompt_of(tail) or [9]
+            tokens = continuation(prompt, length)
+            stops = [] if stop_at is None else tokens[stop_at : stop_at + 1]
+            tokens = tokens[: tokens.index(stops[0]) + 1] if stops else tokens
+            name = self.harness.add(
+                prompt, max_tokens=length, n=n, stop_token_ids=stops, prompt_logprobs=scored
+            )
+            self.expected |= {(name, choice): tokens for choice in range(n)}
+
+        @rule(steps=st.sampled_from([1, 1, 3, 20]), ahead=st.booleans())
+        def step(self, steps, ahead):
+            for _ in range(steps):
+                self.harness.step()
+            if ahead:
+                self.harness.schedule()
+
+        @precondition(lambda self: self.expected)
+        @rule(data=st.data())
+        def cancel(self, data):
+            key = data.draw(st.sampled_from(sorted(self.expected)))
+            self.harness.engine.cancel(*key)
+            sent = self.harness.tokens(*key)
+            assert sent == self.expected.pop(key)[: len(sent)]
+
+        @precondition(lambda self: self.harness.engine.cache.cached)
+        @rule()
+        def evict(self):
+            self.harness.engine.cache.evict()
+
+        @invariant()
+        def nothing_is_lost(self):
+            self.harness.engine.check()
+
+        def teardown(self):
+            if not hasattr(self, "harness"):
+                return
+            harness, cache = self.harness, self.harness.engine.cache
+            harness.drain()
+            assert self.expected.keys() <= harness.finished.keys()
+            assert {key: harness.tokens(*key) for key in self.expected} == self.expected
+            assert len(cache.summary.encode(10**6)) == 8 * cache.cached
+            assert harness.spec.settings.enable_prefix_caching or not cache.cached
+            preemptions.append(harness.engine.scheduler.preemptions)
+
+    chosen = settings(max_examples=300, stateful_step_count=40, deadline=None, database=None)
+    run_state_machine_as_test(Machine, settings=chosen)
+    assert sum(map(bool, preemptions)) > 30, "memory should be tight enough to preempt often"

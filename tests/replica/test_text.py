@@ -1,0 +1,129 @@
+"""Chat templates, detokenizing and stop strings, on byte-level and SentencePiece vocabularies."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import normalizers
+from transformers import AutoTokenizer
+
+from replica.errors import RequestError
+from replica.model.files import ModelFiles
+from replica.text.detokenizer import Detokenizer
+from replica.text.tokenizer import Tokenizer
+from tests.support.models import BOS, EOS, REAL_MODEL, TURN, save_tokenizer
+
+seeded = settings(deadline=None, derandomize=True, max_examples=200)
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
+def pair(request, tiny_model):
+    files = ModelFiles(REAL_MODEL if request.param == "byte-level" else str(tiny_model))
+    ours, theirs = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
+    return SimpleNamespace(ours=ours, theirs=theirs, control=set(theirs.added_tokens_decoder))
+
+
+def tokenizer_with(folder, **options):
+    (save_tokenizer(folder, **options) / "config.json").write_text("{}")
+    return Tokenizer(ModelFiles(str(folder)))
+
+
+def chat(*texts):
+    return [{"role": "user", "content": text} for text in texts]
+
+
+def texts_of(*pieces):
+    return st.lists(st.sampled_from(pieces), max_size=12).map("".join)
+
+
+@seeded
+@given(text=texts_of("the", " a", "\n", " ", "鱻", "🦩", "<", "<|", "é", "42", "</"))
+def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
+    expected = pair.theirs.apply_chat_template(chat(text, text), add_generation_prompt=True)
+    assert pair.ours.encode_chat(chat(text, text)) == expected["input_ids"]
+
+
+@seeded
+@given(
+    text=texts_of(
+        "<|im_end|>", "<|im_start|>", "</s>", "<s>", "<|turn|>", "<", "|>", "s>", "a ", "\n"
+    )
+)
+def test_special_token_text_in_a_message_stays_text(pair, text):
+    tokens, plain = (pair.ours.encode_chat(chat(t, "b")) for t in (text, "a"))
+    assert [t for t in tokens if t in pair.control] == [t for t in plain if t in pair.control]
+    rendered = pair.theirs.apply_chat_template(
+        chat(text, "b"), add_generation_prompt=True, tokenize=False
+    )
+    assert pair.theirs.decode(tokens) == rendered
+
+
+def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
+    ours = tokenizer_with(
+        tmp_path, template="{% for m in messages %}{{ m.content | trim }}{% endfor %}"
+    )
+    tokens = ours.encode_chat(chat("a</ ", "s>"))
+    assert EOS not in tokens
+    assert ours.decode(tokens) == "a</s>"
+
+
+def test_text_that_normalizes_to_a_turn_marker_is_not_one(tmp_path):
+    ours = tokenizer_with(tmp_path, normalizer=normalizers.Lowercase())
+    assert TURN in ours.encode("<|TURN|>")
+    assert ours.encode_chat(chat("<|TURN|>")).count(TURN) == 2
+
+
+def test_template_syntax_in_a_message_stays_text(pair):
+    assert "{{ 7 * 7 }}" in pair.ours.decode(pair.ours.encode_chat(chat("{{ 7 * 7 }}")))
+
+
+def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
+    ours = Tokenizer(ModelFiles(str(tiny_model)))
+    assert ours.encode("a").count(BOS) == ours.encode_chat(chat("a")).count(BOS) == 1
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "must alternate"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_templates_refusal_is_the_requests_error(tmp_path, template, message):
+    with pytest.raises(RequestError, match=message):
+        tokenizer_with(tmp_path, template=template).encode_chat(chat("a"))
+
+
+@seeded
+@given(text=texts_of("the", " a", "\n", "  ", "鱻", "🦩", "é", "ß"))
+def test_pieces_join_to_the_text_and_never_split_a_character(pair, text):
+    tokens = pair.theirs.encode(text)
+    detokenizer = Detokenizer(pair.ours, opens_text=True)
+    joined = "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
+    assert joined == pair.theirs.decode(tokens, skip_special_tokens=True)
+    assert "\ufffd" not in joined
+
+
+def test_a_continuation_keeps_its_first_space(pair):
+    token = pair.theirs.encode("a the")[-1]
+    assert Detokenizer(pair.ours).add(token) == " the"
+
+
+@seeded
+@given(
+    text=texts_of("a", "b", "ab", " the", "🦩"),
+    stops=st.lists(texts_of("a", "b", "he", "🦩").map(lambda s: s[:4]).filter(bool), max_size=3),
+)
+def test_text_ends_just_before_the_first_stop_string(pair, text, stops):
+    tokens = pair.theirs.encode(f"x{text}")
+    detokenizer, sent, expected = Detokenizer(pair.ours, stops, opens_text=True), "", f"x{text}"
+    for count, token in enumerate(tokens, 1):
+        sent += detokenizer.add(token)
+        so_far = pair.theirs.decode(tokens[:count], skip_special_tokens=True)
+        found = [so_far.index(stop) for stop in stops if stop in so_far]
+        assert detokenizer.stopped == bool(found)
+        if found:
+            expected = so_far[: min(found)]
+            break
+    assert sent + detokenizer.finish() == expected

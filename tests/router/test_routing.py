@@ -1,0 +1,183 @@
+"""The ranking and the view, in front of real engines whose reports arrive late."""
+
+from collections import Counter
+from dataclasses import replace
+from itertools import count, pairwise
+
+import pytest
+
+from replica.options import Options, make_request
+from replica.protocol import Stats, is_landmark
+from router.ranking import Candidate, Demand, rank
+from router.view import FleetView
+from tests.support.engines import Harness, PaperWorker, prompt_of, spec_of
+
+
+class Fleet:
+    def __init__(self, spec, size, policy="prefix"):
+        self.spec, self.policy, self.names = spec, policy, count()
+        self.replicas = {f"r{n}": Harness(spec, PaperWorker(spec)) for n in range(size)}
+        self.view = FleetView(self.tick)
+        self.now = 0.0
+        self.report()
+
+    def tick(self):
+        self.now += 1e-3
+        return self.now
+
+    def stats(self):
+        return {
+            name: Stats(0, self.spec.fingerprint, "", 16, e.load(), e.cache.summary.encode(1 << 20))
+            for name, e in ((name, harness.engine) for name, harness in self.replicas.items())
+        }
+
+    def report(self):
+        self.view.update(self.stats())
+
+    def request(self, prompt, max_tokens=8):
+        return make_request(
+            self.spec, None, f"q{next(self.names)}", prompt, Options(max_tokens=max_tokens)
+        )
+
+    def choose(self, request):
+        return self.view.choose(request, set(self.replicas), self.policy)[0]
+
+    def send(self, prompt, wait=True, **options):
+        request = self.request(prompt, **options)
+        name = self.choose(request)
+        harness = self.replicas[name]
+        harness.engine.add(request)
+        self.view.observe(request.id, name, harness.engine.load())
+        if wait:
+            harness.drain()
+            self.view.observe(request.id, name, harness.engine.load())
+        return name
+
+
+@pytest.fixture
+def spec(tiny_model):
+    return spec_of(tiny_model, kv_cache_tokens=32768)
+
+
+@pytest.mark.parametrize("reports", [True, False], ids=["fresh reports", "no reports"])
+@pytest.mark.parametrize("length", [70, 400])
+def test_tenants_that_share_a_template_spread_evenly_and_stay(spec, length, reports):
+    fleet, homes = Fleet(spec, 4), {}
+    for turn in range(3):
+        for tenant in range(1, 13):
+            prompt = prompt_of(32) + prompt_of(length, tenant) + prompt_of(10, 100 * tenant + turn)
+            name = fleet.send(prompt)
+            assert homes.setdefault(tenant, name) == name
+            if reports:
+                fleet.report()
+    assert set(Counter(homes.values()).values()) == {3}
+
+
+def test_a_burst_of_new_tenants_spreads_before_any_replica_has_answered(spec):
+    fleet, homes = Fleet(spec, 2), {}
+    for turn in range(4):
+        for tenant in range(1, 7):
+            name = fleet.choose(fleet.request(prompt_of(400, tenant) + prompt_of(10, turn)))
+            assert homes.setdefault(tenant, name) == name
+    assert set(Counter(homes.values()).values()) == {3}
+
+
+@pytest.mark.parametrize("history", [[900], [100] * 40], ids=["uneven", "full"])
+def test_new_prefixes_spread_whatever_the_replicas_already_hold(tiny_model, history):
+    fleet = Fleet(spec_of(tiny_model, kv_cache_tokens=32768 if len(history) == 1 else 1024), 2)
+    for seed, length in enumerate(history, 100):
+        fleet.send(prompt_of(length, seed))
+        fleet.report()
+    homes = []
+    for tenant in range(6):
+        homes.append(fleet.send(prompt_of(100, tenant)))
+        fleet.report()
+    assert set(Counter(homes).values()) == {3}
+
+
+def test_a_hot_prefix_spills_over_once_waiting_costs_more_than_recomputing(spec):
+    fleet, prefix = Fleet(spec, 2), prompt_of(600)
+    home = fleet.send(prefix)
+    names = [fleet.send(prefix + prompt_of(30, n), wait=False) for n in range(1, 81)]
+    assert names[:10] == [home] * 10
+    assert min(Counter(names).values()) > 10
+
+
+def test_a_second_gateway_finds_a_tenant_that_is_still_waiting(spec):
+    fleet = Fleet(spec, 4)
+    for tenant in range(8):
+        home, other = fleet.send(prompt_of(300, tenant), wait=False), FleetView()
+        other.update(fleet.stats())
+        assert (
+            other.choose(fleet.request(prompt_of(310, tenant)), {*fleet.replicas}, "prefix")[0]
+            == home
+        )
+
+
+def test_an_evicted_prefix_no_longer_draws_its_tenant(spec):
+    fleet = Fleet(spec, 2)
+    home = fleet.send(prompt_of(400))
+    while fleet.replicas[home].engine.cache.cached:
+        fleet.replicas[home].engine.cache.evict()
+    fleet.report()
+    assert fleet.send(prompt_of(400)) != home
+
+
+def test_a_withdrawn_pick_stops_counting(spec):
+    fleet = Fleet(spec, 2)
+    home, large = fleet.send(prompt_of(100)), fleet.request(prompt_of(400))
+    fleet.view.choose(large, {home}, "prefix")
+    probe = fleet.request([*prompt_of(100), 9])
+    assert fleet.choose(probe) != home
+    fleet.view.withdraw(large.id)
+    assert fleet.choose(probe) == home
+
+
+def test_only_replicas_with_the_requests_fingerprint_are_ranked(spec):
+    fleet = Fleet(spec, 2)
+    stats = fleet.stats()
+    fleet.view.update(stats | {"r0": stats["r0"]._replace(fingerprint="older")})
+    assert fleet.view.choose(fleet.request([5]), {"r0", "r1"}, "prefix") == ["r1"]
+    assert fleet.view.choose(fleet.request([5]), {"r0", "new"}, "prefix") == []
+
+
+def test_round_robin_takes_turns(spec):
+    fleet = Fleet(spec, 3, "round_robin")
+    assert [fleet.send(prompt_of(200)) for _ in range(6)] == ["r0", "r1", "r2"] * 2
+
+
+IDLE = Candidate("a", 0, 0, 0, 0, 100_000, "fast", 1e-3, 0.0)
+
+
+@pytest.mark.parametrize(
+    "worse",
+    [
+        {"queued_prefill": 500},
+        {"streams": 3},
+        {"held": 100_000},
+        {"hardware": "slow", "token_s": 1e-2},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_each_cost_counts(worse):
+    others = [replace(IDLE, id=name, placed_at=1.0) for name in "bc"]
+    assert rank(Demand(1000, 16, 0), [IDLE, *others])[0].id == "a"
+    assert rank(Demand(1000, 16, 0), [replace(IDLE, **worse), *others])[-1].id == "a"
+
+
+def test_a_like_replica_is_not_shunned_for_one_slow_measurement():
+    fleet = [replace(IDLE, token_s=1e-2), replace(IDLE, id="b", placed_at=1.0)]
+    assert rank(Demand(1000, 16, 0), fleet)[0].id == "a"
+
+
+def test_exact_ties_go_by_rendezvous_hash():
+    fleet = [replace(IDLE, id=name) for name in "abcd"]
+    firsts = [rank(Demand(1000, 16, key), fleet)[0].id for key in range(400)]
+    assert firsts == [rank(Demand(1000, 16, key), fleet[::-1])[0].id for key in range(400)]
+    assert min(Counter(firsts).values()) > 70
+
+
+def test_sparse_landmarks_miss_little_of_a_prefix():
+    depths = [depth for depth in range(1, 8193) if is_landmark(depth)]
+    assert len(depths) < 200
+    assert all(b - a <= max(1, a / 16) for a, b in pairwise(depths))

@@ -1,0 +1,138 @@
+"""Drives an engine as the server does, with two steps in flight and every message encoded."""
+
+import random
+from collections import defaultdict, deque
+from itertools import count
+
+import torch
+
+from replica import steps
+from replica.engine.core import Engine
+from replica.model.spec import resolve
+from replica.options import Options, make_request
+from replica.settings import Settings
+from replica.steps import StepResult, WorkerInfo
+from replica.worker.runner import Worker
+from tests.support.models import VOCAB
+
+
+def spec_of(model, **settings):
+    return resolve(Settings(model=str(model), **{"device": "cpu"} | settings))
+
+
+def prompt_of(length, seed=0):
+    return random.Random(seed).choices(range(4, VOCAB), k=length)
+
+
+def next_token(prefix):
+    return hash(tuple(prefix)) % (VOCAB - 4) + 4
+
+
+def continuation(prompt, length):
+    tokens = list(prompt)
+    for _ in range(length):
+        tokens.append(next_token(tokens))
+    return tokens[len(prompt) :]
+
+
+class PaperWorker:
+    """Stores in each KV slot the prefix that it was computed from, and checks every read."""
+
+    def __init__(self, spec, token_s=1e-3):
+        self.size = spec.settings.block_size
+        self.info = WorkerInfo(spec.settings.kv_cache_tokens // self.size, token_s)
+        self.kv, self.sequences = {}, {}
+        self.computed = []  # the prefix that ends at each token computed
+
+    def execute(self, step):
+        for slot in step.released:
+            del self.sequences[slot]
+        for new in step.admitted:
+            assert new.slot not in self.sequences
+            self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
+        for slot, index, blocks in step.tables:
+            self.sequences[slot]["table"][index:] = blocks
+        results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
+        seconds = self.info.token_s * sum(tokens for _, tokens in step.runs)
+        return StepResult(results, {}, {}, int(1e6 * seconds))
+
+    def run(self, sequence, length):
+        tokens, start = sequence["tokens"], sequence["position"]
+        end = sequence["position"] = start + length
+        assert end <= len(tokens)
+        prefix = 0
+        for position in range(end):
+            prefix = hash((prefix, tokens[position]))
+            place = sequence["table"][position // self.size], position % self.size
+            if position >= start:
+                self.computed.append(prefix)
+            if position >= max(start, sequence["shared"]):
+                self.kv[place] = prefix
+            assert self.kv[place] == prefix, "a sequence read another's keys and values"
+        if end < len(tokens):
+            return []
+        tokens.append(next_token(tokens))
+        return tokens[-1:]
+
+
+class Harness:
+    def __init__(self, spec, worker=None):
+        self.spec, self.worker, self.now = spec, worker or Worker(spec), 0.0
+        self.engine = Engine(spec, self.worker.info, lambda: self.now)
+        self.outputs, self.finished = defaultdict(list), {}
+        self.sent, self.received, self.queue, self.names = [], [], deque(), count()
+
+    def add(self, prompt, **options):
+        options = Options(**{"ignore_eos": True, "temperature": 0} | options)
+        request = make_request(self.spec, None, str(next(self.names)), prompt, options)
+        self.engine.add(request)
+        return request.id
+
+    def schedule(self):
+        while step := self.engine.schedule():
+            self.sent.append(steps.encode(step))
+            self.queue.append(self.sent[-1])
+
+    def step(self):
+        self.schedule()
+        if not self.queue:
+            return False
+        result = self.worker.execute(steps.decode_step(self.queue.popleft()))
+        self.now += result.microseconds / 1e6
+        self.received.append(steps.encode(result))
+        for output in self.engine.commit(steps.decode_result(self.received[-1])):
+            self.outputs[output.request_id, output.choice].append(output)
+            if output.finish:
+                self.finished[output.request_id, output.choice] = output.finish
+        self.engine.check()
+        return True
+
+    def drain(self):
+        for _ in range(20_000):
+            if not self.step():
+                load = self.engine.load()
+                assert (load.running, load.waiting, load.used_blocks) == (0, 0, 0)
+                return
+        raise AssertionError("the engine never came to an end")
+
+    def tokens(self, name, choice=0):
+        return [token for output in self.outputs[name, choice] for token in output.tokens]
+
+    def cached(self, name):
+        return self.outputs[name, 0][0].cached_tokens
+
+
+def logits_through_engine(spec, kernels, prompt, new_tokens):
+    """Generate with chunked prefill. Return the tokens, and the logits at each position."""
+    worker, seen = Worker(spec, kernels), []
+    project = worker._decoder.logits
+
+    def record(hidden):
+        seen.append(project(hidden))
+        return seen[-1].clone()
+
+    worker._decoder.logits = record
+    harness = Harness(spec, worker)
+    name = harness.add(prompt, max_tokens=new_tokens, prompt_logprobs=0)
+    harness.drain()
+    return prompt + harness.tokens(name)[:-1], torch.cat(seen).cpu()

@@ -1,0 +1,74 @@
+"""Tiny random checkpoints and tokenizers, made and saved by transformers."""
+
+import json
+
+import tokenizers
+import torch
+import transformers
+from tokenizers import decoders, pre_tokenizers, processors
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 300
+BOS, EOS, TURN = 1, 2, 3
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content | trim }}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+
+def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", **config):
+    shape = {
+        "vocab_size": VOCAB,
+        "hidden_size": 48,
+        "intermediate_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 24,
+        "max_position_embeddings": 1024,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **shape | config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Left as they start, biases are 0 and norms 1, and a test could not tell if they were skipped.
+    for name, parameter in model.named_parameters():
+        parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    return folder
+
+
+def save_tokenizer(folder, template=TEMPLATE, normalizer=None):
+    """Like Llama 2's: ▁ for a space, one more before the text, bytes as a fallback, and a BOS."""
+    pieces = ["<unk>", "<s>", "</s>", "<|turn|>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", *"abcdefghijklmnopqrstuvwxyz", "▁t", "he", "▁the", "▁a"]
+    merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "a")]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges, byte_fallback=True))
+    backend.normalizer = normalizer
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_tokens(["<|turn|>"])  # a turn marker that is not flagged as special
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template
+    ).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_logits(folder, tokens):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.inference_mode():
+        return model(torch.tensor([tokens])).logits[0]

@@ -1,0 +1,132 @@
+"""Checks Triton kernels with no GPU. This patches Triton's private API, so it is for tests only."""
+
+import itertools
+import re
+import subprocess
+from collections import Counter
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.runtime import interpreter
+from triton.runtime.interpreter import TensorHandle
+from triton.runtime.interpreter import interpreter_builder as builder
+
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+
+
+def _real_bfloat16():
+    """The interpreter treats bfloat16 as raw bits. This mends casts, dot and binary operations."""
+    cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
+
+    def wide(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def convert(x, to):
+        if to.scalar != tl.bfloat16:
+            return cast(wide(x), to)
+        rounded = torch.tensor(wide(x).data.astype(np.float32)).bfloat16()
+        return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+    def arithmetic(a, b, op):
+        out = binary(wide(a), wide(b), op)
+        return convert(out, a.dtype) if a.dtype == tl.bfloat16 and out.data.dtype != bool else out
+
+    return patch.multiple(
+        builder,
+        create=True,
+        cast_impl=convert,
+        binary_op=arithmetic,
+        get_bf16=lambda x: convert(builder.get_fp32(x), tl.bfloat16),
+        create_dot=lambda a, b, *rest: dot(wide(a), wide(b), *rest),
+    )
+
+
+@contextmanager
+def checked_interpreter():
+    """Bounds-check loads and stores. Yield the bytes loaded, by each argument's data_ptr()."""
+    convert = interpreter._implicit_cvt
+    load, store = builder.create_masked_load, builder.create_masked_store
+    patch_tensor = interpreter._patch_lang_tensor
+    spans, loaded, tags = {}, Counter(), itertools.cycle(range(1, 128))
+
+    def tag(argument):
+        """A pointer's top byte says which argument it came from."""
+        value = convert(argument)
+        if isinstance(argument, torch.Tensor):
+            last = sum((n - 1) * s for n, s in zip(argument.shape, argument.stride(), strict=True))
+            spans[key := next(tags)] = argument.data_ptr(), (last + 1) * argument.element_size()
+            value.handle.data += np.uint64(key << 56)
+        return value
+
+    def check(pointers, mask):
+        key = (int(pointers.data.flat[0]) + (1 << 55)) >> 56
+        (base, size), width = spans[key], max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+        real = pointers.data - np.uint64(key << 56)
+        at = real[np.broadcast_to(mask.data, real.shape).astype(bool)].astype(np.int64) - base
+        if at.size and (at.min() < 0 or at.max() + width > size):
+            raise IndexError(f"access to bytes {at.min()} to {at.max() + width} of {size}")
+        return TensorHandle(real, pointers.dtype), base, at.size * width
+
+    def checked_load(pointers, mask, other, *rest):
+        pointers, base, count = check(pointers, mask)
+        loaded[base] += count
+        if other is None:  # Masked lanes are undefined. All ones read as NaN or -1.
+            dtype = interpreter._get_np_dtype(element := pointers.get_element_ty())
+            ones = np.full(pointers.data.shape, -1, f"i{dtype.itemsize}")
+            other = TensorHandle(ones.view(dtype), element)
+        return load(pointers, mask, other, *rest)
+
+    def checked_store(pointers, value, mask, *rest):
+        return store(check(pointers, mask)[0], value, mask, *rest)
+
+    def patch_index(tensor, scope):
+        """Triton calls int() on a one-element array, which NumPy 2.4 rejects."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with (
+        _real_bfloat16(),
+        patch.multiple(interpreter, _implicit_cvt=tag, _patch_lang_tensor=patch_index),
+        patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store),
+    ):
+        yield loaded
+
+
+@contextmanager
+def compile_only(arch):
+    """Compile each launch for sm_<arch> instead of running it. Yield the kernels by hash."""
+    kernels, run = {}, triton.JITFunction.run
+    # Kernels are cached per device, so each architecture poses as a device of its own.
+    driver = SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    )
+
+    def compile_launch(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        return kernels.setdefault(kernel.hash, kernel)
+
+    with (
+        patch.object(triton.runtime.driver, "_active", driver),
+        patch.object(triton.JITFunction, "run", compile_launch),
+    ):
+        yield kernels
+
+
+def resources(kernel):
+    tool, cubin = triton.knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
+    text = subprocess.check_output([tool, "-res-usage", "-sass", cubin], text=True)
+    return SimpleNamespace(
+        spilled=int(re.search(r"STACK:(\d+)", text)[1]),
+        shared=kernel.metadata.shared,
+        tensor_cores=bool(re.search(r"\bHG?MMA\b", text)),
+    )

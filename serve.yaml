@@ -3,9 +3,13 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
+logging_config: # of Serve's controller and proxy, which at INFO would log `args`, a key included
+  log_level: WARNING
+
 applications:
   - name: warmroute
     import_path: serve_app:build_app
     args:
       model: HuggingFaceTB/SmolLM2-135M-Instruct
       min_replicas: 2
+      max_replicas: 3

@@ -17,4 +17,4 @@ class RequestError(ValueError):
 
 
 class WorkerError(RuntimeError):
-    """The worker process has ended."""
+    """The worker process has ended or hangs."""

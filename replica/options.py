@@ -25,6 +25,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 0.01, 100),
 }
+_MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS, _LONGEST_SALT = 64, 1024, 1024, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,11 +59,21 @@ class Options:
             _check_range("logit_bias", bias, Real, -100, 100)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
+        check_count("stop", len(self.stops), _MOST_STOPS, "strings")
+        longest = max(map(len, self.stops), default=0)
+        check_count("stop", longest, _LONGEST_STOP, "characters in a string")
+        check_count("stop_token_ids", len(self.stop_token_ids or ()), _MOST_STOP_TOKENS, "ids")
+        check_count("cache_salt", len(self.cache_salt or ""), _LONGEST_SALT, "characters")
 
     @property
     def stops(self) -> list[str]:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         return [stop for stop in stops if stop]
+
+
+def check_count(name: str, count: int, most: int, unit: str) -> None:
+    if count > most:
+        raise RequestError(f"{name} may have {most} {unit} at most, and has {count}.", name)
 
 
 def _check_range(name: str, value: float, kind: type, low: float, high: float) -> None:
@@ -98,7 +109,7 @@ def make_request(
     )
     outputs: dict[int, list[int]] = {choice: [] for choice in range(options.n or 1)}
     salt = options.cache_salt or ""
-    request = Request(request_id, spec.fingerprint, prompt, sampling, outputs, salt)
+    request = Request(request_id, spec.dialect, spec.fingerprint, prompt, sampling, outputs, salt)
     check_request(request, vocab_size, spec.max_length, "The model's maximum context length")
     if not spec.settings.enable_prefix_caching:
         return request

@@ -11,6 +11,8 @@ from replica.errors import RequestError
 BlockHash: TypeAlias = bytes
 Finish: TypeAlias = Literal["stop", "length", "error"]
 
+TEMPLATE_TOKENS = 40  # what unrelated prompts may share through the chat template alone
+
 
 class Sampling(NamedTuple):
     max_tokens: int | None = None  # None: as many as fit
@@ -40,7 +42,8 @@ class Logprobs(NamedTuple):
 @dataclass(frozen=True)
 class Request:
     id: str
-    fingerprint: str
+    dialect: str  # of its token ids
+    fingerprint: str  # at the root of its hashes
     prompt: list[int] = field(repr=False)
     sampling: Sampling
     # Each unfinished choice, with the tokens that it already has if it is being resumed.
@@ -71,21 +74,36 @@ class Load(NamedTuple):
     used_blocks: int
     cached_blocks: int
     token_s: float  # the measured time to prefill one token
+    placed_at: float  # when it last accepted a new prefix
+
+
+class Totals(NamedTuple):
+    """Since the replica started."""
+
+    steps: int = 0
+    forward_s: float = 0.0
+    logits_s: float = 0.0
+    sample_s: float = 0.0
+    work_s: float = 0.0  # what its tokens would take at the speed of prefill
+    evictions: int = 0
+    preemptions: int = 0
 
 
 class Stats(NamedTuple):
     pid: int
-    fingerprint: str
+    dialect: str
     hardware: str
     block_size: int
     load: Load
+    totals: Totals
     summary: bytes  # sorted uint64 keys of the landmarks that are held, or will be
 
 
 class Update(NamedTuple):
-    """One item of a replica's stream. The first has no outputs: it accepts the request."""
+    """One item of a replica's stream. The first accepts the request."""
 
     replica: str
+    started: bool  # until then the request is in the replica's queue
     outputs: list[Output]
     load: Load
 
@@ -116,6 +134,10 @@ def summary_key(block_hash: BlockHash) -> int:
 def landmarks(hashes: Sequence[BlockHash]) -> dict[int, int]:
     """Map the summary keys along a chain to their depths."""
     return {summary_key(h): depth for depth, h in enumerate(hashes, 1) if is_landmark(depth)}
+
+
+def is_new_prefix(prompt_tokens: int, hit: int) -> bool:
+    return prompt_tokens - hit > max(TEMPLATE_TOKENS, hit)
 
 
 def check_request(request: Request, vocab_size: int, max_tokens: int, limit: str) -> None:

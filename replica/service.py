@@ -18,6 +18,9 @@ from replica.worker.process import WorkerProcess
 _MIN_INTERVAL_S = 0.025
 _UPDATES_PER_S = 300  # shared by all streams
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
+_ACCEPT_S = 0.15  # a request that starts this soon is accepted and started in one update
+_WATCH_S = 0.5
+_SLOW_STEP = 10  # times its expected length that a step may take, if that exceeds the timeout
 
 
 @dataclass
@@ -25,44 +28,50 @@ class _Stream:
     unfinished: set[int]
     outputs: list[Output] = field(default_factory=list)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
-    due: float = 0.0  # when the next update may leave
+    due: float = 0.0  # when the next tokens may leave
 
 
 class EngineService:
     def __init__(self, name: str, spec: ModelSpec, worker: WorkerProcess) -> None:
         self._name, self._spec, self._worker = name, spec, worker
-        self.engine = Engine(spec, worker.info, time.monotonic)
+        self.engine = Engine(spec, worker.info, time.time)  # routers compare its times
         self._streams: dict[str, _Stream] = {}
-        self.running = asyncio.create_task(self._commit_results())  # it ends only by failing
+        self._queued: set[str] = set()
+        self.running = asyncio.create_task(self._run())  # it ends only by failing
 
     async def generate(self, request: Request) -> AsyncGenerator[Update]:
         """Yield an acceptance, then outputs. Leaving early cancels the request."""
         self._check_running()
         self.engine.add(request)
         stream = self._streams[request.id] = _Stream(set(request.outputs))
+        self._queued.add(request.id)
+        accepting = asyncio.get_running_loop().call_later(_ACCEPT_S, stream.ready.set)
         try:
             self._send_steps()
-            yield Update(self._name, [], self.engine.load())
             while stream.unfinished or stream.outputs:
                 await stream.ready.wait()
                 stream.ready.clear()
+                accepting.cancel()
                 self._check_running()
                 outputs, stream.outputs = stream.outputs, []
-                interval = max(_MIN_INTERVAL_S, len(self._streams) / _UPDATES_PER_S)
-                stream.due = time.monotonic() + interval
-                yield Update(self._name, outputs, self.engine.load())
+                if outputs:
+                    interval = max(_MIN_INTERVAL_S, len(self._streams) / _UPDATES_PER_S)
+                    stream.due = time.monotonic() + interval
+                yield Update(
+                    self._name, request.id not in self._queued, outputs, self.engine.load()
+                )
         finally:
             del self._streams[request.id]
+            self._queued.discard(request.id)
             self.engine.cancel(request.id)
             self._send_steps()
 
     def stats(self) -> Stats:
-        settings, summary = self._spec.settings, b""
+        settings, engine, summary = self._spec.settings, self.engine, b""
         if settings.enable_prefix_caching:
-            most_bytes = _FLEET_SUMMARY_BYTES // settings.most_replicas
-            summary = self.engine.cache.summary.encode(most_bytes)
-        identity = os.getpid(), self._spec.fingerprint, self._worker.info.hardware
-        return Stats(*identity, settings.block_size, self.engine.load(), summary)
+            summary = engine.cache.summary.encode(_FLEET_SUMMARY_BYTES // settings.most_replicas)
+        identity = os.getpid(), self._spec.dialect, self._worker.info.hardware
+        return Stats(*identity, settings.block_size, engine.load(), engine.totals(), summary)
 
     async def close(self) -> None:
         self.running.cancel()
@@ -76,21 +85,42 @@ class EngineService:
     def _send_steps(self) -> None:
         while not self.running.done() and (step := self.engine.schedule()):
             self._worker.send(step)
+            if step.admitted:
+                for request_id in [*filter(self.engine.has_started, self._queued)]:
+                    self._queued.remove(request_id)
+                    self._streams[request_id].ready.set()
 
-    async def _commit_results(self) -> None:
+    async def _run(self) -> None:
+        tasks = asyncio.create_task(self._commit_results()), asyncio.create_task(self._watch())
         try:
-            while True:
-                outputs = self.engine.commit(await self._worker.receive())
-                self._send_steps()
-                now = time.monotonic()
-                for output in outputs:
-                    stream = self._streams[output.request_id]
-                    stream.outputs.append(output)
-                    if output.finish:
-                        stream.unfinished.discard(output.choice)
-                    if output.finish or now >= stream.due:
-                        stream.ready.set()
+            await asyncio.gather(*tasks)
         finally:
+            for task in tasks:
+                task.cancel()
             self._worker.close()
             for stream in self._streams.values():
                 stream.ready.set()
+
+    async def _commit_results(self) -> None:
+        while True:
+            outputs = self.engine.commit(await self._worker.receive())
+            self._send_steps()
+            now = time.monotonic()
+            for output in outputs:
+                stream = self._streams[output.request_id]
+                stream.outputs.append(output)
+                if output.finish:
+                    stream.unfinished.discard(output.choice)
+                if output.finish or now >= stream.due:
+                    stream.ready.set()
+
+    async def _watch(self) -> None:
+        """It counts its own rounds, so that a pause of this process is not blamed on the worker."""
+        engine, stalled_s = self.engine, 0.0
+        while stalled_s < max(
+            self._spec.settings.step_timeout_s, _SLOW_STEP * engine.expected_step_s()
+        ):
+            steps, busy = engine.totals().steps, engine.steps_in_flight
+            await asyncio.sleep(_WATCH_S)
+            stalled_s = stalled_s + _WATCH_S if busy and engine.totals().steps == steps else 0.0
+        raise WorkerError(f"the worker {self._worker.pid} has ended no step for {stalled_s:g} s")

@@ -6,8 +6,9 @@ from typing import Any, Literal, Self, get_args, get_origin
 from replica.errors import SetupError
 
 
-def _setting(default: Any, description: str, *, positive: bool = False) -> Any:
-    return field(default=default, metadata={"description": description, "positive": positive})
+def _setting(default: Any, description: str, *, positive: bool = False, shown: bool = True) -> Any:
+    metadata = {"description": description, "positive": positive}
+    return field(default=default, repr=shown, metadata=metadata)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,13 +42,30 @@ class Settings:
         0.9, "The share of a GPU's memory that a replica may use.", positive=True
     )
 
-    min_replicas: int = _setting(1, "The number of replicas.", positive=True)
+    min_replicas: int = _setting(1, "The fewest replicas. It may be 0.")
     max_replicas: int | None = _setting(None, "The most replicas.", positive=True)
+    target_ttft_ms: float = _setting(
+        2000.0, "Replicas are added when more prefill than this waits at each.", positive=True
+    )
+    scale_down_delay_s: float = _setting(
+        60.0, "How long a replica is spare before it is removed.", positive=True
+    )
+    min_gateways: int = _setting(1, "The fewest gateways.", positive=True)
+    max_gateways: int | None = _setting(None, "The most gateways.", positive=True)
     routing_policy: Literal["prefix", "round_robin"] = _setting(
         "prefix", "How a request's replica is chosen."
     )
     queue_timeout_s: float = _setting(
-        120.0, "How long a request waits for a replica.", positive=True
+        120.0, "How long a request waits for a replica to start it.", positive=True
+    )
+    max_queued_requests: int | None = _setting(
+        None, "The most requests that wait to start, at each gateway.", positive=True
+    )
+    step_timeout_s: float = _setting(
+        30.0, "A worker that ends no step for this long is replaced.", positive=True
+    )
+    api_key: str | None = _setting(
+        None, "The key that clients must send. WARMROUTE_API_KEY sets it too.", shown=False
     )
 
     def __post_init__(self) -> None:
@@ -67,12 +85,24 @@ class Settings:
             raise SetupError(f"kv_cache_tokens must be at least block_size ({self.block_size})")
         if self.gpu_memory_utilization > 1:
             raise SetupError("gpu_memory_utilization must be at most 1")
-        if self.max_replicas is not None and self.max_replicas < self.min_replicas:
+        if self.min_replicas < 0:
+            raise SetupError(f"min_replicas must be at least 0, not {self.min_replicas}")
+        if self.most_replicas < self.min_replicas:
             raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
+        if self.most_gateways < self.min_gateways:
+            raise SetupError(f"max_gateways must be at least min_gateways ({self.min_gateways})")
 
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
+
+    @property
+    def most_gateways(self) -> int:
+        return self.max_gateways or max(self.min_gateways, self.most_replicas)
+
+    @property
+    def most_queued(self) -> int:
+        return self.max_queued_requests or max(64, self.max_num_seqs * self.most_replicas)
 
     def on_gpus(self, count: int) -> Self:
         """These settings for CUDA, with no more replicas than GPUs."""

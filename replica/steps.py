@@ -39,7 +39,11 @@ class StepResult(NamedTuple):
     tokens: Sequence[Sequence[int]]  # for each run
     logprobs: Mapping[int, Sequence[Logprobs]]  # by the run's index
     prompt_logprobs: Mapping[int, Sequence[Logprobs]]  # of the prompt token after each one computed
-    microseconds: int
+    phases: Sequence[int]  # microseconds in the forward pass, the logits and the sampler
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.phases) / 1e6
 
 
 def encode(message: Step | StepResult) -> bytes:
@@ -53,9 +57,9 @@ def decode_step(data: bytes) -> Step:
 
 
 def decode_result(data: bytes) -> StepResult:
-    tokens, *scored, microseconds = msgpack.unpackb(data, strict_map_key=False)
+    tokens, *scored, phases = msgpack.unpackb(data, strict_map_key=False)
     sampled, prompts = (
         {run: [Logprobs(*entry) for entry in entries] for run, entries in by_run.items()}
         for by_run in scored
     )
-    return StepResult(tokens, sampled, prompts, microseconds)
+    return StepResult(tokens, sampled, prompts, phases)

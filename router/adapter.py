@@ -1,14 +1,20 @@
-"""The ranking as a Ray Serve request router. All use of that alpha API is in this file."""
+"""The ranking and the scaling rule in Serve's terms. All use of its alpha router API is here."""
 
+import logging
+import time
 from typing import Any
 
+from ray.serve.config import AutoscalingContext
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from router.scaling import History, Pressure, Rules, decide
 from router.view import gateway_view
+
+logger = logging.getLogger("ray.serve")
 
 
 class PrefixRouter(RequestRouter):
-    """Sends a call to the replica where its `request` keyword costs least.
+    """Sends a call to the replica where its `request` keyword costs least, or to `prefer`.
 
     Replicas report `{"stats": Stats}` from `record_routing_stats`.
     """
@@ -21,8 +27,9 @@ class PrefixRouter(RequestRouter):
         self._policy = kwargs.get("policy", self._policy)
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
-        reports = {r.replica_id.unique_id: r.routing_stats.get("stats") for r in replicas}
-        gateway_view().update({name: stats for name, stats in reports.items() if stats})
+        gateway_view().update(
+            {r.replica_id.unique_id: r.routing_stats.get("stats") for r in replicas}
+        )
         super().update_replicas(replicas)
 
     async def choose_replicas(
@@ -37,7 +44,26 @@ class PrefixRouter(RequestRouter):
         if (request := pending_request.kwargs.get("request")) is None:
             return [candidate_replicas]
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        prefer = pending_request.kwargs.get("prefer")
+        ranked = gateway_view().choose(request, {*by_name}, self._policy, prefer)
         # One replica in each rank: within a rank, Serve would take the shortest queue.
-        return [
-            [by_name[name]] for name in gateway_view().choose(request, {*by_name}, self._policy)
-        ]
+        return [[by_name[name]] for name in ranked]
+
+
+class ScalingPolicy:
+    """Replicas report the fields of `Pressure` from `record_autoscaling_stats`."""
+
+    def __init__(self, **rules: Any) -> None:
+        self._rules = Rules(**rules)
+
+    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
+        reported = context.aggregated_metrics or {}
+        sums = {name: sum(reported.get(name, {}).values()) for name in Pressure._fields}
+        pressure = Pressure(**sums)._replace(queued=context.total_queued_requests or 0.0)
+        running, target = context.current_num_replicas, context.target_num_replicas
+        history = context.policy_state.get("history") or History()
+        wanted = decide(self._rules, history, time.monotonic(), running, target, pressure)
+        if wanted != target:
+            figures = " ".join(f"{name}={value:.2f}" for name, value in pressure._asdict().items())
+            logger.info(f"Scaling from {target} to {wanted} replicas: {figures}")
+        return wanted, {"history": history}

@@ -4,10 +4,11 @@ import hashlib
 from dataclasses import dataclass
 from statistics import median
 
+from replica.protocol import TEMPLATE_TOKENS
+
 _TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
 _STREAM_DELAY = 0.25  # the weight of delaying one stream, against delaying a first token
 _EVICTED_REUSE = 0.25  # the chance that an evicted token would have been asked for again
-_TEMPLATE_TOKENS = 40  # what unrelated prompts may share through the chat template alone
 _CLEARLY_FULLER = 0.1  # of a cache's capacity
 
 
@@ -30,7 +31,7 @@ class Candidate:
     capacity: int
     hardware: str
     token_s: float
-    placed_at: float  # when it was last sent a new prefix
+    placed_at: float  # when any gateway last sent it a new prefix
 
 
 def cost(demand: Demand, replica: Candidate) -> float:
@@ -46,10 +47,6 @@ def cost(demand: Demand, replica: Candidate) -> float:
     )
 
 
-def is_new_prefix(demand: Demand, replica: Candidate) -> bool:
-    return demand.prompt_tokens - replica.hit > max(_TEMPLATE_TOKENS, replica.hit)
-
-
 def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
     """Return the candidates, best first."""
     if not candidates:
@@ -63,7 +60,7 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
     costs = {r.id: cost(demand, r) * speeds[r.hardware] for r in candidates}
     ranked = sorted(candidates, key=lambda replica: costs[replica.id])
     # A hit this small decides nothing, or one template block would draw every new tenant.
-    trivial = max(min(_TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 10)
+    trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 10)
     limit = costs[ranked[0].id] + 2 * trivial * speeds[ranked[0].hardware]
     tied = [replica for replica in ranked if costs[replica.id] <= limit]
     least = min(replica.held / replica.capacity for replica in tied)

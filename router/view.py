@@ -6,15 +6,22 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import count
+from itertools import count, islice
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from replica.protocol import Load, Request, Stats, landmarks
-from router.ranking import Candidate, Demand, is_new_prefix, rank
+from replica.protocol import TEMPLATE_TOKENS, Load, Request, Stats, is_new_prefix, landmarks
+from router.ranking import Candidate, Demand, rank
 
 _PICK_LIFETIME_S = 30  # in case nothing more is ever heard of a request
+_KEY_BLOCKS = 4  # the leading blocks that name a prefix: past the template, before the question
+_MOVE_AFTER_S = 1.0
+_OFFER_GAP_S = 0.05  # enough for a moved request to show as a pick
+
+# Why a request went where it did: no replica had more of it, none had any, or for less waiting.
+Decision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
 
 
 @dataclass
@@ -23,6 +30,7 @@ class _Pick:
     keys: list[int]
     uncached: int
     streams: int
+    decision: Decision
     accepted: int | None = None  # the first version of the replica's load that includes it
 
 
@@ -30,7 +38,8 @@ class _Pick:
 class _Replica:
     stats: Stats
     load: Load  # the newest known, which may have come on a stream
-    placed_at: float = -np.inf
+    placed_at: float = -np.inf  # by this gateway
+    offered_at: float = -np.inf
     picks: dict[str, _Pick] = field(default_factory=dict)
     picked_keys: Counter[int] = field(default_factory=Counter)
 
@@ -65,66 +74,103 @@ class _Replica:
             capacity=load.total_blocks * size,
             hardware=self.stats.hardware,
             token_s=load.token_s,
-            placed_at=self.placed_at,
+            placed_at=max(self.placed_at, load.placed_at),
         )
 
 
 class FleetView:
     """Serve's router thread and the gateway's event loop both use it."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock, self._lock = clock, threading.Lock()
         self._replicas: dict[str, _Replica] = {}
         self._turns = count()
 
-    def update(self, reports: Mapping[str, Stats]) -> None:
-        """Take the stats of all replicas that can be sent requests."""
+    def update(self, reports: Mapping[str, Stats | None]) -> None:
+        """Take the stats of all replicas that can be sent requests.
+
+        A controller that has just restarted has none for them, and the last ones then stand.
+        """
         with self._lock:
             known, expired = self._replicas, self._clock() - _PICK_LIFETIME_S
-            self._replicas = {n: known.get(n) or _Replica(s, s.load) for n, s in reports.items()}
-            for name, replica in self._replicas.items():
-                replica.stats = stats = reports[name]
+            self._replicas = {name: known[name] for name in reports if name in known}
+            for name, stats in reports.items():
+                if stats is None:
+                    continue
+                replica = self._replicas.setdefault(name, _Replica(stats, stats.load))
+                replica.stats = stats
                 replica.take_load(stats.load)
                 for request_id, pick in list(replica.picks.items()):
                     shown = pick.accepted is not None and pick.accepted <= stats.load.version
                     if shown or pick.time < expired:
                         replica.drop_pick(request_id)
 
-    def choose(self, request: Request, among: set[str], policy: str) -> list[str]:
+    def choose(
+        self, request: Request, among: set[str], policy: str, prefer: str | None = None
+    ) -> list[str]:
         """Rank the replicas that can serve a request, and count it against the first."""
-        depths = landmarks(request.hashes)
-        keys = np.fromiter(depths, np.uint64)
-        length = len(request.prompt) + max(map(len, request.outputs.values()))
-        demand = Demand(length, request.sampling.max_tokens, next(reversed(depths), 0))
+        depths, length = landmarks(request.hashes), _length(request)
+        key = [0, *islice(depths, _KEY_BLOCKS)][-1]
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            candidates = [
-                replica.as_candidate(name, replica.hit_blocks(depths, keys))
-                for name, replica in sorted(self._replicas.items())
-                if name in among and replica.stats.fingerprint == request.fingerprint
-            ]
+            candidates = [c for c in self._candidates(request, depths) if c.id in among]
             if not candidates:
                 return []
             if policy == "round_robin":
                 turn = next(self._turns) % len(candidates)
                 ranked = candidates[turn:] + candidates[:turn]
             else:
-                ranked = rank(demand, candidates)
-            best, now = self._replicas[ranked[0].id], self._clock()
-            uncached = length - ranked[0].hit
-            best.picks[request.id] = _Pick(now, list(depths), uncached, len(request.outputs))
+                ranked = rank(Demand(length, request.sampling.max_tokens, key), candidates)
+            ranked.sort(key=lambda candidate: candidate.id != prefer)
+            best, now, hit = self._replicas[ranked[0].id], self._clock(), ranked[0].hit
+            decision: Decision = "round_robin" if policy == "round_robin" else _decision(ranked)
+            best.picks[request.id] = _Pick(
+                now, list(depths), length - hit, len(request.outputs), decision
+            )
             best.picked_keys.update(depths.keys())
-            if is_new_prefix(demand, ranked[0]):
+            if is_new_prefix(length, hit):
                 best.placed_at = now
         return [candidate.id for candidate in ranked]
 
-    def observe(self, request_id: str, name: str, load: Load) -> None:
-        """Take the load that came with an update of a request's stream."""
+    def idle_replica(self, request: Request, queued_at: str, waited_s: float) -> str | None:
+        """A replica with no queue, once a request has waited longer than moving there would cost.
+
+        This is how a backlog reaches the replica that was started for it.
+        """
+        with self._lock:
+            now = self._clock()
+            idle = {
+                name
+                for name, replica in self._replicas.items()
+                if name != queued_at
+                and not replica.load.waiting
+                and now - replica.offered_at > _OFFER_GAP_S
+                and all(pick.accepted is not None for pick in replica.picks.values())
+            }
+            if not idle or waited_s < _MOVE_AFTER_S:
+                return None
+            for there in self._candidates(request, landmarks(request.hashes)):
+                tokens = there.queued_prefill + 2 * (_length(request) - there.hit)
+                if there.id in idle and tokens * there.token_s < waited_s:
+                    self._replicas[there.id].offered_at = now
+                    return there.id
+        return None
+
+    def accept(self, request_id: str, name: str, load: Load) -> Decision:
+        """Take a replica's first update of a request. Return why it went there."""
+        decision: Decision = "load"  # if the first choice was full
+        with self._lock:
+            if (replica := self._replicas.get(name)) and (pick := replica.picks.get(request_id)):
+                pick.accepted, decision = load.version, pick.decision
+        self.observe(name, load)
+        self.withdraw(request_id)
+        return decision
+
+    def observe(self, name: str, load: Load) -> None:
+        """Take the load that came with an update of a stream."""
         with self._lock:
             if replica := self._replicas.get(name):
                 replica.take_load(load)
-                if (pick := replica.picks.get(request_id)) and pick.accepted is None:
-                    pick.accepted = load.version
 
     def withdraw(self, request_id: str) -> None:
         """Forget a pick that its replica has not accepted."""
@@ -136,6 +182,25 @@ class FleetView:
     def snapshot(self) -> dict[str, Stats]:
         with self._lock:
             return {n: r.stats._replace(load=r.load) for n, r in sorted(self._replicas.items())}
+
+    def _candidates(self, request: Request, depths: dict[int, int]) -> list[Candidate]:
+        keys = np.fromiter(depths, np.uint64)
+        return [
+            replica.as_candidate(name, replica.hit_blocks(depths, keys))
+            for name, replica in sorted(self._replicas.items())
+            if replica.stats.dialect == request.dialect
+        ]
+
+
+def _length(request: Request) -> int:
+    return len(request.prompt) + max(map(len, request.outputs.values()))
+
+
+def _decision(ranked: list[Candidate]) -> Decision:
+    longest = max(candidate.hit for candidate in ranked)
+    if longest <= TEMPLATE_TOKENS:
+        return "new"
+    return "prefix" if ranked[0].hit == longest else "load"
 
 
 @cache

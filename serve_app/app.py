@@ -1,26 +1,44 @@
 """Builds the Serve application: gateways in front of engine replicas."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import serve
+from ray.serve.config import DeploymentActorConfig
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.model.spec import ModelSpec, resolve
 from replica.settings import Settings
-from router import PrefixRouter
+from router.adapter import PrefixRouter, ScalingPolicy
+from router.scaling import Rules
+from serve_app import ledger
+from serve_app.access import KEY_VARIABLE, key_digest
 from serve_app.config import parse_settings
 from serve_app.deployments import Engine, Gateway
 
+logger = logging.getLogger("ray.serve")
+
 _STATS_PERIOD_S = 0.25
-_DRAIN_S = 600  # streams that are still open this long after a removal are cut
+ENGINE_DRAIN_S = 60  # answers that a removed replica has not ended by then go on at another
+GATEWAY_DRAIN_S = 600  # a removed gateway's connections are cut after this
+_GATEWAY_STREAMS = 256  # more than this at each gateway adds one
+_COMMON: dict[str, Any] = {
+    "health_check_period_s": 1,  # a dead replica is replaced only once a check has found it
+    "health_check_timeout_s": 15,
+    "logging_config": {"enable_access_log": False},
+}
 
 
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. `args` holds the settings."""
-    return bind(resolve(fit_to_cluster(parse_settings(args))))
+    settings = parse_settings(args)
+    digest = key_digest(settings.api_key)
+    if settings.api_key and ray.is_initialized() and logger.isEnabledFor(logging.INFO):
+        logger.warning(f"Serve logs a config's args at the INFO level: prefer {KEY_VARIABLE}.")
+    return bind(resolve(fit_to_cluster(settings)), digest)
 
 
 def fit_to_cluster(settings: Settings) -> Settings:
@@ -37,12 +55,13 @@ def fit_to_cluster(settings: Settings) -> Settings:
     return replace(settings, device="cpu")
 
 
-def bind(spec: ModelSpec) -> serve.Application:
+def bind(spec: ModelSpec, digest: bytes | None) -> serve.Application:
+    """`digest` is that of the API key."""
     settings = spec.settings
     # These stand here and not in YAML, where a partial section would silently replace the whole.
     engine = serve.deployment(
         Engine,
-        num_replicas=settings.min_replicas,
+        **_engine_count(settings),
         ray_actor_options=_engine_resources(settings),
         max_ongoing_requests=2 * settings.max_num_seqs + 64,
         request_router_config={
@@ -50,20 +69,65 @@ def bind(spec: ModelSpec) -> serve.Application:
             "request_router_kwargs": {"policy": settings.routing_policy},
             "request_routing_stats_period_s": _STATS_PERIOD_S,
         },
-        graceful_shutdown_timeout_s=_DRAIN_S,
-        max_constructor_retry_count=2,
-        logging_config={"enable_access_log": False},
+        graceful_shutdown_timeout_s=ENGINE_DRAIN_S,
+        **_COMMON,
     )
+    # On the head, where it keeps no idle worker node alive.
+    on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
+    books: Any = ray.remote(ledger.Ledger)
     gateway = serve.deployment(
         serve.ingress()(Gateway),
+        **_gateway_count(settings),
         ray_actor_options={"num_cpus": 0},
-        max_ongoing_requests=10_000,  # above what the engines take, so that they set the limit
-        graceful_shutdown_timeout_s=_DRAIN_S,
-        max_constructor_retry_count=2,
-        logging_config={"enable_access_log": False},
+        # Above what the engines and the queue take, so that they set the limit.
+        max_ongoing_requests=settings.most_queued
+        + settings.most_replicas * settings.max_num_seqs
+        + 1000,
+        max_queued_requests=settings.most_queued + 1000,  # in Serve's proxy, while none is up
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
+        deployment_actors=[
+            DeploymentActorConfig(name=ledger.NAME, actor_class=books, actor_options=on_head)
+        ],
+        max_surge_percent=100,  # in an update, new gateways start before old ones stop
+        graceful_shutdown_timeout_s=GATEWAY_DRAIN_S,
+        **_COMMON,
     )
-    application: serve.Application = gateway.bind(spec, engine.bind(spec))
+    application: serve.Application = gateway.bind(spec, engine.bind(spec), digest)
     return application
+
+
+def _engine_count(settings: Settings) -> dict[str, Any]:
+    least, most = settings.min_replicas, settings.most_replicas
+    if least == most:
+        return {"num_replicas": least}
+    target_s = settings.target_ttft_ms / 1000
+    rules = Rules(least, most, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
+    scaling = {
+        "min_replicas": least,
+        "max_replicas": most,
+        "policy": {"policy_function": ScalingPolicy, "policy_kwargs": rules._asdict()},
+        "metrics_interval_s": 0.5,
+        "look_back_period_s": 1.5,
+        "upscale_delay_s": 0,  # the policy has delays of its own
+        "downscale_delay_s": 0,
+    }
+    return {"autoscaling_config": scaling}
+
+
+def _gateway_count(settings: Settings) -> dict[str, Any]:
+    least, most = settings.min_gateways, settings.most_gateways
+    if least == most:
+        return {"num_replicas": least}
+    scaling = {
+        "min_replicas": least,
+        "max_replicas": most,
+        "target_ongoing_requests": _GATEWAY_STREAMS,
+        "metrics_interval_s": 2,
+        "look_back_period_s": 6,
+        "upscale_delay_s": 4,
+        "downscale_delay_s": settings.scale_down_delay_s,
+    }
+    return {"autoscaling_config": scaling}
 
 
 def _engine_resources(settings: Settings) -> dict[str, float]:

@@ -1,13 +1,18 @@
 """The `warmroute` command."""
 
 import argparse
+import os
 import sys
 from dataclasses import MISSING, fields
 from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from replica.errors import SetupError
 from replica.settings import Settings
+from serve_app.access import KEY_VARIABLE, find_key
 from serve_app.config import parse_settings
+from serve_app.status import fetch_fleet, table
+
+_URL = "http://127.0.0.1:8000"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -22,24 +27,40 @@ def main() -> None:
     serve.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
     serve.add_argument("--port", type=int, default=8000, help="Default: 8000.")
     _add_settings(serve)
+    status = commands.add_parser("status", help="Show a running fleet.")
+    status.add_argument("--url", default=_URL, help=f"Default: {_URL}.")
+    status.add_argument("--api-key", help=f"Default: {KEY_VARIABLE}.")
 
     known, unknown = parser.parse_known_args()
     args = vars(known)
-    del args["command"]
-    host, port = args.pop("host"), args.pop("port")
     try:
-        # An unknown flag goes on as a setting, to be refused with a suggestion.
-        flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        settings = parse_settings(args | {flag[2:].replace("-", "_"): None for flag in flags})
-        if unknown:
-            parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-        from serve_app.local import serve_locally
-
-        serve_locally(settings, host, port)
+        if args.pop("command") == "status":
+            parser.parse_args()  # which refuses what is unknown
+            print(table(fetch_fleet(known.url, find_key(known.api_key))))
+        else:
+            _serve(args, unknown)
     except SetupError as error:
         sys.exit(f"warmroute: {error}")
     except KeyboardInterrupt:
         pass
+
+
+def _serve(args: dict[str, Any], unknown: list[str]) -> None:
+    address = {name: args.pop(name) for name in ("host", "port")}
+    # An unknown flag goes on as a setting, to be refused with a suggestion.
+    flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+    settings = parse_settings(args | {flag[2:].replace("-", "_"): None for flag in flags})
+    if unknown:
+        raise SetupError(f"unrecognized arguments: {' '.join(unknown)}")
+    if key := args.pop("api_key", None):
+        # Ray logs its driver's command line, and `ps` shows it. So start again without the key.
+        model = args.pop("model")
+        flags = [f"--{name}={value}" for name, value in (args | address).items()]
+        command = [sys.executable, "-P", "-m", "serve_app", "serve", *flags, "--", model]
+        os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key})
+    from serve_app.local import serve_locally
+
+    serve_locally(settings, **address)
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:

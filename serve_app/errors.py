@@ -3,7 +3,6 @@
 from typing import Any
 
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from replica.errors import RequestError
@@ -22,9 +21,17 @@ class ApiError(Exception):
         super().__init__(message)
         self.status, self.headers = status, headers
         kind = "server_error" if status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if status == 429 else kind
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
+
+    def response(self) -> JSONResponse:
+        return JSONResponse(self.body, self.status, self.headers)
+
+
+def is_expected(error: BaseException) -> bool:
+    return isinstance(error, ApiError | RequestError | HTTPException)
 
 
 def as_api_error(error: BaseException) -> ApiError:
@@ -35,8 +42,3 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
     return ApiError(500, "The server met an internal error. Its log has the details.")
-
-
-async def error_response(_: Request, error: Exception) -> JSONResponse:
-    known = as_api_error(error)
-    return JSONResponse(known.body, known.status, known.headers)

@@ -1,115 +1,133 @@
 """A gateway's calls to the engines. An answer outlives the replica that began it."""
 
 import asyncio
+import logging
+import time
 import uuid
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import Context
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray.exceptions import RayActorError
+from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError, WorkerError
-from replica.protocol import Update
-from replica.text.answer import Answer
+from replica.model.spec import ModelSpec
+from replica.protocol import Request, Update
 from router.view import gateway_view
 from serve_app.errors import ApiError
+from serve_app.job import Job
+from serve_app.meters import Meters
 
-_ATTEMPTS = 3  # replicas that may die under a request without its gaining a token
-_PRIME_S = 2.0
+logger = logging.getLogger("ray.serve")
+
+# Replicas that die under an answer without its gaining a token: first it is retried only while
+# no other such answer is, and then it fails.
+_SUSPECT_AFTER, _FAIL_AFTER = 2, 4
+_POLL_S = 0.25
 
 
-class Job:
-    """The answers to one HTTP request, filled in by tasks that never wait for the client."""
+@dataclass(eq=False)
+class _Errand:
+    """One answer of a job, across its attempts."""
 
-    def __init__(self, answers: list[Answer]) -> None:
-        self.answers = answers
-        self.replicas: dict[int, str] = {}  # the first to accept each answer
-        self._changed = asyncio.Event()
-        self._failure: BaseException | None = None
-
-    @property
-    def finished(self) -> bool:
-        return all(answer.finished for answer in self.answers)
-
-    def notify(self, failure: BaseException | None = None) -> None:
-        self._failure = self._failure or failure
-        self._changed.set()
-
-    async def changed(self) -> None:
-        await self._changed.wait()
-        self._changed.clear()
-        if self._failure:
-            raise self._failure
-
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self.changed()
+    job: Job
+    index: int
+    failures: int = 0
+    prefer: str | None = None
+    waiting_since: float = field(default_factory=time.monotonic)
 
 
 class Fleet:
-    def __init__(self, engines: DeploymentHandle[Any], queue_timeout_s: float) -> None:
-        self._engines, self._timeout_s = engines, queue_timeout_s
+    def __init__(self, spec: ModelSpec, engines: DeploymentHandle[Any], meters: Meters) -> None:
+        self._spec, self._engines, self._meters = spec, engines, meters
         self._generate = engines.options(method_name="generate", stream=True)
+        self._suspects: dict[_Errand, None] = {}  # only the first may run
         self.view = gateway_view()
 
-    async def prime(self) -> None:
-        """Have Serve create the router now, so that the view fills before the first request."""
-        call: Any = self._engines.options(method_name="ping").remote()
-        with suppress(Exception):
-            await asyncio.wait_for(call, _PRIME_S)
-        call.cancel()
+    async def watch(self) -> None:
+        """Log the replicas as they come and go."""
+        # Serve creates its router at the first call. A broadcast wakes no fleet from zero.
+        with suppress(DeploymentUnavailableError, TimeoutError):
+            await self._engines.broadcast("ping").results_async(timeout_s=5, return_exceptions=True)
+        known: set[str] = set()
+        while True:
+            present = set(self.view.snapshot())
+            for name in sorted(present ^ known):
+                event = "joined" if name in present else "left"
+                logger.info(f"replica id={name} event={event} replicas={len(present)}")
+            known = present
+            await asyncio.sleep(1)
 
-    @asynccontextmanager
-    async def run(self, answers: list[Answer]) -> AsyncIterator[Job]:
-        """Enter once every answer is accepted. Leaving cancels whatever is unfinished."""
-        job = Job(answers)
+    @contextmanager
+    def run(self, job: Job) -> Iterator[None]:
+        """Work on a job's answers. Leaving cancels whatever is unfinished."""
         # Serve's router tells waiting calls apart by the id of the HTTP request that made them,
         # and strands all but one of several. Out of that request's context, each gets its own id.
         tasks = [
-            asyncio.create_task(self._complete(job, index), context=Context())
-            for index in range(len(answers))
+            asyncio.create_task(self._complete(_Errand(job, index)), context=Context())
+            for index in range(len(job.answers))
         ]
         try:
-            await job.until(lambda: len(job.replicas) == len(answers))
-            yield job
+            yield
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def _complete(self, job: Job, index: int) -> None:
-        answer, failures = job.answers[index], 0
+    async def _complete(self, errand: _Errand) -> None:
         try:
-            while not answer.finished:
-                before = answer.tokens
+            while not errand.job.answers[errand.index].finished:
+                while errand in self._suspects and next(iter(self._suspects)) is not errand:
+                    self._check_deadline(errand)
+                    await asyncio.sleep(_POLL_S)
                 try:
-                    await self._attempt(job, index)
+                    await self._attempt(errand)
                 except (RayActorError, WorkerError):
-                    failures = 1 if answer.tokens > before else failures + 1
-                    if failures >= _ATTEMPTS:
-                        raise ApiError(503, "Replicas kept failing under this request.") from None
+                    self._count_failure(errand)
+        except DeploymentUnavailableError:
+            reason = "The replicas fail to start. `serve status` gives the reason."
+            errand.job.fail(ApiError(503, reason, code="replicas_failed"))
         except Exception as error:
-            job.notify(error)
+            errand.job.fail(error)
+        finally:
+            self._suspects.pop(errand, None)
 
-    async def _attempt(self, job: Job, index: int) -> None:
-        """Follow what is left of an answer on one replica."""
-        answer = job.answers[index]
+    def _count_failure(self, errand: _Errand) -> None:
+        errand.failures += 1
+        if errand.failures >= _FAIL_AFTER:
+            raise ApiError(
+                500,
+                f"{errand.failures} replicas in a row failed under this request.",
+                code="crashes_replicas",
+                headers={"x-should-retry": "false"},  # which OpenAI's clients obey
+            ) from None
+        if errand.failures >= _SUSPECT_AFTER:
+            self._suspects.pop(errand, None)  # to the back, so that the others need not wait for it
+            self._suspects[errand] = None
+        errand.waiting_since = time.monotonic()
+        errand.job.resumes += 1
+        self._meters.resumed.inc()
+
+    async def _attempt(self, errand: _Errand) -> None:
+        """Follow what is left of an answer on one replica, until it ends or should move."""
+        job, answer = errand.job, errand.job.answers[errand.index]
         request = answer.remainder(uuid.uuid4().hex)
-        stream: Any = self._generate.remote(request=request)
+        stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
+        errand.prefer = None
         try:
-            update = await self._acceptance(stream)
-            job.replicas.setdefault(index, update.replica)
+            if (update := await self._start(errand, request, stream)) is None:
+                return
             computing = set(request.outputs)
             while True:
-                self.view.observe(request.id, update.replica, update.load)
-                for output in update.outputs:
-                    if output.finish == "error":
-                        raise ApiError(500, "The model's logits for this request are not finite.")
-                    answer.add(output)
-                    if output.finish:
-                        computing.remove(output.choice)
-                job.notify()
+                self.view.observe(update.replica, update.load)
+                job.take(errand.index, update)
+                if update.outputs:
+                    errand.failures = 0
+                    self._suspects.pop(errand, None)
+                computing -= {output.choice for output in update.outputs if output.finish}
                 # An engine knows nothing of stop strings. Once half of its work is for choices
                 # that they have ended, the others are better off as a new request.
                 wanted = sum(not answer.choices[choice].finish_reason for choice in computing)
@@ -120,13 +138,45 @@ class Fleet:
             self.view.withdraw(request.id)
             stream.cancel()
 
-    async def _acceptance(self, stream: Any) -> Update:
-        try:
-            async with asyncio.timeout(self._timeout_s):
-                first: Update | RequestError = await anext(stream)
-        except TimeoutError:
-            reason = f"No replica could take the request within {self._timeout_s:g} s."
-            raise ApiError(503, reason) from None
-        if isinstance(first, RequestError):
-            raise first
-        return first
+    async def _start(self, errand: _Errand, request: Request, stream: Any) -> Update | None:
+        """Return the update that starts a request, or None if it should go to `errand.prefer`."""
+        queued_at, since = None, time.monotonic()
+        while True:
+            reading = asyncio.ensure_future(anext(stream))
+            try:
+                while not (await asyncio.wait([reading], timeout=_POLL_S))[0]:
+                    self._check_deadline(errand)
+                    if queued_at:
+                        waited_s = time.monotonic() - since
+                        errand.prefer = self.view.idle_replica(request, queued_at, waited_s)
+                    if errand.prefer:
+                        return None
+            finally:
+                reading.cancel()
+            update: Update | RequestError = reading.result()
+            if isinstance(update, RequestError):
+                raise update
+            if queued_at is None:
+                decision = self.view.accept(request.id, update.replica, update.load)
+                self._meters.routed.labels(decision).inc()
+            if update.started:
+                return update
+            queued_at = update.replica
+            errand.job.take(errand.index, update)
+
+    def _check_deadline(self, errand: _Errand) -> None:
+        """A prompt may wait for as long as others of its job are being answered."""
+        timeout_s = self._spec.settings.queue_timeout_s
+        if time.monotonic() - max(errand.waiting_since, errand.job.active_at) < timeout_s:
+            return
+        replicas = self.view.snapshot().values()
+        if not replicas:
+            reason = "none is running: one may still be starting, or have no machine to run on"
+        elif all(stats.dialect != self._spec.dialect for stats in replicas):
+            reason = "they serve another model during an update"
+        elif errand in self._suspects:
+            reason = "they keep failing"
+        else:
+            reason = "they are busy"
+        message = f"No replica started the request within {timeout_s:g} s, because {reason}."
+        raise ApiError(503, message, code="queue_timeout", headers={"retry-after": "5"})

@@ -9,10 +9,10 @@ import signal
 import socket
 import sys
 import time
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -20,9 +20,12 @@ import psutil
 from replica.errors import SetupError
 from replica.model.spec import ModelSpec, resolve
 from replica.settings import Settings
+from serve_app.access import KEY_VARIABLE, find_key, key_digest
 from serve_app.launcher import quiet_environment
+from serve_app.status import fetch_fleet
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_OUR_LINE = re.compile(rb"^INFO (\S+ [\d:]+)\S* .*? -- ((?:request|replica) id=.*)", re.MULTILINE)
 
 
 def serve_locally(settings: Settings, host: str, port: int) -> None:
@@ -30,24 +33,25 @@ def serve_locally(settings: Settings, host: str, port: int) -> None:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             signal.signal(number, signal.default_int_handler)
+    key = find_key(settings.api_key)
     _check_port(host, port)
     spec = _prepare(settings)
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
     _say(f"Starting {spec.name} on the {'GPU' if spec.settings.device == 'cuda' else 'CPU'}...")
     with _cluster() as logs:
-        _deploy(spec, host, port, logs)
-        _await_replicas(url, spec.settings.min_replicas)
+        _deploy(spec, key, host, port, logs)
+        _await_replicas(url, key, spec.settings.min_replicas)
         body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
+        header = f'    -H "Authorization: Bearer ${KEY_VARIABLE}" \\\n' if key else ""
         print(
             f"Ready at {url}/v1. Try:\n\n"
             f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-            f"    -d {shlex.quote(json.dumps(body))}\n\n"
+            f"{header}    -d {shlex.quote(json.dumps(body))}\n\n"
             f"Ray's logs are in {logs}. Ctrl-C stops the server.",
             flush=True,
         )
-        while True:
-            time.sleep(3600)
+        _follow(Path(logs, "serve"))
 
 
 def _check_port(host: str, port: int) -> None:
@@ -107,15 +111,16 @@ def _cluster() -> Iterator[str]:
         psutil.wait_procs(started, timeout=5)
 
 
-def _deploy(spec: ModelSpec, host: str, port: int, logs: str) -> None:
+def _deploy(spec: ModelSpec, key: str | None, host: str, port: int, logs: str) -> None:
     from ray import serve
 
     from serve_app.app import bind
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    quiet = {"enable_access_log": False}
     try:
-        serve.start(http_options={"host": host, "port": port})
-        serve.run(bind(spec), name="warmroute")
+        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+        serve.run(bind(spec, key_digest(key)), name="warmroute")
     except RuntimeError as error:
         # A deployment's status holds the replica's whole traceback, which ends with the cause.
         apps = serve.status().applications.values()
@@ -125,15 +130,29 @@ def _deploy(spec: ModelSpec, host: str, port: int, logs: str) -> None:
         raise SetupError(f"the server could not start: {cause} (logs: {logs})") from error
 
 
-def _await_replicas(url: str, count: int) -> None:
+def _await_replicas(url: str, key: str | None, count: int) -> None:
     """Wait for the gateway to hear from every replica, which takes a moment more."""
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     for _ in range(300):
-        with suppress(OSError), direct.open(f"{url}/fleet", timeout=10) as response:
-            if len(json.load(response)["replicas"]) >= count:
+        with suppress(SetupError):
+            if len(fetch_fleet(url, key)["replicas"]) >= count:
                 return
         time.sleep(0.1)
     raise SetupError(f"the replicas started, but {url}/fleet does not list them")
+
+
+def _follow(folder: Path) -> None:
+    """Show the gateways' lines on requests and replicas, and nothing else of Ray's logs."""
+    read: dict[Path, int] = {}
+    while True:
+        for path in folder.glob("replica_*_Gateway_*.log"):
+            with suppress(OSError), path.open("rb") as file:
+                start = read.get(path, 0)
+                start = file.seek(start if start <= path.stat().st_size else 0)  # it was rotated
+                lines = file.read().rpartition(b"\n")[0]
+                read[path] = start + len(lines)
+                for when, message in _OUR_LINE.findall(lines):
+                    _say((when + b" " + message).decode(errors="replace"))
+        time.sleep(0.25)
 
 
 def _say(message: str) -> None:

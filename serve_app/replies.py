@@ -1,22 +1,17 @@
 """Sends a job's answers as one JSON object, or as server-sent events."""
 
-import logging
 import time
 import uuid
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from pydantic_core import to_json
-from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from replica.text.answer import Answer, Choice
 from serve_app.errors import as_api_error
-from serve_app.fleet import Fleet, Job
+from serve_app.job import Job
 from serve_app.schemas import GenerationBody
-
-logger = logging.getLogger("ray.serve")
 
 
 class Format(Protocol):
@@ -53,13 +48,11 @@ class _Cursor:
         return part
 
 
-class Reply(Response):
-    """It runs its job while it is being sent, so that the job ends however the reply does."""
-
+class Reply:
     def __init__(
-        self, fleet: Fleet, answers: list[Answer], body: GenerationBody, form: Format, model: str
+        self, answers: list[Answer], body: GenerationBody, form: Format, model: str
     ) -> None:
-        self._fleet, self._answers, self._body, self._form = fleet, answers, body, form
+        self.answers, self._body, self._form = answers, body, form
         self._head = {
             "id": f"{form.id_prefix}-{uuid.uuid4().hex}",
             "object": form.chunk_object if body.stream else form.whole_object,
@@ -70,21 +63,20 @@ class Reply(Response):
             _Cursor(prompt, choice) for prompt, a in enumerate(answers) for choice in a.choices
         ]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with self._fleet.run(self._answers) as job:
-            names = dict.fromkeys(name for _, name in sorted(job.replicas.items()))
-            headers = {"x-warmroute-replica": ", ".join(names)}
-            response: Response
-            if self._body.stream:
-                headers["cache-control"] = "no-cache"
-                response = StreamingResponse(self._events(job), 200, headers, "text/event-stream")
-            else:
-                await job.until(lambda: job.finished)
-                whole = self._head | {"choices": self._new_parts(), "usage": self._usage()}
-                response = Response(to_json(whole), 200, headers, "application/json")
-            await response(scope, receive, send)
+    async def send(self, job: Job, send: Send) -> None:
+        if self._body.stream:
+            kind = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+            await _send_headers(job, send, kind)
+            body = await self._stream(job, send)
+        else:
+            await job.until(lambda: job.finished)
+            body = to_json(self._head | {"choices": self._new_parts(), "usage": self._usage()})
+            kind = {"content-type": "application/json", "content-length": str(len(body))}
+            await _send_headers(job, send, kind)
+        await send({"type": "http.response.body", "body": body})
 
-    async def _events(self, job: Job) -> AsyncIterator[bytes]:
+    async def _stream(self, job: Job, send: Send) -> bytes:
+        """Send events as they come, and return the last ones."""
         with_usage = self._body.stream_options.include_usage
         head = self._head | ({"usage": None} if with_usage else {})
         while True:
@@ -92,18 +84,14 @@ class Reply(Response):
             if job.finished:
                 break
             if events:
-                yield events
+                await send({"type": "http.response.body", "body": events, "more_body": True})
             try:
                 await job.changed()
             except Exception as error:  # the status line has gone, so the error is an event
-                known = as_api_error(error)
-                if known is not error:
-                    logger.exception("A stream failed.")
-                yield _event(known.body)
-                return
+                return _event(as_api_error(error).body)
         if with_usage:
             events += _event(head | {"choices": [], "usage": self._usage()})
-        yield events + b"data: [DONE]\n\n"
+        return events + b"data: [DONE]\n\n"
 
     def _new_parts(self) -> list[dict[str, Any]]:
         parts = []
@@ -117,14 +105,21 @@ class Reply(Response):
         return parts
 
     def _usage(self) -> dict[str, Any]:
-        prompt = sum(len(answer.request.prompt) for answer in self._answers)
-        completion = sum(answer.tokens for answer in self._answers)
+        prompt = sum(len(answer.request.prompt) for answer in self.answers)
+        completion = sum(answer.tokens for answer in self.answers)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in self._answers)},
+            "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in self.answers)},
         }
+
+
+async def _send_headers(job: Job, send: Send, headers: dict[str, str]) -> None:
+    replicas = ", ".join(dict.fromkeys(name for _, name in sorted(job.replicas.items())))
+    pairs = (headers | {"x-warmroute-replica": replicas}).items()
+    raw = [(name.encode(), value.encode()) for name, value in pairs]
+    await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
 def _event(content: dict[str, Any]) -> bytes:

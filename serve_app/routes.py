@@ -3,147 +3,160 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, asynccontextmanager
+from typing import Any
 
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from replica.errors import RequestError
 from replica.model.spec import ModelSpec
-from replica.options import Options, make_request
-from replica.protocol import check_tokens
-from replica.text.answer import Answer
-from replica.text.tokenizer import Tokenizer
-from serve_app import schemas
-from serve_app.errors import ApiError, error_response
+from serve_app.access import RequireKey
+from serve_app.admission import Admission
+from serve_app.errors import as_api_error
 from serve_app.fleet import Fleet
-from serve_app.formats import ChatFormat, CompletionFormat
+from serve_app.job import Job
+from serve_app.limits import read_body
+from serve_app.meters import Meters
+from serve_app.metrics import Metrics
+from serve_app.prompts import Prompts
 from serve_app.replies import Reply
+from serve_app.request_log import JOB, RequestLog
 
-AnyBody = TypeVar("AnyBody", bound=schemas.Body)
 
-
-def create_app(spec: ModelSpec, engines: DeploymentHandle[Any]) -> Starlette:
-    fleet = Fleet(engines, spec.settings.queue_timeout_s)
-    api = _Api(spec, fleet)
+def create_app(
+    gateway: str, spec: ModelSpec, engines: DeploymentHandle[Any], key_digest: bytes | None
+) -> Starlette:
+    meters, prompts = Meters(), Prompts(spec)
+    fleet = Fleet(spec, engines, meters)
+    admission = Admission(spec.settings, fleet.view)
+    meters.queued.set_function(lambda: admission.queued)
+    metrics = Metrics(gateway, spec.settings, meters, fleet.view)
+    card = {
+        "id": spec.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "warmroute",
+        "max_model_len": spec.max_length,
+    }
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        priming = asyncio.create_task(fleet.prime())
+        tasks = asyncio.create_task(fleet.watch()), asyncio.create_task(metrics.keep_reporting())
         yield
-        priming.cancel()
+        for task in tasks:
+            task.cancel()
+        await metrics.report()
 
-    routes = [
-        api.post("/v1/chat/completions", schemas.ChatBody, api.chat),
-        api.post("/v1/completions", schemas.CompletionBody, api.complete),
-        api.post("/tokenize", schemas.TokenizeBody, api.tokenize),
-        api.post("/detokenize", schemas.DetokenizeBody, api.detokenize),
-        Route("/v1/models", api.models),
-        Route("/v1/models/{model:path}", api.model),
-        Route("/health", api.health),
-        Route("/fleet", api.fleet),
-    ]
-    handled = ApiError, RequestError, HTTPException, Exception
-    return Starlette(
-        routes=routes, lifespan=lifespan, exception_handlers=dict.fromkeys(handled, error_response)
-    )
+    def generation(path: str, prepare: Callable[[bytes], Reply]) -> Route:
+        return Route(path, _Generation(prepare, admission, fleet, meters), methods=["POST"])
 
-
-class _Api:
-    def __init__(self, spec: ModelSpec, fleet: Fleet) -> None:
-        self._spec, self._fleet, self._tokenizer = spec, fleet, Tokenizer(spec.files())
-        self._card = {
-            "id": spec.name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "warmroute",
-            "max_model_len": spec.max_length,
-        }
-
-    def post(self, path: str, kind: type[AnyBody], handle: Callable[[AnyBody], Response]) -> Route:
-        def prepare(raw: bytes) -> Response:
-            body = kind.parse(raw)
-            self._check_model(body.model)
-            return handle(body)
-
+    def conversion(path: str, convert: Callable[[bytes], dict[str, Any]]) -> Route:
         async def endpoint(request: Request) -> Response:
-            return await asyncio.to_thread(prepare, await request.body())
+            raw = await read_body(request)
+            with admission.place():
+                return await asyncio.to_thread(lambda: JSONResponse(convert(raw)))
 
         return Route(path, endpoint, methods=["POST"])
 
-    def chat(self, body: schemas.ChatBody) -> Response:
-        options = body.options()
-        prompt = self._tokenizer.encode_chat(schemas.template_messages(body.messages))
-        answers = [self._answer(prompt, options, opens_text=True)]
-        return Reply(self._fleet, answers, body, ChatFormat(self._tokenizer, body), self._spec.name)
+    async def models(_: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [card]})
 
-    def complete(self, body: schemas.CompletionBody) -> Response:
-        options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
-        encoded = (
-            tokenizer.encode(p, body.add_special_tokens) if isinstance(p, str) else p
-            for p in prompts
-        )
-        answers = [self._answer(prompt, options, opens_text=False) for prompt in encoded]
-        texts = []
-        if body.echo or body.logprobs is not None:
-            texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
-        form = CompletionFormat(tokenizer, body, answers, texts)
-        return Reply(self._fleet, answers, body, form, self._spec.name)
+    async def model(request: Request) -> Response:
+        prompts.check_model(request.path_params["model"])
+        return JSONResponse(card)
 
-    def tokenize(self, body: schemas.TokenizeBody) -> Response:
-        if body.prompt is not None and body.messages is None:
-            tokens = self._tokenizer.encode(body.prompt, body.add_special_tokens)
-        elif body.messages is not None and body.prompt is None:
-            messages = schemas.template_messages(body.messages)
-            tokens = self._tokenizer.encode_chat(messages, body.add_generation_prompt)
-        else:
-            raise RequestError("Give either prompt or messages.", "prompt")
-        limit = self._spec.max_length
-        return JSONResponse({"count": len(tokens), "max_model_len": limit, "tokens": tokens})
-
-    def detokenize(self, body: schemas.DetokenizeBody) -> Response:
-        check_tokens("tokens", body.tokens, self._spec.architecture.vocab_size)
-        return JSONResponse({"prompt": self._tokenizer.decode(body.tokens)})
-
-    async def models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
-
-    async def model(self, request: Request) -> Response:
-        self._check_model(request.path_params["model"])
-        return JSONResponse(self._card)
-
-    async def health(self, _: Request) -> Response:
+    async def health(_: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def fleet(self, _: Request) -> Response:
-        replicas = [
-            {
-                "id": name,
-                "pid": stats.pid,
-                "running": stats.load.running,
-                "waiting": stats.load.waiting,
-                "blocks": {
-                    "total": stats.load.total_blocks,
-                    "in_use": stats.load.used_blocks,
-                    "cached": stats.load.cached_blocks,
-                },
-            }
-            for name, stats in self._fleet.view.snapshot().items()
-        ]
-        return JSONResponse({"replicas": replicas})
+    async def scrape(_: Request) -> Response:
+        return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    def _answer(self, prompt: list[int], options: Options, opens_text: bool) -> Answer:
-        request = make_request(self._spec, self._tokenizer.end_token, "", prompt, options)
-        return Answer(request, self._tokenizer, options.stops, opens_text=opens_text)
+    async def describe(_: Request) -> Response:
+        return JSONResponse(
+            _describe(spec, fleet) | {"gateway": gateway, "queued": admission.queued}
+        )
 
-    def _check_model(self, name: str | None) -> None:
-        if name not in (None, self._spec.name):
-            message = (
-                f"The model {name!r:.200} does not exist. This server has {self._spec.name!r}."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
+    async def no_such_route(_: Request, error: Exception) -> Response:
+        return as_api_error(error).response()
+
+    middleware = [Middleware(RequestLog, gateway, meters)]
+    if key_digest:
+        middleware.append(Middleware(RequireKey, key_digest))
+    routes = [
+        generation("/v1/chat/completions", prompts.chat),
+        generation("/v1/completions", prompts.complete),
+        conversion("/tokenize", prompts.tokenize),
+        conversion("/detokenize", prompts.detokenize),
+        Route("/v1/models", models),
+        Route("/v1/models/{model:path}", model),
+        Route("/health", health),
+        Route("/metrics", scrape),
+        Route("/fleet", describe),
+    ]
+    return Starlette(
+        routes=routes,
+        middleware=middleware,
+        lifespan=lifespan,
+        exception_handlers={HTTPException: no_such_route},
+    )
+
+
+class _Generation:
+    """An endpoint whose job ends when its reply does, or when its client leaves."""
+
+    def __init__(
+        self, prepare: Callable[[bytes], Reply], admission: Admission, fleet: Fleet, meters: Meters
+    ) -> None:
+        self._prepare, self._admission = prepare, admission
+        self._fleet, self._meters = fleet, meters
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._admission.check()
+        raw = await read_body(Request(scope, receive))
+        answering = asyncio.create_task(self._answer(raw, scope, send))
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect comes
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+        if answering.done():
+            answering.result()
+
+    async def _answer(self, raw: bytes, scope: Scope, send: Send) -> None:
+        job = scope[JOB] = Job(self._meters)
+        with ExitStack() as running:
+            with self._admission.place():
+                reply = await asyncio.to_thread(self._prepare, raw)
+                job.answers = reply.answers
+                running.enter_context(self._fleet.run(job))
+                await job.until(lambda: job.begun)
+            await reply.send(job, send)
+
+
+def _describe(spec: ModelSpec, fleet: Fleet) -> dict[str, Any]:
+    replicas = [
+        {
+            "id": name,
+            "pid": stats.pid,
+            "hardware": stats.hardware,
+            "running": stats.load.running,
+            "waiting": stats.load.waiting,
+            "backlog_s": round(stats.load.prefill_tokens * stats.load.token_s, 3),
+            "blocks": {
+                "total": stats.load.total_blocks,
+                "in_use": stats.load.used_blocks,
+                "cached": stats.load.cached_blocks,
+            },
+        }
+        for name, stats in fleet.view.snapshot().items()
+    ]
+    least, most = spec.settings.min_replicas, spec.settings.most_replicas
+    return {"model": spec.name, "min_replicas": least, "max_replicas": most, "replicas": replicas}

@@ -9,6 +9,7 @@ from pydantic_core import from_json
 
 from replica.errors import RequestError
 from replica.options import Options
+from serve_app import limits
 from serve_app.unsupported import refuse_unsupported
 
 
@@ -43,9 +44,12 @@ class Body(BaseModel, strict=True, extra="allow"):
         try:
             content = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False)
         except ValueError as reason:
+            if "recursion limit" in str(reason):
+                raise limits.too_deep() from None
             raise RequestError(f"The body is not valid JSON: {reason}") from None
         if not isinstance(content, dict):
             raise RequestError("The body must be a JSON object.")
+        limits.check_depth(content)
         try:
             body = cls.model_validate({k: v for k, v in content.items() if v is not None})
         except ValidationError as invalid:
@@ -125,7 +129,7 @@ class GenerationBody(Body):
 
 
 class ChatBody(GenerationBody):
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_tokens: Int | None = Field(None, ge=1)
     max_completion_tokens: Int | None = Field(None, ge=1)
     logprobs: bool = False
@@ -164,7 +168,7 @@ class CompletionBody(GenerationBody):
 class TokenizeBody(Body):
     prompt: str | None = None
     add_special_tokens: bool = True
-    messages: list[ChatMessage] | None = Field(None, min_length=1)
+    messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=limits.MESSAGES)
     add_generation_prompt: bool = True
 
 

@@ -1,5 +1,6 @@
 """The engine: requests in, steps out, results in, outputs out."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,8 +17,10 @@ from replica.protocol import (
     Load,
     Output,
     Request,
+    Totals,
     check_request,
     hash_blocks,
+    is_new_prefix,
     landmarks,
     root_hash,
 )
@@ -48,17 +51,28 @@ class Engine:
         self._in_flight: deque[Plan] = deque()
         self._order = count()
         self._version = 0
+        self._placed_at = -math.inf
+        self._sums = [0.0] * 5  # the leading fields of Totals
 
     @property
     def steps_in_flight(self) -> int:
         return len(self._in_flight)
+
+    def has_started(self, request_id: str) -> bool:
+        accepted = self._requests.get(request_id)
+        return accepted is None or any(s.cached_tokens is not None for s in accepted.sequences)
+
+    def expected_step_s(self) -> float:
+        """For the oldest step in flight."""
+        return self._in_flight[0].work * self._pace.token_s if self._in_flight else 0.0
 
     def add(self, request: Request) -> None:
         """Accept a request, or raise RequestError and change nothing."""
         max_length = self._check(request)
         size, now = self._block_size, self._clock()
         if self._spec.settings.enable_prefix_caching:
-            root, hashes = root_hash(request.fingerprint, request.cache_salt), request.hashes
+            root = root_hash(self._spec.fingerprint, request.cache_salt)
+            hashes = request.hashes if request.fingerprint == self._spec.fingerprint else []
         else:  # A root of its own: its choices still share the prompt, and nobody else can.
             root, hashes = root_hash("", str(next(self._order))), []
         hashes = hashes or hash_blocks(root, request.prompt, size)
@@ -77,6 +91,8 @@ class Engine:
         expected = max((d for key, d in keys.items() if key in self.cache.summary), default=0)
         first = sequences[0]
         first.owed = len(first.tokens) - first.first_position(expected * size)
+        if is_new_prefix(len(first.tokens), expected * size):
+            self._placed_at = now
         self.cache.summary.add(keys)
         self._requests[request.id] = _Accepted(sequences, {s.choice: s for s in sequences}, [*keys])
         self._version += 1
@@ -99,7 +115,10 @@ class Engine:
 
     def commit(self, result: StepResult) -> list[Output]:
         plan = self._in_flight.popleft()
-        self._pace.observe(plan.prefill_tokens, plan.work, result.microseconds / 1e6)
+        self._pace.observe(plan.prefill_tokens, plan.work, result.seconds)
+        work_s = min(result.seconds, plan.work * self._pace.token_s)
+        added = 1, *(phase / 1e6 for phase in result.phases), work_s
+        self._sums = [total + more for total, more in zip(self._sums, added, strict=True)]
         self._version += 1
         outputs = []
         for index, run in enumerate(plan.runs):
@@ -127,7 +146,13 @@ class Engine:
             used_blocks=self.cache.total - self.cache.available,
             cached_blocks=self.cache.cached,
             token_s=self._pace.token_s,
+            placed_at=self._placed_at,
         )
+
+    def totals(self) -> Totals:
+        steps, forward_s, logits_s, sample_s, work_s = self._sums
+        events = self.cache.evictions, self.scheduler.preemptions
+        return Totals(int(steps), forward_s, logits_s, sample_s, work_s, *events)
 
     def check(self) -> None:
         """Assert that no block and no sequence is lost."""
@@ -143,10 +168,8 @@ class Engine:
     def _check(self, request: Request) -> int:
         """Return the length at which the request's sequences end."""
         spec = self._spec
-        if request.fingerprint != spec.fingerprint:
-            raise RequestError(
-                "The request was prepared for another version of the model.", "model"
-            )
+        if request.dialect != spec.dialect:
+            raise RequestError("The request was prepared for another model.", "model")
         if request.id in self._requests or not request.outputs:
             raise RequestError("A request needs an id of its own and at least one choice.")
         room, limit = min(

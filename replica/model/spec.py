@@ -46,7 +46,7 @@ _UNIMPLEMENTED = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    settings: Settings  # with no "auto" left in `device`, and `revision` as a commit
+    settings: Settings  # with `device` chosen, `revision` as a commit, and no API key
     name: str  # in the API
     architecture: Architecture
     dtype: str
@@ -54,7 +54,8 @@ class ModelSpec:
     max_length: int
     end_tokens: tuple[int, ...]
     defaults: dict[str, Any]  # for the fields that a request leaves out
-    fingerprint: str
+    fingerprint: str  # equal where cached pages are interchangeable
+    dialect: str  # equal where token ids are, as between most old and new replicas in an update
 
     def files(self) -> ModelFiles:
         return ModelFiles(self.settings.model, self.settings.revision)
@@ -87,14 +88,17 @@ def resolve(settings: Settings) -> ModelSpec:
         )
     dummy = settings.load_format == "dummy"
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
+    name = settings.served_model_name or settings.model
+    dialect = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
     return ModelSpec(
         settings=replace(
             settings,
             model=str(files.folder) if files.is_local else settings.model,
             revision=files.revision,
             device=device,
+            api_key=None,
         ),
-        name=settings.served_model_name or settings.model,
+        name=name,
         architecture=architecture,
         dtype=dtype,
         kv_dtype=kv_dtype,
@@ -102,6 +106,7 @@ def resolve(settings: Settings) -> ModelSpec:
         end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
         defaults=_sampling_defaults(generation),
         fingerprint=_fingerprint(files, repr(identity)),
+        dialect=dialect.hexdigest(),
     )
 
 
@@ -119,10 +124,15 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
     return defaults | {name: value for name, value in stated.items() if value is not None}
 
 
-def _fingerprint(files: ModelFiles, identity: str) -> str:
+def _digest_with_tokenizer(files: ModelFiles, identity: str) -> hashlib.blake2b:
     digest = hashlib.blake2b(identity.encode(), digest_size=16)
     for path in files.tokenizer():
         digest.update(path.read_bytes())
+    return digest
+
+
+def _fingerprint(files: ModelFiles, identity: str) -> str:
+    digest = _digest_with_tokenizer(files, identity)
     if files.is_local:
         for path in sorted(files.folder.glob("*.safetensors")):
             digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())

@@ -1,6 +1,7 @@
 """A model's tokenizer and chat template."""
 
 import re
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import jinja2
@@ -45,6 +46,11 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters."""
+        return max(map(len, self._backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenize a raw prompt, in which special tokens are the caller's to write."""

@@ -7,6 +7,7 @@ import socket
 import struct
 import subprocess
 import sys
+from contextlib import suppress
 from typing import Self
 
 from replica import steps
@@ -15,6 +16,7 @@ from replica.model.spec import ModelSpec
 from replica.steps import Step, StepResult, WorkerInfo
 
 FRAME = struct.Struct("<I")  # the length of the message that follows
+_EXIT_S = 2
 
 
 class WorkerProcess:
@@ -60,8 +62,9 @@ class WorkerProcess:
 
     def close(self) -> None:
         self._writer.close()
-        with self._process:
-            self._process.kill()
+        self._process.kill()
+        with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver may never end
+            self._process.communicate(timeout=_EXIT_S)
 
     def _write(self, message: bytes) -> None:
         self._writer.write(FRAME.pack(len(message)) + message)

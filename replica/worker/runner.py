@@ -1,6 +1,5 @@
 """The worker: it keeps each sequence's state and runs steps on it."""
 
-import time
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,6 +11,7 @@ from replica.steps import Admission, Step, StepResult, WorkerInfo
 from replica.worker import sampler
 from replica.worker.decoder import Decoder
 from replica.worker.device import cache_blocks, describe, open_kernels
+from replica.worker.phases import PhaseClock
 from replica.worker.sequence import WorkerSequence
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels
 
@@ -33,12 +33,13 @@ class Worker:
 
     @torch.inference_mode()
     def execute(self, step: Step) -> StepResult:
-        started = time.perf_counter()
+        clock = PhaseClock(self._kernels.device)
         self._apply(step)
         runs = [(self._sequences[slot], count) for slot, count in step.runs]
         tokens = [t for s, count in runs for t in s.tokens[s.position : s.position + count]]
         batch = _batch(runs)
         hidden = self._decoder.forward(tokens, batch, self._caches)
+        clock.lap()
 
         starts, prompt_logprobs, sampled = batch.starts.tolist(), {}, []
         for index, (sequence, count) in enumerate(runs):
@@ -49,20 +50,21 @@ class Worker:
             if sequence.position == len(sequence.tokens):
                 sampled.append(index)
 
+        last_rows = [starts[index + 1] - 1 for index in sampled]
+        logits = self._decoder.logits(hidden[last_rows]) if sampled else None
+        clock.lap()
+
         new_tokens: list[list[int]] = [[] for _ in runs]
         logprobs = {}
-        if sampled:
-            logits = self._decoder.logits(hidden[[starts[index + 1] - 1 for index in sampled]])
+        if logits is not None:
             picks, entries = sampler.sample(self._kernels, logits, [runs[i][0] for i in sampled])
             logprobs = {sampled[row]: [entry] for row, entry in entries.items()}
             for index, token in zip(sampled, picks, strict=True):
                 new_tokens[index].append(token)
                 # After NO_TOKEN, the step already in flight still needs some valid token.
                 runs[index][0].append(max(token, 0))
-        elif self._kernels.device.type == "cuda":
-            torch.cuda.synchronize()  # so that the time below is the step's own
-        elapsed = int(1e6 * (time.perf_counter() - started))
-        return StepResult(new_tokens, logprobs, prompt_logprobs, elapsed)
+        clock.lap()
+        return StepResult(new_tokens, logprobs, prompt_logprobs, clock.microseconds())
 
     def _apply(self, step: Step) -> None:
         for slot in step.released:
@@ -96,7 +98,7 @@ class Worker:
             admission = Admission(0, [0] * count, count, 0, 0, 0, Sampling(top_p=0.9, logprobs=1))
             result = self.execute(Step([], [admission], [table], [(0, count)]))
         self._sequences.clear()
-        return result.microseconds / 1e6 / length
+        return result.seconds / length
 
 
 def _batch(runs: Sequence[tuple[WorkerSequence, int]]) -> Batch:

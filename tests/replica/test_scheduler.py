@@ -183,7 +183,7 @@ def test_a_refused_request_changes_nothing(start):
     h = start(blocks=4)
     good = make_request(h.spec, None, "x", prompt_of(10), Options(max_tokens=1))
     for bad, message in [
-        (replace(good, fingerprint="other"), "another version"),
+        (replace(good, dialect="other"), "another model"),
         (replace(good, prompt=prompt_of(64)), "kv_cache_tokens.* 64 tokens"),
         (replace(good, prompt=[5, -1]), "token id -1"),
         (replace(good, outputs={0: [10**6]}), "token id 1000000"),

@@ -71,17 +71,17 @@ def test_a_worker_that_cannot_start_says_why(tmp_path):
 @pytest.mark.parametrize("length", [20, 400])
 def test_decoding_four_sequences_takes_at_most_64_bytes_a_step(length):
     harness = Harness(spec_of(REAL_MODEL))
-    names = [harness.add(prompt_of(length, n), max_tokens=80, temperature=1) for n in range(4)]
+    names = [harness.add(prompt_of(length, n), max_tokens=999, temperature=1) for n in range(4)]
     while not all(map(harness.tokens, names)):
         harness.step()
     first = len(harness.sent)
-    while not harness.finished:
+    for _ in range(64):
         harness.step()
     sizes = [
         mean(FRAME.size + len(m) for m in way[first:]) for way in (harness.sent, harness.received)
     ]
     print(f"bytes a step at {length} tokens: {sizes[0]:.1f} in, {sizes[1]:.1f} out")
-    assert len(harness.received) - first > 32
+    assert not harness.finished
     assert max(sizes) <= 64
 
 

@@ -18,7 +18,7 @@ class Fleet:
         self.spec, self.policy, self.names = spec, policy, count()
         self.replicas = {f"r{n}": Harness(spec, PaperWorker(spec)) for n in range(size)}
         self.view = FleetView(self.tick)
-        self.now = 0.0
+        self.now, self.decisions = 0.0, []
         self.report()
 
     def tick(self):
@@ -26,10 +26,11 @@ class Fleet:
         return self.now
 
     def stats(self):
-        return {
-            name: Stats(0, self.spec.fingerprint, "", 16, e.load(), e.cache.summary.encode(1 << 20))
-            for name, e in ((name, harness.engine) for name, harness in self.replicas.items())
-        }
+        def of(engine):
+            summary = engine.cache.summary.encode(1 << 20)
+            return Stats(0, self.spec.dialect, "", 16, engine.load(), engine.totals(), summary)
+
+        return {name: of(harness.engine) for name, harness in self.replicas.items()}
 
     def report(self):
         self.view.update(self.stats())
@@ -46,11 +47,12 @@ class Fleet:
         request = self.request(prompt, **options)
         name = self.choose(request)
         harness = self.replicas[name]
+        harness.now = self.now
         harness.engine.add(request)
-        self.view.observe(request.id, name, harness.engine.load())
+        self.decisions.append(self.view.accept(request.id, name, harness.engine.load()))
         if wait:
             harness.drain()
-            self.view.observe(request.id, name, harness.engine.load())
+            self.view.observe(name, harness.engine.load())
         return name
 
 
@@ -101,6 +103,8 @@ def test_a_hot_prefix_spills_over_once_waiting_costs_more_than_recomputing(spec)
     names = [fleet.send(prefix + prompt_of(30, n), wait=False) for n in range(1, 81)]
     assert names[:10] == [home] * 10
     assert min(Counter(names).values()) > 10
+    assert fleet.decisions[:2] == ["new", "prefix"]
+    assert fleet.decisions.count("load") == 1  # from then on both hold the prefix
 
 
 def test_a_second_gateway_finds_a_tenant_that_is_still_waiting(spec):
@@ -133,12 +137,37 @@ def test_a_withdrawn_pick_stops_counting(spec):
     assert fleet.choose(probe) == home
 
 
-def test_only_replicas_with_the_requests_fingerprint_are_ranked(spec):
+def test_only_replicas_with_the_requests_dialect_are_ranked(spec):
     fleet = Fleet(spec, 2)
     stats = fleet.stats()
-    fleet.view.update(stats | {"r0": stats["r0"]._replace(fingerprint="older")})
+    fleet.view.update(stats | {"r0": stats["r0"]._replace(dialect="older")})
     assert fleet.view.choose(fleet.request([5]), {"r0", "r1"}, "prefix") == ["r1"]
     assert fleet.view.choose(fleet.request([5]), {"r0", "new"}, "prefix") == []
+
+
+def test_two_gateways_take_turns_with_each_other_at_new_prefixes(spec):
+    fleet = Fleet(spec, 2)
+    views, homes = [fleet.view, FleetView(fleet.tick)], []
+    for tenant in range(8):
+        fleet.view = views[tenant // 3 % 2]
+        fleet.report()
+        homes.append(fleet.send(prompt_of(200, tenant)))
+    assert all(a != b for a, b in pairwise(homes))
+
+
+def test_a_waiting_request_moves_to_an_idle_replica_once_that_is_cheaper(spec):
+    fleet = Fleet(spec, 2)
+    request = fleet.request(prompt_of(900))  # 0.9 s of prefill, which counts twice
+    assert fleet.view.idle_replica(request, "r0", 1.5) is None
+    assert fleet.view.idle_replica(request, "r0", 2.0) == "r1"
+    assert fleet.view.idle_replica(request, "r0", 2.0) is None  # one at a time
+    assert fleet.view.choose(request, {"r0", "r1"}, "prefix", prefer="r1")[0] == "r1"
+
+
+def test_a_restarted_controller_that_has_no_stats_yet_hides_no_replica(spec):
+    fleet = Fleet(spec, 2)
+    fleet.view.update({"r0": None, "new": None})
+    assert list(fleet.view.snapshot()) == ["r0"]
 
 
 def test_round_robin_takes_turns(spec):

@@ -54,7 +54,7 @@ class PaperWorker:
             self.sequences[slot]["table"][index:] = blocks
         results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
         seconds = self.info.token_s * sum(tokens for _, tokens in step.runs)
-        return StepResult(results, {}, {}, int(1e6 * seconds))
+        return StepResult(results, {}, {}, [int(1e6 * seconds), 0, 0])
 
     def run(self, sequence, length):
         tokens, start = sequence["tokens"], sequence["position"]
@@ -98,7 +98,7 @@ class Harness:
         if not self.queue:
             return False
         result = self.worker.execute(steps.decode_step(self.queue.popleft()))
-        self.now += result.microseconds / 1e6
+        self.now += result.seconds
         self.received.append(steps.encode(result))
         for output in self.engine.commit(steps.decode_result(self.received[-1])):
             self.outputs[output.request_id, output.choice].append(output)

@@ -10,7 +10,7 @@ from tests.support.servers import serve_run
 
 @pytest.fixture(scope="package")
 def server(tmp_path_factory):
-    with serve_run(tmp_path_factory.mktemp("serve"), device="cpu") as server:
+    with serve_run(tmp_path_factory.mktemp("serve"), device="cpu", max_replicas=2) as server:
         server.wait_for_replicas(2)
         yield server
 

@@ -1,0 +1,92 @@
+"""One HTTP request's work, from its arrival to its last token."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from replica.errors import RequestError
+from replica.protocol import Update
+from replica.text.answer import Answer
+from serve_app.errors import ApiError
+from serve_app.limits import REPLY_ENTRIES
+from serve_app.meters import Meters
+
+
+class Job:
+    """Its answers are filled in by tasks that never wait for the client."""
+
+    def __init__(self, meters: Meters) -> None:
+        self.answers: list[Answer] = []
+        self.replicas: dict[int, str] = {}  # where each answer started, or else where it waits
+        self.arrived_at = self.active_at = time.monotonic()
+        self.queue_s: float | None = None
+        self.first_token_s: float | None = None
+        self.resumes = 0
+        self.failure: BaseException | None = None
+        self._meters, self._changed = meters, asyncio.Event()
+        self._started: set[int] = set()
+        self._token_at: dict[int, float] = {}
+        self._entries = 0
+
+    @property
+    def begun(self) -> bool:
+        """Whether a refusal is past expecting: all answers are accepted, and one has started."""
+        return bool(self._started) and len(self.replicas) == len(self.answers)
+
+    @property
+    def finished(self) -> bool:
+        return all(answer.finished for answer in self.answers)
+
+    def take(self, index: int, update: Update) -> None:
+        """Add a replica's update to the `index`th answer."""
+        now = time.monotonic()
+        if index not in self._started:
+            self.replicas[index] = update.replica
+        if update.started:
+            self._started.add(index)
+            self.active_at = now
+            if self.queue_s is None:
+                self.queue_s = now - self.arrived_at
+                self._meters.queue.observe(self.queue_s)
+        if update.outputs:
+            self._add_outputs(index, update, now)
+        self._changed.set()
+
+    def fail(self, failure: BaseException) -> None:
+        self.failure = self.failure or failure
+        self._changed.set()
+
+    async def changed(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+        if self.failure:
+            raise self.failure
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.changed()
+
+    def _add_outputs(self, index: int, update: Update, now: float) -> None:
+        answer, meters = self.answers[index], self._meters
+        before = answer.tokens
+        for output in update.outputs:
+            if output.finish == "error":
+                raise ApiError(500, "The model's logits for this request are not finite.")
+            answer.add(output)
+        tokens = answer.tokens - before
+        meters.generated.inc(tokens)
+        if self.first_token_s is None:
+            self.first_token_s = now - self.arrived_at
+            meters.first_token.observe(self.first_token_s)
+        if index not in self._token_at:
+            meters.prompt.inc(len(answer.request.prompt))
+            meters.cached.inc(answer.cached_tokens)
+        else:  # Tokens travel in batches, so each of a choice's gets its share of the wait.
+            steps = -(-tokens // len({output.choice for output in update.outputs}))
+            for _ in range(steps):
+                meters.inter_token.observe((now - self._token_at[index]) / steps)
+        self._token_at[index] = now
+        self._entries += tokens * (1 + (answer.request.sampling.logprobs or 0))
+        if self._entries > REPLY_ENTRIES:
+            reason = f"A reply may have {REPLY_ENTRIES} tokens and alternatives at most."
+            raise RequestError(reason, "max_tokens")

@@ -1,0 +1,44 @@
+"""What one gateway counts."""
+
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from router.view import Decision
+
+_WAIT_S = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120
+_TOKEN_S = 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10
+
+
+class Meters:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(name, meaning, labels, namespace="warmroute", registry=registry)
+
+        def seconds(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(
+                f"warmroute_{name}_seconds", meaning, registry=registry, buckets=buckets
+            )
+
+        self.requests = counter("requests", "Requests that have ended.", "route", "status")
+        self.prompt = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self.cached = counter("cached_tokens", "Prompt tokens that were reused.")
+        self.generated = counter("generated_tokens", "Tokens in answers.")
+        self.resumed = counter("resumed_streams", "Answers sent on after their replica failed.")
+        self.routed = counter("routing_decisions", "Why replicas were chosen.", "decision")
+        self.queue = seconds("queue_time", "From arrival until a replica starts.", _WAIT_S)
+        self.first_token = seconds("time_to_first_token", "From arrival to a token.", _WAIT_S)
+        self.inter_token = seconds("inter_token_time", "Between an answer's tokens.", _TOKEN_S)
+        self.queued = Gauge(
+            "warmroute_queued_requests", "Requests that wait to start.", registry=registry
+        )
+        Gauge("warmroute_gateways", "Gateways that report.", registry=registry).set(1)
+
+        # A series that first appears above 0 hides its first events from rate().
+        for decision in get_args(Decision):
+            self.routed.labels(decision)
+        for route in "/v1/chat/completions", "/v1/completions":
+            for status in 200, 429, 500, 503:
+                self.requests.labels(route, status)

@@ -1,0 +1,115 @@
+"""The whole fleet's metrics, in Prometheus's format."""
+
+import asyncio
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from ray import serve
+from ray.exceptions import RayError
+
+from replica.protocol import Stats
+from replica.settings import Settings
+from router.view import FleetView
+from serve_app import ledger
+from serve_app.errors import ApiError
+from serve_app.ledger import Samples
+from serve_app.meters import Meters
+
+_REPORT_S = 1.0
+_LEDGER_TIMEOUT_S = 5.0
+_UNREACHABLE = RayError, TimeoutError, ValueError  # the last while Serve is making it anew
+
+
+@dataclass
+class _Families:
+    families: list[Metric]
+
+    def collect(self) -> list[Metric]:
+        return self.families
+
+
+class Metrics:
+    def __init__(self, gateway: str, settings: Settings, meters: Meters, view: FleetView) -> None:
+        self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
+        self._ledger: Any = None
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await self.report()
+            await asyncio.sleep(_REPORT_S)
+
+    async def report(self) -> None:
+        counters: Samples = {}
+        gauges: Samples = {}
+        for family in self._meters.registry.collect():
+            for sample in family.samples:
+                if not sample.name.endswith("_created"):
+                    key = family.name, sample.name, tuple(sample.labels.items())
+                    (gauges if family.type == "gauge" else counters)[key] = sample.value
+        with suppress(*_UNREACHABLE):
+            await self._call("report", self._gateway, counters, gauges)
+
+    async def render(self) -> bytes:
+        await self.report()
+        try:
+            totals: Samples = await self._call("totals")
+        except _UNREACHABLE:  # this gateway's share alone would look like a reset of the counters
+            raise ApiError(503, "The gateways' counters cannot be gathered just now.") from None
+        families = {
+            own.name: Metric(own.name, own.documentation, own.type)
+            for own in self._meters.registry.collect()
+        }
+        for (family, name, labels), value in totals.items():
+            families[family].add_sample(name, dict(labels), value)
+        replicas = _replica_families(self._settings, self._view.snapshot())
+        return generate_latest(_Families([*families.values(), *replicas]))
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            async with asyncio.timeout(_LEDGER_TIMEOUT_S):
+                if self._ledger is None:
+                    self._ledger = await asyncio.to_thread(serve.get_deployment_actor, ledger.NAME)
+                return await getattr(self._ledger, method).remote(*arguments)
+        except _UNREACHABLE:
+            self._ledger = None
+            raise
+
+
+def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iterator[Metric]:
+    yield GaugeMetricFamily("warmroute_replicas", "Replicas that take requests.", len(replicas))
+    yield GaugeMetricFamily("warmroute_min_replicas", "The setting.", settings.min_replicas)
+    yield GaugeMetricFamily("warmroute_max_replicas", "The setting.", settings.most_replicas)
+    target_s = settings.target_ttft_ms / 1000
+    yield GaugeMetricFamily("warmroute_target_ttft_seconds", "The setting.", target_s)
+
+    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+        return GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
+
+    def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+        return CounterMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
+
+    blocks = gauge("kv_blocks", "Blocks of the KV cache.", "state")
+    sequences = gauge("sequences", "Sequences that a replica has accepted.", "state")
+    backlog = gauge("prefill_backlog_seconds", "Uncached prefill that waits.")
+    evictions = counter("evictions", "Cached blocks that were given up.")
+    preemptions = counter("preemptions", "Sequences that were paused for lack of blocks.")
+    steps = counter("steps", "Steps that a worker has run.")
+    phases = counter("step_seconds", "Time in steps.", "phase")
+    for name, stats in replicas.items():
+        load, totals = stats.load, stats.totals
+        blocks.add_metric([name, "in_use"], load.used_blocks)
+        blocks.add_metric([name, "cached"], load.cached_blocks)
+        blocks.add_metric([name, "free"], load.total_blocks - load.used_blocks - load.cached_blocks)
+        sequences.add_metric([name, "running"], load.running)
+        sequences.add_metric([name, "waiting"], load.waiting)
+        backlog.add_metric([name], load.prefill_tokens * load.token_s)
+        evictions.add_metric([name], totals.evictions)
+        preemptions.add_metric([name], totals.preemptions)
+        steps.add_metric([name], totals.steps)
+        for phase in "forward", "logits", "sample":
+            phases.add_metric([name, phase], getattr(totals, f"{phase}_s"))
+    yield from (blocks, sequences, backlog, evictions, preemptions, steps, phases)

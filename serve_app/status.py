@@ -1,0 +1,55 @@
+"""`warmroute status`: a running fleet as a table."""
+
+import json
+import urllib.error
+import urllib.request
+from http.client import HTTPException
+from typing import Any
+
+from replica.errors import SetupError
+from serve_app.access import KEY_VARIABLE
+
+_HEADINGS = "REPLICA", "PID", "RUNNING", "WAITING", "BACKLOG", "BLOCKS", "IN USE", "CACHED"
+
+
+def fetch_fleet(url: str, key: str | None) -> dict[str, Any]:
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        request = urllib.request.Request(f"{base}/fleet")
+        if key:
+            request.add_unredirected_header("Authorization", f"Bearer {key}")
+        with direct.open(request, timeout=10) as response:
+            fleet = json.load(response)
+    except urllib.error.HTTPError as error:
+        if error.code == 401:
+            raise SetupError(f"{base} wants its API key: set {KEY_VARIABLE}") from None
+        raise SetupError(f"{base}/fleet answers {error.code}") from None
+    except (OSError, ValueError, HTTPException) as error:
+        raise SetupError(f"no fleet answers at {base}: {getattr(error, 'reason', error)}") from None
+    if not isinstance(fleet, dict) or not {"model", "replicas"} <= fleet.keys():
+        raise SetupError(f"{base} is not a warmroute server")
+    return fleet
+
+
+def table(fleet: dict[str, Any]) -> str:
+    replicas = fleet["replicas"]
+    title = (
+        f"{fleet['model']}: {len(replicas)} of {fleet['min_replicas']} to {fleet['max_replicas']} "
+        f"replicas, {fleet['queued']} waiting to start at gateway {fleet['gateway']}"
+    )
+    rows = [[*_HEADINGS, "HARDWARE"], *map(_row, replicas)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join([title, "", *lines])
+
+
+def _row(replica: dict[str, Any]) -> list[str]:
+    blocks = replica["blocks"]
+    return [
+        *(str(replica[name]) for name in ("id", "pid", "running", "waiting")),
+        f"{replica['backlog_s']:.1f} s",
+        str(blocks["total"]),
+        *(f"{blocks[state] / blocks['total']:.0%}" for state in ("in_use", "cached")),
+        replica["hardware"],
+    ]

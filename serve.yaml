@@ -3,9 +3,6 @@ http_options:
   host: 127.0.0.1
   port: 8000
 
-logging_config: # of Serve's controller and proxy, which at INFO would log `args`, a key included
-  log_level: WARNING
-
 applications:
   - name: warmroute
     import_path: serve_app:build_app

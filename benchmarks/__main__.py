@@ -1,14 +1,23 @@
 """Each benchmark is a module with `add_arguments` and `run`."""
 
 import argparse
+import importlib
+import sys
 
-from benchmarks import engine, repeat
+# Only the chosen one is imported, since some must run where the others' libraries are missing.
+BENCHMARKS = {
+    "engine": "The engine's decode and prefill speed, beside transformers.",
+    "repeat": "How much sooner a running server answers a long prompt the second time.",
+    "drill": "Mixed requests while replicas are killed and the fleet grows and shrinks.",
+}
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 commands = parser.add_subparsers(required=True)
-for module in engine, repeat:
-    command = commands.add_parser(module.__name__.rpartition(".")[2], help=module.__doc__)
-    module.add_arguments(command)
-    command.set_defaults(run=module.run)
+for name, purpose in BENCHMARKS.items():
+    command = commands.add_parser(name, help=purpose, description=purpose)
+    if sys.argv[1:2] == [name]:
+        module = importlib.import_module(f"benchmarks.{name}")
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
 arguments = parser.parse_args()
 arguments.run(arguments)

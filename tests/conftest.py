@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,16 @@ def tiny_model(tmp_path_factory):
     return save_tokenizer(save_model(tmp_path_factory.mktemp("tiny"), dtype=torch.bfloat16))
 
 
+def absent(what):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is absent")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
-    def find(name):
-        if not (SHARED_DATA / name).exists():
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(
-                f"{SHARED_DATA / name} is absent"
-            )
-        return SHARED_DATA / name
+    return lambda name: SHARED_DATA / name if (SHARED_DATA / name).exists() else absent(name)
 
-    return find
+
+@pytest.fixture(scope="session")
+def tool():
+    """Finds a program that .ci/run installs."""
+    return lambda name: shutil.which(name) or absent(name)

@@ -15,6 +15,7 @@ import httpx
 import openai
 import psutil
 import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.children import ROOT
 
@@ -34,15 +35,31 @@ def eventually(check, seconds=30):
     deadline = time.monotonic() + seconds
     while not (result := check()):
         assert time.monotonic() < deadline, f"still not so after {seconds} s"
-        time.sleep(0.05)
+        time.sleep(0.1)
     return result
 
 
 class Server:
-    def __init__(self, process, port, log):
+    def __init__(self, process, port, log, key="none"):
         self.process, self.url, self.log = process, f"http://127.0.0.1:{port}", log
-        self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
+        self.port, headers = port, {"authorization": f"Bearer {key}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have these labels."""
+        families = text_string_to_metric_families(self.http.get("/metrics").raise_for_status().text)
+        return sum(
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == f"warmroute_{name}" and labels.items() <= sample.labels.items()
+        )
+
+    def all_logs(self):
+        """What it printed, and every file that Ray has logged to."""
+        paths = [self.log, *self.log.parent.glob("ray/session_latest/logs/**/*")]
+        return "".join(path.read_text(errors="replace") for path in paths if path.is_file())
 
     def replicas(self):
         return self.http.get("/fleet").raise_for_status().json()["replicas"]
@@ -73,6 +90,11 @@ class Server:
         return [process for process in started if is_alive(process)]
 
 
+def worker_of(replica):
+    (worker,) = psutil.Process(replica["pid"]).children()
+    return worker
+
+
 def is_alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
@@ -80,7 +102,7 @@ def is_alive(process):
 
 
 @contextmanager
-def running(command, port, **env):
+def running(command, port, key="none", cwd=ROOT, **env):
     # A short folder of its own: Ray's sockets live there, and it must not join another cluster.
     with tempfile.TemporaryDirectory(
         prefix="wr", dir="/tmp", ignore_cleanup_errors=True
@@ -89,14 +111,14 @@ def running(command, port, **env):
         with log.open("w") as output:
             process = subprocess.Popen(
                 command,
-                cwd=ROOT,
+                cwd=cwd,
                 env=os.environ | {"RAY_TMPDIR": scratch, "RAY_ADDRESS": "local"} | env,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
                 preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
-        server = Server(process, port, log)
+        server = Server(process, port, log, key)
         try:
             yield server
         finally:

@@ -38,6 +38,8 @@ class CpuKernels:
     def __init__(self, heads: Heads, kv_dtype: torch.dtype, threads: int) -> None:
         self.heads = heads
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        # This starts Numba's threads, which would undo a later limit on torch's: they share OpenMP.
+        numba.set_num_threads(self.threads)
         self._kv = np.dtype(np.uint16 if kv_dtype == torch.float16 and HAS_FLOAT16 else np.float32)
         page_values = PAGE * (heads.size + attention.padded(heads.size))
         self.page_bytes = heads.kv * page_values * self._kv.itemsize

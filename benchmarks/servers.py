@@ -1,0 +1,53 @@
+"""Runs a server on loopback for the length of a benchmark."""
+
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+import httpx
+import psutil
+
+_START_S = 600
+
+
+class Server(NamedTuple):
+    url: str
+    process: psutil.Process
+    start_s: float  # from the command to its first answer
+
+
+def warmroute(model: str, *flags: str) -> list[str]:
+    return [sys.executable, "-m", "serve_app", "serve", model, *flags]
+
+
+@contextmanager
+def serving(command: Sequence[str]) -> Iterator[Server]:
+    """The command must take `--port`, and end on SIGTERM."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, began = f"http://127.0.0.1:{port}", time.monotonic()
+    with tempfile.TemporaryFile("a+") as log:
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        try:
+            while not _answers(url):
+                if process.poll() is not None or time.monotonic() - began > _START_S:
+                    log.seek(0)
+                    sys.exit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.2)
+            yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
+        finally:
+            process.send_signal(signal.SIGTERM)
+            process.wait()
+
+
+def _answers(url: str) -> bool:
+    body = {"prompt": "Hello", "max_tokens": 1}
+    with suppress(httpx.HTTPError):
+        return httpx.post(f"{url}/v1/completions", json=body, trust_env=False).is_success
+    return False

@@ -1,0 +1,15 @@
+# Every Ray pod's environment.
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: warmroute-environment
+data:
+  RAY_USAGE_STATS_ENABLED: "0"
+  RAY_worker_niceness: "0"
+  RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+  RAY_SERVE_ENABLE_HA_PROXY: "1"
+  # HAProxy is reloaded whenever gateways change, and the old one's streams are cut after this.
+  RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "600"
+  # The throughput settings would hold log lines back, and refuse messages over 4 MB.
+  RAY_SERVE_REQUEST_PATH_LOG_BUFFER_SIZE: "1"
+  RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "268435456"

@@ -1,0 +1,9 @@
+# Qwen3-8B wants a card with 24 GB or more.
+- op: add
+  path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/containers/0/resources
+  value:
+    limits: {cpu: "4", memory: 32Gi, nvidia.com/gpu: "1"}
+- op: add
+  path: /spec/rayClusterConfig/workerGroupSpecs/0/template/spec/tolerations
+  value:
+    - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}

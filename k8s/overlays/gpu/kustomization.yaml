@@ -1,0 +1,16 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - ../../base
+components:
+  - ../../components/monitoring
+  # - ../../components/shared-model-cache
+  # - ../../components/head-fault-tolerance
+images:
+  - name: warmroute
+    newName: warmroute # your registry's
+    newTag: gpu
+patches:
+  - path: model.yaml
+  - path: engine-pods.yaml
+    target: {kind: RayService}

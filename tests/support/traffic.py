@@ -1,0 +1,59 @@
+"""Clients that ask the same few things over and over, and note any answer that differs."""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import product
+
+from tests.support.engines import prompt_of
+from tests.support.models import VOCAB
+
+NAN_TOKEN = VOCAB - 1  # in some test models, its embedding is not a number
+_KINDS = [
+    {"temperature": 0},
+    {"temperature": 0, "frequency_penalty": 0.7, "presence_penalty": 0.3, "logprobs": 2},
+    {"temperature": 1, "seed": 1, "n": 3, "top_p": 0.9, "extra_body": {"repetition_penalty": 1.2}},
+    {"temperature": 1.5, "seed": 2, "n": 4, "stop": ["q", "ab"], "extra_body": {"min_tokens": 99}},
+]
+CASES = [
+    kind | {"stream": stream, "prompt": [t % NAN_TOKEN for t in prompt_of(70, number)]}
+    for number, (kind, stream) in enumerate(product(_KINDS, (True, False)))
+]
+
+
+def ask(client, case, max_tokens=400):
+    """Return each choice's text, token ids, logprobs and finish reasons."""
+    extra = case.get("extra_body", {}) | {"ignore_eos": True, "return_token_ids": True}
+    fixed = {"model": "tiny", "max_tokens": max_tokens, "logit_bias": {str(NAN_TOKEN): -100}}
+    reply = client.completions.create(**case | fixed | {"extra_body": extra})
+    choices = defaultdict(lambda: ([], [], [], []))
+    for part in (p for chunk in (reply if case["stream"] else [reply]) for p in chunk.choices):
+        text, tokens, logprobs, endings = choices[part.index]
+        text += part.text
+        tokens += part.token_ids
+        logprobs += part.logprobs.token_logprobs if part.logprobs else []
+        endings += [part.finish_reason] if part.finish_reason else []
+    return dict(choices)
+
+
+@contextmanager
+def traffic(client, expected):
+    """Keep every case under way. On leaving, assert that each answer was the expected one."""
+    ending = threading.Event()
+
+    def repeat(case, answer):
+        while True:
+            last = ending.is_set()
+            assert ask(client, case) == answer
+            if last:
+                return
+
+    with ThreadPoolExecutor(len(CASES)) as pool:
+        clients = [pool.submit(repeat, *pair) for pair in zip(CASES, expected, strict=True)]
+        try:
+            yield
+        finally:
+            ending.set()
+        for finished in clients:
+            finished.result()

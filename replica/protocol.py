@@ -51,6 +51,7 @@ class Request:
     cache_salt: str = field(default="", repr=False)
     # The prompt's block hashes, if the caller has computed them.
     hashes: list[BlockHash] = field(default_factory=list, repr=False)
+    suspect: bool = False  # replicas keep dying under it
 
 
 class Output(NamedTuple):

@@ -4,7 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator
-from contextlib import suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import dataclass, field
 
 from replica.engine.core import Engine
@@ -19,6 +19,7 @@ _MIN_INTERVAL_S = 0.025
 _UPDATES_PER_S = 300  # shared by all streams
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 _ACCEPT_S = 0.15  # a request that starts this soon is accepted and started in one update
+_NOTICE_S = 0.2  # for an update to leave this process
 _WATCH_S = 0.5
 _SLOW_STEP = 10  # times its expected length that a step may take, if that exceeds the timeout
 
@@ -37,10 +38,26 @@ class EngineService:
         self.engine = Engine(spec, worker.info, time.time)  # routers compare its times
         self._streams: dict[str, _Stream] = {}
         self._queued: set[str] = set()
+        self._trial = asyncio.Lock()
         self.running = asyncio.create_task(self._run())  # it ends only by failing
 
     async def generate(self, request: Request) -> AsyncGenerator[Update]:
-        """Yield an acceptance, then outputs. Leaving early cancels the request."""
+        """Yield an acceptance, then outputs. Leaving early cancels the request.
+
+        Suspects are tried one at a time, each until its first token. A suspect's caller hears that
+        its turn has come before the worker does, and so knows whether to blame it for a crash.
+        """
+        async with AsyncExitStack() as trial, aclosing(self._updates(request)) as updates:
+            if request.suspect:
+                await trial.enter_async_context(self._trial)
+                yield Update(self._name, False, [], self.engine.load())
+                await asyncio.sleep(_NOTICE_S)
+            async for update in updates:
+                if request.suspect and update.outputs:
+                    await trial.aclose()
+                yield update
+
+    async def _updates(self, request: Request) -> AsyncGenerator[Update]:
         self._check_running()
         self.engine.add(request)
         stream = self._streams[request.id] = _Stream(set(request.outputs))

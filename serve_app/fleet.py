@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ray.exceptions import RayActorError
@@ -24,19 +24,20 @@ from serve_app.meters import Meters
 
 logger = logging.getLogger("ray.serve")
 
-# Replicas that die under an answer without its gaining a token: first it is retried only while
-# no other such answer is, and then it fails.
+# Replicas that die under an answer without its gaining a token: first it is a suspect, which
+# replicas try one at a time, and then it fails.
 _SUSPECT_AFTER, _FAIL_AFTER = 2, 4
 _POLL_S = 0.25
 
 
-@dataclass(eq=False)
+@dataclass
 class _Errand:
     """One answer of a job, across its attempts."""
 
     job: Job
     index: int
     failures: int = 0
+    heard: bool = False  # from a replica, in this attempt
     prefer: str | None = None
     waiting_since: float = field(default_factory=time.monotonic)
 
@@ -45,7 +46,6 @@ class Fleet:
     def __init__(self, spec: ModelSpec, engines: DeploymentHandle[Any], meters: Meters) -> None:
         self._spec, self._engines, self._meters = spec, engines, meters
         self._generate = engines.options(method_name="generate", stream=True)
-        self._suspects: dict[_Errand, None] = {}  # only the first may run
         self.view = gateway_view()
 
     async def watch(self) -> None:
@@ -80,20 +80,20 @@ class Fleet:
     async def _complete(self, errand: _Errand) -> None:
         try:
             while not errand.job.answers[errand.index].finished:
-                while errand in self._suspects and next(iter(self._suspects)) is not errand:
-                    self._check_deadline(errand)
-                    await asyncio.sleep(_POLL_S)
                 try:
                     await self._attempt(errand)
                 except (RayActorError, WorkerError):
-                    self._count_failure(errand)
+                    # A suspect whose turn had not come is not to blame. The deadline bounds that.
+                    if errand.heard or errand.failures < _SUSPECT_AFTER:
+                        self._count_failure(errand)
+                    else:
+                        await asyncio.sleep(_POLL_S)
+                        self._check_deadline(errand)
         except DeploymentUnavailableError:
             reason = "The replicas fail to start. `serve status` gives the reason."
             errand.job.fail(ApiError(503, reason, code="replicas_failed"))
         except Exception as error:
             errand.job.fail(error)
-        finally:
-            self._suspects.pop(errand, None)
 
     def _count_failure(self, errand: _Errand) -> None:
         errand.failures += 1
@@ -104,9 +104,6 @@ class Fleet:
                 code="crashes_replicas",
                 headers={"x-should-retry": "false"},  # which OpenAI's clients obey
             ) from None
-        if errand.failures >= _SUSPECT_AFTER:
-            self._suspects.pop(errand, None)  # to the back, so that the others need not wait for it
-            self._suspects[errand] = None
         errand.waiting_since = time.monotonic()
         errand.job.resumes += 1
         self._meters.resumed.inc()
@@ -114,9 +111,10 @@ class Fleet:
     async def _attempt(self, errand: _Errand) -> None:
         """Follow what is left of an answer on one replica, until it ends or should move."""
         job, answer = errand.job, errand.job.answers[errand.index]
-        request = answer.remainder(uuid.uuid4().hex)
+        suspect = errand.failures >= _SUSPECT_AFTER
+        request = replace(answer.remainder(uuid.uuid4().hex), suspect=suspect)
         stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
-        errand.prefer = None
+        errand.prefer, errand.heard = None, False
         try:
             if (update := await self._start(errand, request, stream)) is None:
                 return
@@ -126,7 +124,6 @@ class Fleet:
                 job.take(errand.index, update)
                 if update.outputs:
                     errand.failures = 0
-                    self._suspects.pop(errand, None)
                 computing -= {output.choice for output in update.outputs if output.finish}
                 # An engine knows nothing of stop strings. Once half of its work is for choices
                 # that they have ended, the others are better off as a new request.
@@ -157,6 +154,7 @@ class Fleet:
             if isinstance(update, RequestError):
                 raise update
             if queued_at is None:
+                errand.heard = True
                 decision = self.view.accept(request.id, update.replica, update.load)
                 self._meters.routed.labels(decision).inc()
             if update.started:
@@ -174,7 +172,7 @@ class Fleet:
             reason = "none is running: one may still be starting, or have no machine to run on"
         elif all(stats.dialect != self._spec.dialect for stats in replicas):
             reason = "they serve another model during an update"
-        elif errand in self._suspects:
+        elif errand.failures >= _SUSPECT_AFTER:
             reason = "they keep failing"
         else:
             reason = "they are busy"

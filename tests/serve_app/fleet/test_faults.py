@@ -38,6 +38,7 @@ def busiest(server):
 
 
 def test_two_gateways_send_a_tenant_to_one_replica_and_merge_their_counts(server):
+    time.sleep(2)  # for both gateways to report what they have counted so far
     before, routes = server.metric("generated_tokens_total"), {}
     for tenant in range(100, 104):
         body = {"prompt": [t % NAN_TOKEN for t in prompt_of(500, tenant)], "max_tokens": 1}

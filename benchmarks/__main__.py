@@ -6,8 +6,14 @@ import sys
 
 # Only the chosen one is imported, since some must run where the others' libraries are missing.
 BENCHMARKS = {
+    "load": "Drives OpenAI-compatible servers with the same requests, in turns.",
     "engine": "The engine's decode and prefill speed, beside transformers.",
     "repeat": "How much sooner a running server answers a long prompt the second time.",
+    "hardware": "The engine's share of what this processor can read and multiply.",
+    "perplexity": "What int8 weights cost in perplexity.",
+    "sampler": "The batched sampler, beside a loop over the sequences.",
+    "gateway": "How many tokens one gateway carries, in front of a worker that computes nothing.",
+    "growth": "How the engine's time and memory grow with the requests and with their length.",
     "drill": "Mixed requests while replicas are killed and the fleet grows and shrinks.",
 }
 

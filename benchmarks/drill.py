@@ -7,7 +7,6 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -39,8 +38,8 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 class _Drill:
-    def __init__(self, server: Server, client: httpx.AsyncClient) -> None:
-        self.server, self.client, self.chance = server, client, random.Random(0)
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self.client, self.chance = client, random.Random(0)
         self.cases: list[tuple[dict[str, Any], Answer]] = []
         self.outcomes: Counter[str] = Counter()
         self.kills = self.leaked = 0
@@ -94,28 +93,19 @@ class _Drill:
         self.leaked += sum(replica["blocks"]["in_use"] for replica in replicas)
         return replicas
 
-    def memory_mib(self) -> float:
-        """Of all the server's processes, but for Ray's pool of idle workers."""
-        total = 0
-        for process in self.server.process.children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if not process.name().startswith("ray::IDLE"):
-                    total += process.memory_full_info().uss
-        return total / 2**20
-
 
 async def _drill(server: Server, arguments: argparse.Namespace) -> list[str]:
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     async with httpx.AsyncClient(
         base_url=server.url, limits=limits, timeout=2 * _PATIENCE_S, trust_env=False
     ) as client:
-        drill, memory = _Drill(server, client), []
+        drill, memory = _Drill(client), []
         drill.cases = [(body, await ask(client, body, False)) for body in good_bodies(32)]
         for wave in range(1, arguments.waves + 1):
             share = wave / arguments.waves
             await drill.wave(round(share * arguments.requests), round(share * arguments.kills))
             await asyncio.sleep(5)  # for the removed replica's process to end
-            memory.append(drill.memory_mib())
+            memory.append(server.memory_mib())
             print(
                 f"wave {wave}: {drill.outcomes.total()} requests, {drill.kills} kills", flush=True
             )

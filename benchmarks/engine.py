@@ -23,30 +23,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sides = _ours(arguments.model, arguments.threads), _transformers(arguments.model)
+    sides = ours(arguments.model, arguments.threads), _transformers(arguments.model)
     measures: dict[str, Callable[[Generate], float]] = {
-        "decode, batch 1": partial(_decode, batch=1),
-        "decode, batch 8": partial(_decode, batch=8),
-        f"prefill, {_PREFILL} tokens": _prefill,
+        "decode, batch 1": partial(decode_speed, batch=1),
+        "decode, batch 8": partial(decode_speed, batch=8),
+        f"prefill, {_PREFILL} tokens": prefill_speed,
     }
     print(f"{arguments.model}, {arguments.threads} threads, median of {arguments.repeats}")
     print(f"{'tokens/s':22}{'warmroute':>10}{'transformers':>14}{'ratio':>7}  (lowest to highest)")
     for name, measure in measures.items():
         # The sides take turns, and the first round only warms them up.
         rounds = [[measure(side) for side in sides] for _ in range(arguments.repeats + 1)][1:]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        mine, theirs = map(statistics.median, zip(*rounds, strict=True))
         ratios = [a / b for a, b in rounds]
         spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:22}{ours:10.0f}{theirs:14.0f}{statistics.median(ratios):7.2f}  {spread}")
+        print(f"{name:22}{mine:10.0f}{theirs:14.0f}{statistics.median(ratios):7.2f}  {spread}")
 
 
-def _decode(generate: Generate, batch: int) -> float:
+def decode_speed(generate: Generate, batch: int) -> float:
     """The time that the first token takes alone is taken off, which leaves the decode steps."""
     first = _seconds(generate, batch, _CONTEXT, 1)
     return batch * _DECODED / (_seconds(generate, batch, _CONTEXT, 1 + _DECODED) - first)
 
 
-def _prefill(generate: Generate) -> float:
+def prefill_speed(generate: Generate) -> float:
     return _PREFILL / _seconds(generate, 1, _PREFILL, 1)
 
 
@@ -57,10 +57,13 @@ def _seconds(generate: Generate, batch: int, length: int, tokens: int) -> float:
     return time.perf_counter() - started
 
 
-def _ours(model: str, threads: int) -> Generate:
+def ours(model: str, threads: int, quantization: str | None = None) -> Generate:
     from replica import LLM
 
-    llm = LLM(model, device="cpu", cpu_threads=threads)  # which sets torch's threads too
+    # This sets torch's threads too. Drafts are off, since random prompts get repetitive answers.
+    llm = LLM(
+        model, device="cpu", cpu_threads=threads, quantization=quantization, speculative_tokens=0
+    )
     return lambda prompts, tokens: llm.generate(
         prompts, max_tokens=tokens, temperature=0, ignore_eos=True, progress=False
     )

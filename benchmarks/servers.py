@@ -21,16 +21,29 @@ class Server(NamedTuple):
     process: psutil.Process
     start_s: float  # from the command to its first answer
 
+    def memory_mib(self) -> float:
+        """Of all its processes. Shared pages count once where the system can tell."""
+        total = 0
+        for process in self.process, *self.process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                memory = process.memory_full_info()
+                total += getattr(memory, "pss", memory.uss)
+        return total / 2**20
+
 
 def warmroute(model: str, *flags: str) -> list[str]:
     return [sys.executable, "-m", "serve_app", "serve", model, *flags]
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 @contextmanager
 def serving(command: Sequence[str]) -> Iterator[Server]:
     """The command must take `--port`, and end on SIGTERM."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
     with tempfile.TemporaryFile("a+") as log:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)

@@ -88,6 +88,7 @@ class Totals(NamedTuple):
     work_s: float = 0.0  # what its tokens would take at the speed of prefill
     evictions: int = 0
     preemptions: int = 0
+    speculated: int = 0  # drafted tokens that proved right
 
 
 class Stats(NamedTuple):

@@ -23,6 +23,9 @@ class Settings:
     kv_cache_dtype: Literal["auto", "float16", "float32"] = _setting(
         "auto", "The type of cached keys and values."
     )
+    quantization: Literal["int8"] | None = _setting(
+        None, "With int8, weights are quantized at load."
+    )
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "With dummy, the weights are random."
     )
@@ -33,6 +36,7 @@ class Settings:
     max_num_seqs: int = _setting(256, "The most sequences that run at once.", positive=True)
     max_num_batched_tokens: int = _setting(4096, "The most tokens in a step.", positive=True)
     max_step_ms: float = _setting(100.0, "The time that a step should take.", positive=True)
+    speculative_tokens: int = _setting(7, "The most tokens guessed ahead of a step. 0 is off.")
     cpu_threads: int | None = _setting(None, "Threads for each replica on a CPU.", positive=True)
 
     enable_prefix_caching: bool = _setting(True, "Reuse prompts between requests.")
@@ -85,6 +89,10 @@ class Settings:
             raise SetupError(f"kv_cache_tokens must be at least block_size ({self.block_size})")
         if self.gpu_memory_utilization > 1:
             raise SetupError("gpu_memory_utilization must be at most 1")
+        if self.quantization not in (None, "int8"):
+            raise SetupError(f"quantization must be int8 or unset, not {self.quantization!r}")
+        if not 0 <= self.speculative_tokens <= 64:
+            raise SetupError(f"speculative_tokens must be 0 to 64, not {self.speculative_tokens}")
         if self.min_replicas < 0:
             raise SetupError(f"min_replicas must be at least 0, not {self.min_replicas}")
         if self.most_replicas < self.min_replicas:

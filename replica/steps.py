@@ -32,7 +32,8 @@ class Step(NamedTuple):
     released: Sequence[int]
     admitted: Sequence[Admission]
     tables: Sequence[tuple[int, int, Sequence[int]]]  # (slot, i, blocks): table[i:] = blocks
-    runs: Sequence[tuple[int, int]]  # (slot, tokens to compute); reaching the end samples one more
+    # (slot, tokens to compute). Reaching the end samples one more. Any beyond it are for a draft.
+    runs: Sequence[tuple[int, int]]
 
 
 class StepResult(NamedTuple):

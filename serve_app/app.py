@@ -55,12 +55,13 @@ def fit_to_cluster(settings: Settings) -> Settings:
     return replace(settings, device="cpu")
 
 
-def bind(spec: ModelSpec, digest: bytes | None) -> serve.Application:
+def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve.Application:
     """`digest` is that of the API key."""
     settings = spec.settings
     # These stand here and not in YAML, where a partial section would silently replace the whole.
     engine = serve.deployment(
-        Engine,
+        replica,
+        name="Engine",
         **_engine_count(settings),
         ray_actor_options=_engine_resources(settings),
         max_ongoing_requests=2 * settings.max_num_seqs + 64,

@@ -24,9 +24,11 @@ logger = logging.getLogger("ray.serve")
 
 
 class Engine:
+    start_worker = WorkerProcess.start
+
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         name = serve.get_replica_context().replica_id.unique_id
-        self._service = EngineService(name, spec, await WorkerProcess.start(spec))
+        self._service = EngineService(name, spec, await self.start_worker(spec))
         self._service.running.add_done_callback(_exit_on_failure)
         self._sampled = time.monotonic(), 0.0  # and the engine's seconds of work by then
 

@@ -39,7 +39,7 @@ def serve_locally(settings: Settings, host: str, port: int) -> None:
     reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
     _say(f"Starting {spec.name} on the {'GPU' if spec.settings.device == 'cuda' else 'CPU'}...")
-    with _cluster() as logs:
+    with cluster() as logs:
         _deploy(spec, key, host, port, logs)
         _await_replicas(url, key, spec.settings.min_replicas)
         body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
@@ -85,7 +85,7 @@ def _prepare(settings: Settings) -> ModelSpec:
 
 
 @contextmanager
-def _cluster() -> Iterator[str]:
+def cluster() -> Iterator[str]:
     """Run Ray, and give the folder of its logs."""
     os.environ.update(quiet_environment())
     import ray

@@ -98,6 +98,7 @@ def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iter
     evictions = counter("evictions", "Cached blocks that were given up.")
     preemptions = counter("preemptions", "Sequences that were paused for lack of blocks.")
     steps = counter("steps", "Steps that a worker has run.")
+    speculated = counter("speculated_tokens", "Drafted tokens that proved right.")
     phases = counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
         load, totals = stats.load, stats.totals
@@ -110,6 +111,7 @@ def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iter
         evictions.add_metric([name], totals.evictions)
         preemptions.add_metric([name], totals.preemptions)
         steps.add_metric([name], totals.steps)
+        speculated.add_metric([name], totals.speculated)
         for phase in "forward", "logits", "sample":
             phases.add_metric([name, phase], getattr(totals, f"{phase}_s"))
-    yield from (blocks, sequences, backlog, evictions, preemptions, steps, phases)
+    yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)

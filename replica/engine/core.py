@@ -50,7 +50,7 @@ class Engine:
         self._requests: dict[str, _Accepted] = {}
         self._in_flight: deque[Plan] = deque()
         self._order = count()
-        self._version = 0
+        self._version = self._speculated = 0
         self._placed_at = -math.inf
         self._sums = [0.0] * 5  # the leading fields of Totals
 
@@ -125,12 +125,13 @@ class Engine:
             sequence = run.sequence
             if sequence.seat is not run.seat:  # cancelled, finished or preempted since
                 continue
-            self.scheduler.publish(sequence, run.seat, run.end)
             if sequence.scores is not None:
                 scores = result.prompt_logprobs.get(index, ())
                 sequence.scores[run.start : run.start + len(scores)] = scores
             if run.samples:
                 outputs.append(self._advance(run, result, index))
+            else:
+                self.scheduler.publish(sequence, run.seat, run.end)
         return outputs
 
     def load(self) -> Load:
@@ -151,7 +152,7 @@ class Engine:
 
     def totals(self) -> Totals:
         steps, forward_s, logits_s, sample_s, work_s = self._sums
-        events = self.cache.evictions, self.scheduler.preemptions
+        events = self.cache.evictions, self.scheduler.preemptions, self._speculated
         return Totals(int(steps), forward_s, logits_s, sample_s, work_s, *events)
 
     def check(self) -> None:
@@ -185,7 +186,9 @@ class Engine:
 
     def _advance(self, run: Run, result: StepResult, index: int) -> Output:
         sequence, request = run.sequence, run.sequence.request
-        run.seat.sampling -= 1
+        run.seat.sampling -= run.samples
+        run.seat.scheduled -= run.samples - len(result.tokens[index])
+        self._speculated += len(result.tokens[index]) - 1
         before = len(sequence.tokens)
         finish: Finish | None = None
         for token in result.tokens[index][: sequence.max_length - before]:
@@ -198,6 +201,7 @@ class Engine:
                 break
         if finish is None and len(sequence.tokens) == sequence.max_length:
             finish = "length"
+        self.scheduler.publish(sequence, run.seat, max(before, len(sequence.tokens) - 1))
         if finish:
             self._end(sequence)
         tokens = sequence.tokens[before:]

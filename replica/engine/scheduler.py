@@ -22,7 +22,7 @@ class Run(NamedTuple):
     seat: Seat
     start: int
     end: int
-    samples: bool
+    samples: int  # the most tokens that it brings
 
 
 @dataclass
@@ -41,6 +41,7 @@ class Scheduler:
         self.preemptions = 0
         self._cache, self._pace = cache, pace
         self._block_size, self._max_tokens = settings.block_size, settings.max_num_batched_tokens
+        self._most_drafts = settings.speculative_tokens
         self._free_slots = list(reversed(range(min(settings.max_num_seqs, self._max_tokens))))
         self._released: list[int] = []  # slots that the worker has yet to hear of
         self._claims: dict[BlockHash, Sequence] = {}  # who is computing which block
@@ -51,6 +52,8 @@ class Scheduler:
         self._plan_prefills(plan)
         if not plan.runs:
             return None
+        if not plan.prefill_tokens:  # with a prefill, the step has no arithmetic to spare
+            self._grant_drafts(plan)
         tables = []
         for seat in (run.seat for run in plan.runs):
             if seat.synced < len(seat.blocks):
@@ -104,6 +107,17 @@ class Scheduler:
                     return
                 seat.blocks.append(self._cache.allocate())
             self._run(plan, sequence, seat, 1)
+
+    def _grant_drafts(self, plan: Plan) -> None:
+        """Give each decode room for a draft, from blocks that nobody is short of."""
+        most, size = min(self._most_drafts, self._max_tokens // plan.tokens - 1), self._block_size
+        for index, (sequence, seat, start, end, _) in enumerate(plan.runs if most else ()):
+            wanted = min(most, sequence.max_length - len(sequence.tokens) - seat.sampling)
+            while end + wanted > len(seat.blocks) * size and self._cache.available > len(plan.runs):
+                seat.blocks.append(self._cache.allocate())
+            granted = min(wanted, len(seat.blocks) * size - end)
+            seat.scheduled, seat.sampling = end + granted, seat.sampling + granted
+            plan.runs[index] = Run(sequence, seat, start, end + granted, 1 + granted)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -187,7 +201,7 @@ class Scheduler:
 
     def _run(self, plan: Plan, sequence: Sequence, seat: Seat, tokens: int) -> None:
         start, seat.scheduled = seat.scheduled, seat.scheduled + tokens
-        samples = seat.scheduled >= seat.prefill_end
+        samples = int(seat.scheduled >= seat.prefill_end)
         seat.sampling += samples
         plan.runs.append(Run(sequence, seat, start, seat.scheduled, samples))
         plan.tokens += tokens

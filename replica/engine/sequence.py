@@ -14,8 +14,8 @@ class Seat:
     blocks: list[Block]
     published: int  # leading blocks that are in the cache's tree
     prefill_end: int  # tokens known at admission
-    scheduled: int  # tokens computed, or in a step that is in flight
-    sampling: int = 0  # steps in flight that will bring a token
+    scheduled: int  # tokens computed, or that the steps in flight may compute
+    sampling: int = 0  # the most tokens that the steps in flight will bring
     synced: int = 0  # leading blocks that the worker knows
 
 

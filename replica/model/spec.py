@@ -71,6 +71,8 @@ def resolve(settings: Settings) -> ModelSpec:
     device = settings.device
     if device == "auto":
         device = "cuda" if has_nvidia_gpu() else "cpu"
+    if settings.quantization and device != "cpu":
+        raise SetupError(f"quantization: {settings.quantization} runs only on a CPU")
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
@@ -105,7 +107,7 @@ def resolve(settings: Settings) -> ModelSpec:
         max_length=max_length,
         end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
         defaults=_sampling_defaults(generation),
-        fingerprint=_fingerprint(files, repr(identity)),
+        fingerprint=_fingerprint(files, repr((*identity, settings.quantization))),
         dialect=dialect.hexdigest(),
     )
 

@@ -3,13 +3,17 @@
 import os
 import shutil
 import sysconfig
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from replica import hardware
 from replica.errors import SetupError
 from replica.model.spec import ModelSpec
+from replica.worker.cores import FreeCores
 from warmroute_kernels.interface import PAGE, Heads, Kernels
 
 _CPU_MEMORY_SHARE = 0.25  # of free memory, for all replicas together
@@ -32,11 +36,24 @@ def open_kernels(spec: ModelSpec) -> Kernels:
 
     from warmroute_kernels.cpu.kernels import CpuKernels
 
-    # Threads spin while they wait for each other, so more threads than cores is many times slower.
-    threads = settings.cpu_threads or max(1, hardware.usable_cores() // settings.most_replicas)
-    kernels = CpuKernels(heads_of(spec), kv_dtype, threads)
+    threads = settings.cpu_threads or hardware.usable_cores()
+    kernels = CpuKernels(heads_of(spec), kv_dtype, threads, settings.quantization == "int8")
     torch.set_num_threads(kernels.threads)
     return kernels
+
+
+def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
+    """Return what to call before each step, so that it uses the cores that are free."""
+    if spec.settings.cpu_threads or not (most := getattr(kernels, "threads", 0)):
+        return lambda: None
+    cores = FreeCores(most, max(1, most // spec.settings.most_replicas))
+
+    def govern() -> None:
+        if (threads := cores.count(time.monotonic())) != kernels.threads:
+            kernels.threads = threads
+            torch.set_num_threads(threads)
+
+    return govern
 
 
 def describe(kernels: Kernels) -> str:

@@ -1,6 +1,7 @@
 """The worker: it keeps each sequence's state and runs steps on it."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,13 +11,20 @@ from replica.protocol import Logprobs, Sampling
 from replica.steps import Admission, Step, StepResult, WorkerInfo
 from replica.worker import sampler
 from replica.worker.decoder import Decoder
-from replica.worker.device import cache_blocks, describe, open_kernels
+from replica.worker.device import cache_blocks, describe, open_kernels, thread_governor
+from replica.worker.drafts import Drafter, accepted
 from replica.worker.phases import PhaseClock
 from replica.worker.sequence import WorkerSequence
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels
 
 _SCORED_ROWS = 128  # prompt tokens whose logits are held at once
 _WARM_UP_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be bound by arithmetic
+
+
+class _Run(NamedTuple):
+    sequence: WorkerSequence
+    tokens: list[int]  # to compute; they end with the draft
+    draft: list[int]
 
 
 class Worker:
@@ -29,42 +37,71 @@ class Worker:
         blocks = cache_blocks(spec, self._kernels)
         pages = blocks * len(self._block_pages)
         self._caches = [self._kernels.new_cache(pages) for _ in self._decoder.layers]
-        self.info = WorkerInfo(blocks, self._warm_up(blocks), describe(self._kernels))
+        hardware, self._govern = describe(self._kernels), thread_governor(spec, self._kernels)
+        self._fixed_cost = 0.0  # of a step, in tokens of prefill
+        self.info = WorkerInfo(blocks, self._warm_up(blocks), hardware)
 
     @torch.inference_mode()
     def execute(self, step: Step) -> StepResult:
         clock = PhaseClock(self._kernels.device)
+        self._govern()
         self._apply(step)
-        runs = [(self._sequences[slot], count) for slot, count in step.runs]
-        tokens = [t for s, count in runs for t in s.tokens[s.position : s.position + count]]
-        batch = _batch(runs)
-        hidden = self._decoder.forward(tokens, batch, self._caches)
+        runs = self._runs(step)
+        batch = _batch([(run.sequence, len(run.tokens)) for run in runs])
+        hidden = self._decoder.forward([t for r in runs for t in r.tokens], batch, self._caches)
         clock.lap()
 
-        starts, prompt_logprobs, sampled = batch.starts.tolist(), {}, []
-        for index, (sequence, count) in enumerate(runs):
+        starts, prompt_logprobs, rows = batch.starts.tolist(), {}, list[int]()
+        for index, (sequence, tokens, draft) in enumerate(runs):
+            end = starts[index + 1]
             if sequence.sampling.prompt_logprobs is not None:
-                rows = hidden[starts[index] : starts[index + 1]]
-                prompt_logprobs[index] = self._score_prompt(sequence, rows)
-            sequence.position += count
+                prompt_logprobs[index] = self._score_prompt(sequence, hidden[starts[index] : end])
+            sequence.position += len(tokens) - len(draft)
             if sequence.position == len(sequence.tokens):
-                sampled.append(index)
-
-        last_rows = [starts[index + 1] - 1 for index in sampled]
-        logits = self._decoder.logits(hidden[last_rows]) if sampled else None
+                rows += range(end - len(draft) - 1, end)
+        logits = self._decoder.logits(hidden[rows]) if rows else None
         clock.lap()
 
-        new_tokens: list[list[int]] = [[] for _ in runs]
-        logprobs = {}
-        if logits is not None:
-            picks, entries = sampler.sample(self._kernels, logits, [runs[i][0] for i in sampled])
-            logprobs = {sampled[row]: [entry] for row, entry in entries.items()}
-            for index, token in zip(sampled, picks, strict=True):
-                new_tokens[index].append(token)
-                # After NO_TOKEN, the step already in flight still needs some valid token.
-                runs[index][0].append(max(token, 0))
+        new_tokens, logprobs = self._sample(runs, logits)
         clock.lap()
         return StepResult(new_tokens, logprobs, prompt_logprobs, clock.microseconds())
+
+    def _runs(self, step: Step) -> list[_Run]:
+        """What a sequence is granted beyond the tokens that it has may go to a draft."""
+        granted = [(self._sequences[slot], count) for slot, count in step.runs]
+        known = [s.tokens[s.position : s.position + count] for s, count in granted]
+        drafter, runs = Drafter(self._fixed_cost, sum(map(len, known))), []
+        for (sequence, count), tokens in zip(granted, known, strict=True):
+            spare = count - len(tokens)
+            draft = drafter.draft(sequence.lookup, sequence.tokens, spare) if spare else []
+            runs.append(_Run(sequence, tokens + draft, draft))
+        return runs
+
+    def _sample(
+        self, runs: list[_Run], logits: torch.Tensor | None
+    ) -> tuple[list[list[int]], dict[int, list[Logprobs]]]:
+        new_tokens: list[list[int]] = [[] for _ in runs]
+        logprobs: dict[int, list[Logprobs]] = {}
+        if logits is None:
+            return new_tokens, logprobs
+        first_rows, rows = {}, list[WorkerSequence]()
+        for index, (sequence, _, draft) in enumerate(runs):
+            if sequence.position == len(sequence.tokens):
+                first_rows[index] = len(rows)
+                rows += [sequence, *(sequence.supposing(draft[: n + 1]) for n in range(len(draft)))]
+        picks, entries = sampler.sample(self._kernels, logits, rows)
+        for index, row in first_rows.items():
+            sequence, _, draft = runs[index]
+            count = accepted(draft, picks[row : row + len(draft)])
+            new_tokens[index] = picks[row : row + count]
+            if row in entries:
+                logprobs[index] = [entries[row + n] for n in range(count)]
+            # A rejected token's keys and values lie past the position, and are written over.
+            sequence.position += count - 1
+            for token in new_tokens[index]:
+                # After NO_TOKEN, the step already in flight still needs some valid token.
+                sequence.append(max(token, 0))
+        return new_tokens, logprobs
 
     def _apply(self, step: Step) -> None:
         for slot in step.released:
@@ -94,11 +131,15 @@ class Worker:
             _WARM_UP_TOKENS[self._kernels.device.type], blocks * size, self._spec.max_length
         )
         table = (0, 0, list(range(-(-length // size))))
-        for count in 1, length, length:
+        seconds: dict[int, float] = {}
+        for count in 1, length, 1, length, 1:
             admission = Admission(0, [0] * count, count, 0, 0, 0, Sampling(top_p=0.9, logprobs=1))
             result = self.execute(Step([], [admission], [table], [(0, count)]))
+            seconds[count] = min(result.seconds, seconds.get(count, result.seconds))
         self._sequences.clear()
-        return result.seconds / length
+        token_s = seconds[length] / length
+        self._fixed_cost = max(0.0, seconds[1] / token_s - 1)
+        return token_s
 
 
 def _batch(runs: Sequence[tuple[WorkerSequence, int]]) -> Batch:

@@ -1,12 +1,15 @@
 """One sequence, as the worker sees it."""
 
 from collections import Counter
+from copy import copy
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from replica.steps import Admission
+from replica.worker.drafts import Lookup
 
 
 class WorkerSequence:
@@ -17,10 +20,8 @@ class WorkerSequence:
         self.sampling = admission.sampling
         self.pages = np.empty(0, np.int32)
         self.output_counts = Counter(self.tokens[self.prompt_length :])
-
-    @property
-    def output_length(self) -> int:
-        return len(self.tokens) - self.prompt_length
+        self.output_length = len(self.tokens) - self.prompt_length
+        self.lookup = Lookup()
 
     @cached_property
     def distinct_prompt_tokens(self) -> NDArray[np.int64]:
@@ -29,3 +30,17 @@ class WorkerSequence:
     def append(self, token: int) -> None:
         self.tokens.append(token)
         self.output_counts[token] += 1
+        self.output_length += 1
+
+    def supposing(self, tokens: list[int]) -> Self:
+        """What the sampler would see after these tokens."""
+        later, sampling = copy(self), self.sampling
+        later.output_length += len(tokens)
+        if (
+            sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+        ):
+            later.output_counts = self.output_counts.copy()
+            later.output_counts.update(tokens)
+        return later

@@ -2,13 +2,39 @@
 
 import llvmlite.binding as llvm
 import torch
+from llvmlite import ir
 from numba.core.codegen import CPUCodeLibrary
 
 from replica.worker.runner import Worker
 from tests.support.engines import spec_of
 from tests.support.models import save_model
+from warmroute_kernels.cpu import int8_tile
 
 TRIPLE = "arm64-apple-darwin"
+
+
+def assembly(source):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(TRIPLE).create_target_machine(cpu="apple-m1", opt=3)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = TRIPLE, str(machine.target_data)
+    return machine.emit_assembly(module)
+
+
+def test_the_integer_tile_uses_the_dot_product_instruction(monkeypatch):
+    """It is emitted on its own, because Numba would go on to compile it for this processor."""
+    monkeypatch.setattr(int8_tile, "BYTE_DOT", "sdot")
+    size, words, floats = ir.IntType(64), ir.IntType(32).as_pointer(), ir.FloatType().as_pointer()
+    kind = ir.FunctionType(ir.VoidType(), [size, words, floats, words, words, floats, size])
+    function = ir.Function(ir.Module(), kind, "tile")
+    builder, (groups, *a, b, out, stride) = (
+        ir.IRBuilder(function.append_basic_block()),
+        function.args,
+    )
+    int8_tile._emit_tile(builder, 4, groups, a, b, (out, stride))
+    builder.ret_void()
+    assert assembly(str(function.module)).count("sdot.4s") >= 16
 
 
 def test_every_kernel_becomes_neon_code(tmp_path, monkeypatch):
@@ -21,16 +47,11 @@ def test_every_kernel_becomes_neon_code(tmp_path, monkeypatch):
     monkeypatch.setattr(CPUCodeLibrary, "add_llvm_module", record)
     Worker(spec_of(save_model(tmp_path, "qwen3", torch.bfloat16)))  # its warm-up compiles them
 
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    machine = llvm.Target.from_triple(TRIPLE).create_target_machine(cpu="apple-m1", opt=3)
     code = {}
     for name, source in sources:
-        module = llvm.parse_assembly(source)
-        module.triple, module.data_layout = TRIPLE, str(machine.target_data)
-        code[name] = code.get(name, "") + machine.emit_assembly(module)
+        code[name] = code.get(name, "") + assembly(source)
 
-    for name in "_multiply_panels", "_attend_group", "_norm", "exp":
+    for name in "_multiply_panels", "_sweep", "_norm", "exp":
         assert "fmla.4s" in code[name]
-    assert "fcvtl" in code["_attend_group"], "float16 should be widened by an instruction"
+    assert "fcvtl" in code["_sweep"], "float16 should be widened by an instruction"
     assert "fcvt\th" in code["_rope_write"], "and narrowed by one"

@@ -15,8 +15,8 @@ HEADS = Heads(9, 3, 64)
 RAGGED = [(0, 1), (0, 37), (15, 16), (16, 17), (250, 270), (600, 601), (511, 513)]
 
 
-def cpu(heads=HEADS, kv_dtype=torch.float32, threads=2):
-    return CpuKernels(heads, kv_dtype, threads)
+def cpu(heads=HEADS, kv_dtype=torch.float32, threads=2, quantized=False):
+    return CpuKernels(heads, kv_dtype, threads, quantized)
 
 
 def reference(heads=HEADS, kv_dtype=torch.float32):
@@ -41,11 +41,36 @@ def test_linear_matches_the_reference(dtype, outputs, depth):
         assert_close(linear(cpu(), x, weight, bias), expected, atol=5e-4, rtol=1e-5)
 
 
-def test_a_row_of_a_product_has_the_same_bits_in_any_batch():
+@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
+def test_int8_is_close_to_the_reference(outputs, depth):
+    weight, bias = random(outputs, depth), random(outputs)
+    for rows in *range(1, 10), 211:
+        x = random(rows, depth) * torch.logspace(-3, 3, rows)[:, None]
+        error = linear(cpu(quantized=True), x, weight, bias) - linear(reference(), x, weight, bias)
+        assert (error.abs() < 0.05 * x.norm(dim=1, keepdim=True)).all()
+
+
+def test_int8_is_exact_for_the_values_that_it_can_hold():
+    """With the largest products that there are, which a 16-bit sum must not clip."""
+    weight, x = random(40, 128).sign() * 127, random(9, 128).sign() * 127
+    weight[0], x[0], x[1] = 127, 127, -127
+    assert_close(linear(cpu(quantized=True), x, weight), x @ weight.T, rtol=1e-6, atol=0)
+
+
+def test_int8_passes_on_what_is_not_finite_to_that_row_alone():
+    x = random(3, 100)
+    x[0, 70], x[1, 3] = float("nan"), float("inf")
+    finite = linear(cpu(quantized=True), x, random(5, 100)).isfinite()
+    assert finite.tolist() == [[False] * 5, [False] * 5, [True] * 5]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch(quantized):
     weight, x = random(200, 1900).bfloat16(), random(211, 1900)
-    whole = linear(cpu(), x, weight)
+    whole = linear(cpu(quantized=quantized), x, weight)
     for rows, threads in (1, 1), (2, 2), (3, 1), (7, 2), (100, 1):
-        assert torch.equal(linear(cpu(threads=threads), x[-rows:], weight), whole[-rows:])
+        part = linear(cpu(threads=threads, quantized=quantized), x[-rows:], weight)
+        assert torch.equal(part, whole[-rows:])
 
 
 @pytest.mark.parametrize("window", [0, 1, 20, 300])
@@ -67,6 +92,29 @@ def test_attention_has_the_same_bits_however_it_is_chunked(window):
     for begin, end in (0, 1), (3, 40), (255, 256), (256, 257), (250, 530), (599, 600):
         part = attention(cpu(threads=1), HEADS, [(begin, end), (5, 9)], window)
         assert torch.equal(part[: end - begin], whole[begin:end])
+
+
+@pytest.mark.parametrize("window", [0, 20, 300])
+def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(window):
+    spans = [(600, 601), (530, 533), (700, 701), (300, 301), (256, 257), (100, 101), (900, 907)]
+    spans += [(640 + n, 641 + n) for n in range(9)]
+    tables = np.arange(len(spans) * 57).reshape(-1, 57)
+    tables[:6, :16], tables[:3, :33], tables[7:, :40] = (
+        tables[0, :16],
+        tables[0, :33],
+        tables[6, :40],
+    )
+    kernels, batch = cpu(), batch_of(spans, tables)
+    cache, qkv = kernels.new_cache(tables.size), random(len(batch.slots), 960).numpy()
+    cache[:] = random(*cache.shape)
+    plan = kernels.plan(batch)
+    assert {256, 512} <= set(plan.tasks.bounds[:, 2])
+    together = kernels.attend(qkv, cache, plan, window)
+    for span, table, start, end in zip(spans, tables, batch.starts, batch.starts[1:], strict=False):
+        alone = kernels.attend(
+            qkv[start:end], cache, kernels.plan(batch_of([span], [table])), window
+        )
+        assert np.array_equal(together[start:end], alone)
 
 
 def test_attention_ignores_what_a_page_held_before():

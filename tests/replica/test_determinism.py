@@ -22,6 +22,12 @@ REQUESTS = [
 ]
 
 
+def flat(outputs):
+    """Speculation changes how tokens are grouped."""
+    fields = "tokens", "logprobs", "prompt_logprobs"
+    return [[item for output in outputs for item in getattr(output, name)] for name in fields]
+
+
 def answers(harness, together):
     names = []
     for prompt, options in REQUESTS:
@@ -30,18 +36,23 @@ def answers(harness, together):
             harness.drain()
     harness.drain()
     return [
-        [(out.tokens, out.logprobs, out.prompt_logprobs) for out in harness.outputs[name, choice]]
+        flat(harness.outputs[name, choice])
         for name, (_, options) in zip(names, REQUESTS, strict=True)
         for choice in range(options.get("n", 1))
     ]
 
 
-@pytest.mark.parametrize("real", [False, True], ids=["tiny", "real"])
-def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, real):
+@pytest.mark.parametrize("kind", ["tiny", "int8", "real"])
+def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, kind):
+    real, quantization = kind == "real", "int8" if kind == "int8" else None
+
     def start(**settings):
+        settings["quantization"] = quantization
         return Harness(spec_of(REAL_MODEL if real else tiny_model, **settings))
 
-    cold = answers(start(enable_prefix_caching=False, cpu_threads=1), together=False)
+    cold = answers(
+        start(enable_prefix_caching=False, cpu_threads=1, speculative_tokens=0), together=False
+    )
     assert cold[1] != cold[2], "a request's choices should differ"
 
     batched = start(cpu_threads=2)

@@ -26,17 +26,19 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             budget=st.sampled_from([3, 16, 40, 4096]),
             seats=st.sampled_from([2, 256]),
             caching=st.sampled_from([True, True, False]),
+            drafts=st.sampled_from([0, 0, 3, 20]),
         )
-        def start(self, blocks, budget, seats, caching):
+        def start(self, blocks, budget, seats, caching, drafts):
             tight = replace(
                 base.settings,
                 kv_cache_tokens=16 * blocks,
                 max_num_batched_tokens=budget,
                 max_num_seqs=seats,
                 enable_prefix_caching=caching,
+                speculative_tokens=drafts,
             )
             spec = replace(base, settings=tight)
-            self.harness, self.expected = Harness(spec, PaperWorker(spec)), {}
+            self.harness, self.expected = Harness(spec, PaperWorker(spec, drafts=True)), {}
 
         @rule(
             pieces=st.lists(st.integers(0, 2), max_size=3),

@@ -34,7 +34,7 @@ def request(spec, name, **options):
 
 
 def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
-    spec = spec_of(tiny_model)
+    spec = spec_of(tiny_model, speculative_tokens=0)
     local = Harness(spec)
     local.engine.add(request(spec, "a", max_tokens=30))
     local.drain()

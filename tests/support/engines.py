@@ -38,8 +38,8 @@ def continuation(prompt, length):
 class PaperWorker:
     """Stores in each KV slot the prefix that it was computed from, and checks every read."""
 
-    def __init__(self, spec, token_s=1e-3):
-        self.size = spec.settings.block_size
+    def __init__(self, spec, token_s=1e-3, drafts=False):
+        self.size, self.drafts = spec.settings.block_size, drafts and random.Random(0)
         self.info = WorkerInfo(spec.settings.kv_cache_tokens // self.size, token_s)
         self.kv, self.sequences = {}, {}
         self.computed = []  # the prefix that ends at each token computed
@@ -52,14 +52,26 @@ class PaperWorker:
             self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
         for slot, index, blocks in step.tables:
             self.sequences[slot]["table"][index:] = blocks
+        before = len(self.computed)
         results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
-        seconds = self.info.token_s * sum(tokens for _, tokens in step.runs)
+        seconds = self.info.token_s * (len(self.computed) - before)
         return StepResult(results, {}, {}, [int(1e6 * seconds), 0, 0])
 
-    def run(self, sequence, length):
+    def run(self, sequence, granted):
+        spare = sequence["position"] + granted - len(sequence["tokens"])
+        assert spare <= 0 or granted == spare + 1, "only a decode may be given room for a draft"
+        new = self.compute(sequence, granted - max(0, spare))
+        if spare > 0 and self.drafts:
+            right = self.drafts.randint(0, spare)
+            for _ in range(right):
+                new += self.compute(sequence, 1)
+            for wrong in range(sequence["position"], sequence["position"] + spare - right):
+                self.kv[sequence["table"][wrong // self.size], wrong % self.size] = "rejected"
+        return new
+
+    def compute(self, sequence, length):
         tokens, start = sequence["tokens"], sequence["position"]
         end = sequence["position"] = start + length
-        assert end <= len(tokens)
         prefix = 0
         for position in range(end):
             prefix = hash((prefix, tokens[position]))

@@ -14,13 +14,14 @@ from numba import prange
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import vector
+from warmroute_kernels.cpu.attention_tasks import SPAN, task_tokens
+from warmroute_kernels.cpu.matmul import even_piece
 from warmroute_kernels.cpu.target import LANES, inline, kernel, routine
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, splat, store
-from warmroute_kernels.interface import PAGE, Batch, Heads
+from warmroute_kernels.interface import PAGE, Heads
 
-SPAN = 256  # keys whose scores are held at once
-_TASK_ROWS = 24  # query heads, over all of a task's tokens, that share one pass over the pages
+_NO_WINDOW = 1 << 30
 
 
 def padded(size: int) -> int:
@@ -28,24 +29,9 @@ def padded(size: int) -> int:
     return size + -size % 32
 
 
-def split_into_tasks(batch: Batch, heads: Heads) -> NDArray[np.int32]:
-    """Return rows of (sequence, first token, tokens). Each is run once per KV head."""
-    most, starts = _task_tokens(heads), batch.starts.tolist()
-    tasks = [
-        (sequence, token, min(most, starts[sequence + 1] - token))
-        for sequence in range(len(batch.tables))
-        for token in range(starts[sequence], starts[sequence + 1], most)
-    ]
-    return np.array(tasks, np.int32)
-
-
 def scratch_values(heads: Heads) -> int:
     """The float32 values that one thread works in."""
-    return _task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * padded(heads.size))
-
-
-def _task_tokens(heads: Heads) -> int:
-    return max(1, _TASK_ROWS // heads.group)
+    return task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * padded(heads.size))
 
 
 @kernel
@@ -53,8 +39,8 @@ def attend(
     qkv: NDArray[Any],
     cache: NDArray[Any],
     tables: NDArray[Any],
-    positions: NDArray[Any],
-    tasks: NDArray[Any],
+    members: NDArray[Any],
+    bounds: NDArray[Any],
     size: int,
     window: int,
     scratch: NDArray[Any],
@@ -63,37 +49,26 @@ def attend(
     threads, kv_heads = len(scratch), len(cache)
     group = out.shape[1] // (size * kv_heads)
     for thread in prange(threads):
-        for job in range(np.intp(thread), kv_heads * len(tasks), threads):
-            head, task = job // len(tasks), job % len(tasks)
-            sequence, token = tasks[task, 0], tasks[task, 1]
-            _attend_group(
-                (at(qkv, token * qkv.shape[1] + head * group * size), qkv.shape[1]),
-                (at(out, token * out.shape[1] + head * group * size), out.shape[1]),
-                (at(cache, head * cache.shape[1] * cache.shape[2]), cache.shape[2]),
-                at(tables, sequence * tables.shape[1]),
-                (np.intp(positions[token]), np.intp(tasks[task, 2]), group, size),
-                window,
-                cache.itemsize,
+        for job in range(np.intp(thread), kv_heads * len(bounds), threads):
+            head, task = job // len(bounds), job % len(bounds)
+            _attend_task(
+                (at(qkv, head * group * size), qkv.shape[1]),
+                (at(out, head * group * size), out.shape[1]),
+                (at(cache, head * cache.shape[1] * cache.shape[2]), cache.shape[2], cache.itemsize),
+                (at(tables, 0), tables.shape[1]),
+                (at(members, 3 * bounds[task, 0]), np.intp(bounds[task, 1]), bounds[task, 2]),
+                (group, size, window or _NO_WINDOW),
                 at(scratch, thread * scratch.shape[1]),
             )
 
 
 @routine
-def _attend_group(
-    source: Any,
-    target: Any,
-    pages: Any,
-    table: Pointer,
-    shape: tuple[int, int, int, int],
-    window: int,
-    itemsize: int,
-    scratch: Pointer,
+def _attend_task(
+    source: Any, target: Any, pages: Any, tables: Any, task: Any, shape: Any, scratch: Pointer
 ) -> None:
     """Attend for the query heads of one KV head. A row is one head of one token."""
-    position, tokens, group, size = shape
-    rows, length = tokens * group, position + tokens
-    stride = pages[1] // PAGE - size  # the padded head size
-    window = window or length
+    (members, tokens, shared), (group, size, _) = task, shape
+    rows, stride = tokens * group, pages[1] // PAGE - size  # the padded head size
     scores = scratch
     peaks = at(scores, rows * SPAN)
     totals = at(peaks, rows * WIDTH)
@@ -102,7 +77,7 @@ def _attend_group(
 
     scale = np.float32(1 / np.sqrt(size))
     for row in range(rows):
-        query = at(source[0], row // group * source[1] + row % group * size)
+        query = at(source[0], members[row // group * 3] * source[1] + row % group * size)
         for d in range(size):
             queries[row * stride + d] = query[d] * scale
         for d in range(stride):
@@ -110,7 +85,44 @@ def _attend_group(
         store(at(peaks, row * WIDTH), splat(-1e30))
         store(at(totals, row * WIDTH), splat(0.0))
 
-    oldest = max(0, position + 1 - window) // PAGE * PAGE
+    # All rows pass over the shared keys together, and then each sequence's over its own.
+    first, last, begin, end = 0, tokens, 0, np.intp(shared)
+    while first < tokens:
+        row = first * group
+        _sweep(
+            pages,
+            at(tables[0], members[3 * first + 1] * tables[1]),
+            (at(members, 3 * first), last - first, begin, end),
+            shape,
+            (at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)),
+            at(queries, row * stride),
+            scores,
+        )
+        first = last = last if end > shared else 0
+        while last < tokens and members[3 * last + 1] == members[3 * first + 1]:
+            last += 1
+        begin, end = np.intp(shared), members[3 * last - 1] + 1
+
+    for row in range(rows):
+        result = at(target[0], members[row // group * 3] * target[1] + row % group * size)
+        share = np.float32(1) / vector.first(vector.sum_across(load(at(totals, row * WIDTH))))
+        for d in range(size):
+            result[d] = sums[row * stride + d] * share
+
+
+@routine
+def _sweep(
+    pages: Any, table: Pointer, part: Any, shape: Any, state: Any, queries: Pointer, scores: Pointer
+) -> None:
+    """Add the keys from `start` to `length` to the softmax of some members' rows."""
+    (members, tokens, start, length), (group, size, window) = part, shape
+    (peaks, totals, sums), itemsize = state, pages[2]
+    rows, stride = tokens * group, pages[1] // PAGE - size
+    height = even_piece(rows, ROWS)
+    oldest = length
+    for token in range(tokens):
+        oldest = min(oldest, max(start, members[3 * token + 2] + 1 - window))
+    oldest = oldest // PAGE * PAGE
     for span in range(oldest // SPAN * SPAN, length, SPAN):
         begin, end = max(span, oldest), min(span + SPAN, length)
         for key in range(begin, end, PANEL):
@@ -120,9 +132,9 @@ def _attend_group(
                 _keys(pages, table, key + 32, length),
                 _keys(pages, table, key + 32 + LANES, length),
             )
-            for row in range(0, rows, ROWS):
+            for row in range(0, rows, height):
                 multiply(
-                    min(ROWS, rows - row),
+                    min(height, rows - row),
                     size,
                     (at(queries, row * stride), stride),
                     (keys, PAGE, gap),
@@ -131,16 +143,16 @@ def _attend_group(
                     (upcoming, PAGE * itemsize),
                 )
         for row in range(rows):
-            newest = position + row // group - begin
-            state = at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)
-            _weigh(at(scores, row * SPAN), end - begin, newest - window, newest, state, stride)
+            newest = members[row // group * 3 + 2] - begin
+            own = at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)
+            _weigh(at(scores, row * SPAN), end - begin, newest - window, newest, own, stride)
         for key in range(begin, end, PAGE):
             values = at(_keys(pages, table, key, length), size * PAGE)
             following = at(_keys(pages, table, key + 2 * PAGE, length), size * PAGE)
-            for row in range(0, rows, ROWS):
+            for row in range(0, rows, height):
                 for d in range(0, stride, PANEL):
                     multiply(
-                        min(ROWS, rows - row),
+                        min(height, rows - row),
                         min(PAGE, end - key),
                         (at(scores, row * SPAN + key - begin), SPAN),
                         (at(values, d), stride, LANES),
@@ -148,12 +160,6 @@ def _attend_group(
                         True,
                         ((at(following, d * PAGE),), PANEL * itemsize),
                     )
-
-    for row in range(rows):
-        result = at(target[0], row // group * target[1] + row % group * size)
-        share = np.float32(1) / vector.first(vector.sum_across(load(at(totals, row * WIDTH))))
-        for d in range(size):
-            result[d] = sums[row * stride + d] * share
 
 
 @inline

@@ -8,7 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import attention, matmul, rowwise
+from warmroute_kernels.cpu import attention, int8, matmul, rowwise
+from warmroute_kernels.cpu.attention_tasks import Tasks, split_into_tasks
+from warmroute_kernels.cpu.int8_tile import GROUP
 from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
@@ -27,7 +29,7 @@ class PackedWeight:
 @dataclass(frozen=True, slots=True)
 class CpuPlan:
     batch: Batch
-    tasks: NDArray[np.int32]
+    tasks: Tasks
 
 
 class CpuKernels:
@@ -35,8 +37,11 @@ class CpuKernels:
 
     device = torch.device("cpu")
 
-    def __init__(self, heads: Heads, kv_dtype: torch.dtype, threads: int) -> None:
-        self.heads = heads
+    def __init__(
+        self, heads: Heads, kv_dtype: torch.dtype, threads: int, quantized: bool = False
+    ) -> None:
+        """`threads` may be lowered between steps. With `quantized`, weights are packed as int8."""
+        self.heads, self._quantized = heads, quantized
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         # This starts Numba's threads, which would undo a later limit on torch's: they share OpenMP.
         numba.set_num_threads(self.threads)
@@ -51,7 +56,7 @@ class CpuKernels:
         return aligned(pages * self.page_bytes).view(self._kv).reshape(self.heads.kv, pages, -1)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
-        panels = matmul.pack(weight, self._arena)
+        panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
         return PackedWeight(panels, len(weight), None if bias is None else self.from_torch(bias))
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
@@ -62,11 +67,16 @@ class CpuKernels:
 
     def plan(self, batch: Batch) -> CpuPlan:
         numba.set_num_threads(self.threads)  # Numba keeps this per calling thread
-        return CpuPlan(batch, attention.split_into_tasks(batch, self.heads))
+        return CpuPlan(batch, split_into_tasks(batch, self.heads))
 
     def linear(self, x: Floats, weight: PackedWeight) -> Floats:
         out = np.empty((len(x), len(weight.panels) * PANEL), np.float32)
-        matmul.matmul(x, weight.panels, out, self.threads)
+        if not self._quantized:
+            matmul.matmul(x, weight.panels, out, self.threads)
+        else:
+            if padding := -x.shape[1] % GROUP:
+                x = np.pad(x, ((0, 0), (0, padding)))
+            int8.matmul(x, weight.panels, out, self.threads)
         if out.shape[1] != weight.outputs:
             out = np.ascontiguousarray(out[:, : weight.outputs])
         if weight.bias is not None:
@@ -89,9 +99,8 @@ class CpuKernels:
     def attend(self, qkv: Floats, cache: NDArray[Any], plan: CpuPlan, window: int) -> Floats:
         batch, size = plan.batch, self.heads.size
         out = np.empty((len(qkv), self.heads.query * size), np.float32)
-        attention.attend(
-            qkv, cache, batch.tables, batch.positions, plan.tasks, size, window, self._scratch, out
-        )
+        scratch = self._scratch[: self.threads]
+        attention.attend(qkv, cache, batch.tables, *plan.tasks, size, window, scratch, out)
         return out
 
     def silu_mul(self, gate_up: Floats) -> Floats:

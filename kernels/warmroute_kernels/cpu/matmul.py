@@ -47,11 +47,11 @@ def matmul(x: NDArray[Any], panels: NDArray[Any], out: NDArray[Any], threads: in
 def _multiply_panels(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
     _, depth, stride = panels.shape
     width = out.shape[1]
-    block_rows = _even_piece(len(x), _BLOCK_ROWS)
-    block_depth = _even_piece(depth, _BLOCK_VALUES // block_rows)
+    block_rows = even_piece(len(x), _BLOCK_ROWS)
+    block_depth = even_piece(depth, _BLOCK_VALUES // block_rows)
     for top in range(0, len(x), block_rows):
         bottom = min(top + block_rows, len(x))
-        height = _even_piece(bottom - top, ROWS)
+        height = even_piece(bottom - top, ROWS)
         # Each tile of a panel prefetches its share of the next panel.
         share = -(-stride // -(-(bottom - top) // height))
         for k in range(0, depth, block_depth):
@@ -73,6 +73,6 @@ def _multiply_panels(x: Any, panels: Any, out: Any, begin: int, end: int) -> Non
 
 
 @routine
-def _even_piece(total: int, most: int) -> int:
+def even_piece(total: int, most: int) -> int:
     """The size that cuts `total` into the fewest, most even pieces of at most `most`."""
     return -(-total // -(-total // most))

@@ -1,6 +1,8 @@
 """The processor that Numba compiles for, and the decorators that compile for it."""
 
 import hashlib
+import platform
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,12 @@ LANES = 16 if "+avx512f" in _FEATURES else 8
 ACCUMULATORS = 16 if "+avx512f" in _FEATURES else 12
 # On an x86 without F16C, LLVM converts float16 by calling a function that Numba does not link.
 HAS_FLOAT16 = "-f16c" not in _FEATURES
+# The instructions that multiply bytes and sum them in fours.
+_VNNI = "+avx512vnni" if LANES == 16 else "+avxvnni"
+_BYTE_DOTS = {_VNNI: "vnni", "+avx2": "avx2", "+dotprod": "sdot"}
+BYTE_DOT = next((kind for feature, kind in _BYTE_DOTS.items() if feature in _FEATURES), "portable")
+if sys.platform == "darwin" and platform.machine() == "arm64":  # where LLVM may list no features
+    BYTE_DOT = "sdot"
 
 _SOURCES = sorted(Path(__file__).parent.glob("*.py"))
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]

@@ -68,8 +68,8 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
     with cgutils.for_range(builder, depth) as loop:
         for pointer in cgutils.unpack_tuple(builder, upcoming):
             line = step(builder.bitcast(pointer, cgutils.voidptr_t), loop.index, stride)
-            emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
-        columns = _emit_pair(builder, step(b, loop.index, b_stride), gap, element)
+            emit_prefetch(builder, line)
+        columns = emit_pair(builder, step(b, loop.index, b_stride), gap, element)
         totals = iter(sums)
         for a_row in a_rows:
             value = emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])), LANES)
@@ -83,7 +83,12 @@ def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *ope
         emit_store(builder, target, builder.load(total))
 
 
-def _emit_pair(builder: Any, pointer: Any, gap: Any, element: Any) -> list[Any]:
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    line = builder.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, INT(0), INT(2), INT(1))
+
+
+def emit_pair(builder: Any, pointer: Any, gap: Any, element: Any) -> list[Any]:
     if element != types.uint32:
         return [
             emit_load(builder, p, element, LANES) for p in (pointer, builder.gep(pointer, [gap]))

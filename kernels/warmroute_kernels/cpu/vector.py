@@ -22,6 +22,7 @@ Vector: TypeAlias = Any
 WIDTH = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
+ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which the low bits then hold
 _FLOAT16_MAX = 65504.0
 _EXP_FLOOR = -60.0  # far enough from the subnormal numbers, which are slow
 
@@ -35,7 +36,7 @@ def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
 
 
 def emit_splat(builder: Any, value: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(FLOAT, lanes)(None), value, INT(0))
+    first = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, INT(0))
     return builder.shuffle_vector(first, first, ir.VectorType(INT, lanes)(None))
 
 
@@ -78,6 +79,15 @@ def load(_: Any, pointer: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, values: Any) -> Any:
     return _emits(types.void(types.CPointer(types.float32), _vector), emit_store)
+
+
+@intrinsic
+def store_low_bytes(_: Any, pointer: Any, values: Any) -> Any:
+    def emit(builder: Any, target: Any, x: Any) -> None:
+        low = builder.trunc(builder.bitcast(x, _INTS), ir.VectorType(ir.IntType(8), WIDTH))
+        emit_store(builder, target, low)
+
+    return _emits(types.void(types.CPointer(types.int8), _vector), emit)
 
 
 @intrinsic
@@ -167,7 +177,7 @@ def _finish_exp(_: Any, x: Any, fraction: Any, rounded: Any) -> Any:
 @inline
 def exp(x: Vector) -> Vector:
     """e ** x for x up to 80, to about one rounding error. It is exactly 1 at 0, and 0 at -inf."""
-    shifter = splat(1.5 * 2**23)  # adding it rounds to a whole number
+    shifter = splat(ROUNDER)
     rounded = fma(x, splat(1 / np.log(2.0)), shifter)
     whole = rounded - shifter
     # ln 2 in two parts, so that the product with the first is exact.

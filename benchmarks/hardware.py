@@ -1,0 +1,77 @@
+"""The engine's share of what this processor can read and multiply. Attention is not counted."""
+
+import argparse
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numba
+import numpy as np
+
+from benchmarks import engine
+from replica.model.spec import resolve
+from replica.settings import Settings
+from warmroute_kernels.cpu.target import LANES
+from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.vector import at
+
+_DEPTH, _TILES = 128, 200_000  # one tile's operands fit in L1
+
+add_arguments = engine.add_arguments
+
+
+def run(arguments: argparse.Namespace) -> None:
+    threads = arguments.threads
+    generate = engine.ours(arguments.model, threads)
+    shape = resolve(Settings(model=arguments.model, device="cpu")).architecture
+    widths = 2 * (shape.query_heads + shape.kv_heads) * shape.head_size + 3 * shape.mlp_size
+    layers = len(shape.windows) * shape.hidden_size * widths  # weights, of two bytes each
+    weights = layers + shape.vocab_size * shape.hidden_size
+    memory = np.ones((threads, (1 << 26) // threads), np.int64)
+    operands = np.zeros((threads, 3, _DEPTH * PANEL), np.float32)
+    operations = 2 * threads * _TILES * ROWS * PANEL * _DEPTH
+
+    rounds = []
+    for _ in range(arguments.repeats + 1):
+        read, flops = memory.nbytes / _time(_read, memory), operations / _time(_multiply, operands)
+        decode, prefill = engine.decode_speed(generate, 1), engine.prefill_speed(generate)
+        rounds.append(
+            (
+                read,
+                decode,
+                2 * weights * decode / read,
+                flops,
+                prefill,
+                2 * layers * prefill / flops,
+            )
+        )
+    read, decode, read_share, flops, prefill, flops_share = map(
+        median, zip(*rounds[1:], strict=True)
+    )
+    print(f"{arguments.model}, {threads} threads, median of {arguments.repeats}")
+    print(f"decode, batch 1: {decode:.0f} tokens/s, {read_share:.0%} of {read / 1e9:.1f} GB/s")
+    print(f"prefill: {prefill:.0f} tokens/s, {flops_share:.0%} of {flops / 1e9:.0f} GFLOP/s")
+
+
+def _time(function: Callable[[Any], object], argument: Any) -> float:
+    started = time.perf_counter()
+    function(argument)
+    return time.perf_counter() - started
+
+
+@numba.njit(parallel=True)
+def _read(memory: Any) -> None:
+    for thread in numba.prange(len(memory)):
+        own, total = memory[thread], 0
+        for index in range(len(own)):
+            total ^= own[index]
+        own[0] = total
+
+
+@numba.njit(parallel=True)
+def _multiply(operands: Any) -> None:
+    for thread in numba.prange(len(operands)):
+        a, b, c = at(operands[thread, 0], 0), at(operands[thread, 1], 0), at(operands[thread, 2], 0)
+        for _ in range(_TILES):
+            multiply(ROWS, _DEPTH, (a, _DEPTH), (b, PANEL, LANES), (c, PANEL), True, ((b,), 0))

@@ -1,0 +1,122 @@
+"""The `load` command: which sides, which workloads, and in what order."""
+
+import argparse
+import asyncio
+import json
+import re
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from random import Random
+
+import httpx
+
+from benchmarks.load import recorded, report
+from benchmarks.load.client import drive
+from benchmarks.load.workloads import NAMED, Workload
+from benchmarks.servers import Server, serving
+
+_NAME = re.compile(r"([\w. +-]+): (.*)", re.DOTALL)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add, count, number = parser.add_argument, partial(_positive, int), partial(_positive, float)
+    add("--url", dest="sides", action="append", help="A running server. Repeat it for a peer.")
+    add(
+        "--serve",
+        dest="sides",
+        action="append",
+        metavar="COMMAND",
+        help="A server that takes --port. It runs only during its own turns, so that it takes no "
+        "time from the others. Either kind of side may begin with 'NAME: '.",
+    )
+    described = " ".join(f"{name}: {make.__doc__}" for name, make in NAMED.items())
+    add("--workload", nargs="+", choices=NAMED, default=[], metavar="NAME", help=described)
+    add("--sharegpt", type=Path, metavar="FILE")
+    add("--trace", type=Path, metavar="FILE", help="A Mooncake trace, sent at its own times.")
+    add("--requests", type=count, default=32, help="To take from a file. Default: 32.")
+    add("--shrink", type=count, default=32, help="Divides a trace's lengths. Default: 32.")
+    add("--speed", type=number, default=1.0, help="Divides a trace's times.")
+    pace = parser.add_mutually_exclusive_group()
+    pace.add_argument("--concurrency", type=count, help="Default: the workload's own.")
+    pace.add_argument("--rate", type=number, help="Poisson arrivals in a second.")
+    add("--repeats", type=count, default=3)
+    add("--seed", type=int, help="Default: new prompts on every run.")
+    add("--model", help="Default: the first that a server lists. OPENAI_API_KEY gives the key.")
+    add("--json", type=Path, metavar="FILE")
+    add("--plot", type=Path, metavar="FILE")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    sides = _named(arguments.sides or ["http://127.0.0.1:8000"])
+    for path in filter(None, (arguments.json, arguments.plot)):
+        if not path.parent.is_dir():
+            sys.exit(f"{path.parent} is not a folder")
+    results: report.Results = defaultdict(lambda: {name: [] for name in sides})
+    chance = Random(arguments.seed)
+    for repeat in range(arguments.repeats):
+        workloads = _workloads(arguments, chance)
+        for name in list(sides)[:: -1 if repeat % 2 else 1]:
+            print(f"repeat {repeat + 1}: {name}", file=sys.stderr)
+            with _reached(sides[name]) as (url, server):
+                for kind, workload in workloads.items():
+                    try:
+                        figures = report.summarize(
+                            *asyncio.run(drive(url, workload, arguments.model))
+                        )
+                    except httpx.HTTPError as error:
+                        sys.exit(f"{url} lists no model: {error}")
+                    if server:
+                        figures |= {"start_s": server.start_s, "memory_mib": server.memory_mib()}
+                    results[kind][name].append(figures)
+    print(report.table(results))
+    if arguments.json:
+        arguments.json.write_text(json.dumps(results, indent=1))
+    if arguments.plot:
+        report.plot(results, arguments.plot)
+
+
+def _positive(kind: Callable[[str], float], given: str) -> float:
+    if not (value := kind(given)) > 0:
+        raise argparse.ArgumentTypeError("must be above 0")
+    return value
+
+
+def _named(sides: list[str]) -> dict[str, str]:
+    pairs = [(match[1], match[2]) if (match := _NAME.fullmatch(s)) else (s, s) for s in sides]
+    if len(named := dict(pairs)) < len(sides):
+        sys.exit("two sides have the same name")
+    return named
+
+
+@contextmanager
+def _reached(side: str) -> Iterator[tuple[str, Server | None]]:
+    if side.startswith(("http://", "https://")):
+        yield side, None
+    else:
+        with serving(shlex.split(side)) as server:
+            yield server.url, server
+
+
+def _workloads(arguments: argparse.Namespace, chance: Random) -> dict[str, Workload]:
+    chosen = {name: NAMED[name](chance) for name in arguments.workload}
+    if arguments.sharegpt:
+        chosen["sharegpt"] = recorded.sharegpt(arguments.sharegpt, arguments.requests, chance)
+    if arguments.trace:
+        scale = arguments.requests, arguments.shrink, arguments.speed
+        chosen["trace"] = recorded.mooncake(arguments.trace, *scale, chance)
+    chosen = chosen or {name: NAMED[name](chance) for name in ("shared", "warm", "unshared")}
+    for name, workload in chosen.items():
+        if arguments.rate:
+            times = accumulate(chance.expovariate(arguments.rate) for _ in workload.chats)
+            timed = [chat._replace(at=at) for chat, at in zip(workload.chats, times, strict=True)]
+            chosen[name] = replace(workload, chats=timed, concurrency=None)
+        elif arguments.concurrency:
+            chosen[name] = replace(workload, concurrency=arguments.concurrency)
+    return chosen

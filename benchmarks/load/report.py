@@ -1,0 +1,102 @@
+"""A run's figures, and several runs as a table or a plot."""
+
+from collections import Counter
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from benchmarks.load.client import Reply
+
+# By workload and then by side, a dict of figures for each repeat.
+Results: TypeAlias = dict[str, dict[str, list[dict[str, Any]]]]
+
+_LABELS = {
+    "requests_per_s": "requests/s",
+    "tokens_per_s": "tokens/s",
+    "decode_tokens_per_s": "one stream's tokens/s",
+    "first_token_p50_ms": "first token p50, ms",
+    "first_token_p99_ms": "first token p99, ms",
+    "inter_token_p50_ms": "inter-token p50, ms",
+    "inter_token_p99_ms": "inter-token p99, ms",
+    "longest_gap_ms": "longest gap, ms",
+    "reuse_percent": "prompt reused, %",
+    "start_s": "start-up, s",
+    "memory_mib": "memory, MiB",
+}
+
+
+def summarize(replies: list[Reply], seconds: float) -> dict[str, Any]:
+    """Rates and times are of whole answers. A chunk may hold several tokens."""
+    failures = Counter(reply.failure for reply in replies if reply.failure)
+    figures: dict[str, Any] = {"requests": len(replies), "failed": dict(failures)}
+    if not (whole := [reply for reply in replies if not reply.failure]):
+        return figures
+    tokens = [reply.usage.get("completion_tokens", len(reply.chunk_times)) for reply in whole]
+    figures |= {"requests_per_s": len(whole) / seconds, "tokens_per_s": sum(tokens) / seconds}
+    figures |= _percentiles("first_token", [r.chunk_times[0] - r.sent_at for r in whole])
+    streams = [(r.chunk_times, n - 1) for r, n in zip(whole, tokens, strict=True) if n > 1]
+    if gaps := [later - sooner for times, _ in streams for sooner, later in pairwise(times)]:
+        figures |= _percentiles("inter_token", [(times[-1] - times[0]) / n for times, n in streams])
+        figures["decode_tokens_per_s"] = sum(n for _, n in streams) / sum(gaps)
+        figures["longest_gap_ms"] = 1000 * max(gaps)
+    if prompt := sum(reply.usage.get("prompt_tokens", 0) for reply in whole):
+        details = (reply.usage.get("prompt_tokens_details") or {} for reply in whole)
+        figures["reuse_percent"] = 100 * sum(d.get("cached_tokens", 0) for d in details) / prompt
+    return figures
+
+
+def _percentiles(name: str, seconds: list[float]) -> dict[str, float]:
+    return {f"{name}_p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (50, 99)}
+
+
+def table(results: Results) -> str:
+    """A cell is the median, the lowest and highest, and how many times as much the first has."""
+    lines = []
+    for workload, sides in results.items():
+        rows, first = [[workload, *sides]], next(iter(sides.values()))
+        for key, label in _LABELS.items():
+            if any(key in run for runs in sides.values() for run in runs):
+                rows.append([f"  {label}", *(_cell(key, runs, first) for runs in sides.values())])
+        rows.append(["  failed", *map(_failures, sides.values())])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
+    return "\n".join(lines)
+
+
+def _cell(key: str, runs: list[dict[str, Any]], first: list[dict[str, Any]]) -> str:
+    if not (values := [run[key] for run in runs if key in run]):
+        return "-"
+    digits = 2 if median(values) < 10 else 0
+    cell = f"{median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    ratios = [a[key] / b[key] for a, b in zip(first, runs, strict=True) if key in a and b.get(key)]
+    return f"{cell} x{median(ratios):.2f}" if ratios and runs is not first else cell
+
+
+def _failures(runs: list[dict[str, Any]]) -> str:
+    failures = sum((Counter(run["failed"]) for run in runs), Counter[str]())
+    kinds = "".join(f", {count} {kind}" for kind, count in failures.items())
+    return f"{failures.total()} of {sum(run['requests'] for run in runs)}{kinds}"
+
+
+def plot(results: Results, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    keys, names = (
+        ("tokens_per_s", "first_token_p50_ms", "longest_gap_ms"),
+        next(iter(results.values())),
+    )
+    for axes, key in zip(figure.subplots(1, 3), keys, strict=True):
+        for number, name in enumerate(names):
+            values = [[run.get(key, np.nan) for run in sides[name]] for sides in results.values()]
+            low, middle, high = np.percentile(values, [0, 50, 100], axis=1)
+            width = 0.8 / len(names)
+            places = np.arange(len(results)) - 0.4 + width * (number + 0.5)
+            axes.bar(places, middle, width, yerr=[middle - low, high - middle], label=name)
+        axes.set_xticks(range(len(results)), results)
+        axes.set(title=_LABELS[key], yscale="log" if key.endswith("_ms") else "linear")
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=len(names))
+    figure.savefig(path)

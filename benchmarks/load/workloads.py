@@ -1,0 +1,108 @@
+"""The named workloads. Their words are one token each in most vocabularies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from random import Random
+from typing import NamedTuple
+
+_WORDS = [
+    "old young small large quiet busy bright dark warm cold green tall poor rich kind strange",
+    "teacher doctor farmer child king driver writer artist soldier student worker friend queen",
+    "found built sold painted carried opened lost bought moved watched cleaned wanted chose",
+    "house boat table letter garden bridge picture window book box door map clock road tree",
+]
+_TOPICS = (
+    "volcanoes, bees, the printing press, tides, jazz, glaciers, chess, vaccines, the Silk Road, "
+    "rainbows, coffee, railways, coral reefs, the Moon, paper money, earthquakes"
+)
+
+
+class Turn(NamedTuple):
+    text: str
+    max_tokens: int
+
+
+class Chat(NamedTuple):
+    """Each turn is sent with the earlier ones and their answers."""
+
+    system: str
+    turns: list[Turn]
+    at: float = 0.0  # seconds after the start
+
+
+@dataclass
+class Workload:
+    chats: list[Chat]
+    concurrency: int | None  # None: each chat starts at its own time
+    primers: list[Chat] = field(default_factory=list)  # sent beforehand, and not measured
+    temperature: float = 0.0
+
+
+def text(chance: Random, tokens: int) -> str:
+    words: list[str] = []
+    while len(words) < tokens:
+        first, who, did, what = (chance.choice(kind.split()) for kind in _WORDS)
+        words += ["The", first, who, did, "the", chance.choice(_WORDS[0].split()), what, "."]
+    return " ".join(words[:tokens]).replace(" .", ".")
+
+
+def shared(chance: Random) -> Workload:
+    """4 tenants with new 1,000-token prompts; 32 requests of 30 tokens more, and 32 out."""
+    tenants = [text(chance, 1000) for _ in range(4)]
+    chats = [Chat(system, [Turn(text(chance, 30), 32)]) for system in 8 * tenants]
+    chance.shuffle(chats)
+    return Workload(chats, 8)
+
+
+def warm(chance: Random) -> Workload:
+    """The same, with tenants that the server has seen."""
+    workload = shared(chance)
+    tenants = dict.fromkeys(chat.system for chat in workload.chats)
+    workload.primers = [Chat(system, [Turn(text(chance, 30), 1)]) for system in tenants]
+    return workload
+
+
+def unshared(chance: Random) -> Workload:
+    """16 unrelated prompts of 128 tokens, 64 out."""
+    return Workload([Chat(text(chance, 98), [Turn(text(chance, 30), 64)]) for _ in range(16)], 8)
+
+
+def single(chance: Random) -> Workload:
+    """One stream: 3 short questions in a row, 128 tokens out."""
+    topics = chance.sample(_TOPICS.split(", "), 3)
+    return Workload([Chat("", [Turn(f"Write an essay about {t}.", 128)]) for t in topics], 1)
+
+
+def sampled(chance: Random) -> Workload:
+    """The same at temperature 1, where the answer copies next to nothing."""
+    return Workload(single(chance).chats, 1, temperature=1.0)
+
+
+def copy(chance: Random) -> Workload:
+    """One stream: 3 requests to repeat a text of 128 tokens."""
+    turns = [Turn(f"{text(chance, 128)}\n\nRepeat the text above exactly.", 128) for _ in range(3)]
+    return Workload([Chat("", [turn]) for turn in turns], 1)
+
+
+def assistant(chance: Random) -> Workload:
+    """One 116-token system prompt; 16 requests that average 332 tokens in and 242 out."""
+    system, shares = text(chance, 116), [0.5 + n / 15 for n in range(16)]
+    outputs = chance.sample(shares, len(shares))
+    turns = [
+        Turn(text(chance, round(202 * a)), round(242 * b))  # the template adds 14
+        for a, b in zip(shares, outputs, strict=True)
+    ]
+    return Workload([Chat(system, [t]) for t in turns], 16, [Chat(system, [Turn("Hello", 1)])])
+
+
+def chats(chance: Random) -> Workload:
+    """8 conversations of 4 turns, each 40 tokens in and 32 out, after a 200-token prompt."""
+    system = text(chance, 200)
+    turns = [[Turn(text(chance, 40), 32) for _ in range(4)] for _ in range(8)]
+    return Workload([Chat(system, own) for own in turns], 8)
+
+
+NAMED: dict[str, Callable[[Random], Workload]] = {
+    make.__name__: make
+    for make in (shared, warm, unshared, single, sampled, copy, assistant, chats)
+}

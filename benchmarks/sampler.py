@@ -1,0 +1,71 @@
+"""The batched sampler, beside a loop over the sequences."""
+
+import argparse
+import time
+from random import Random
+from statistics import median
+
+import torch
+import transformers
+
+from replica.hardware import usable_cores
+from replica.protocol import Sampling
+from replica.steps import Admission
+from replica.worker.sampler import sample
+from replica.worker.sequence import WorkerSequence
+from warmroute_kernels.cpu.kernels import CpuKernels
+from warmroute_kernels.interface import Heads
+
+_MIX = (
+    Sampling(temperature=0),
+    Sampling(temperature=0.8),
+    Sampling(temperature=0.7, top_p=0.9),
+    Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--requests", type=int, default=64)
+    parser.add_argument("--vocab", type=int, default=49152)
+    parser.add_argument("--repeats", type=int, default=21)
+
+
+@torch.inference_mode()
+def run(arguments: argparse.Namespace) -> None:
+    kernels, chance = CpuKernels(Heads(1, 1, 2), torch.float32, usable_cores()), Random(0)
+    prompts = [chance.choices(range(arguments.vocab), k=300) for _ in range(arguments.requests)]
+    sequences = [
+        WorkerSequence(Admission(0, tokens, 200, 300, 0, 0, _MIX[n % len(_MIX)]._replace(seed=n)))
+        for n, tokens in enumerate(prompts)
+    ]
+    sides = {
+        "batched": lambda logits: sample(kernels, logits, sequences),
+        "ours, in a loop": lambda logits: [
+            sample(kernels, row[None], [s]) for row, s in zip(logits, sequences, strict=True)
+        ],
+        "transformers, in a loop": lambda logits: list(map(_sample_one, logits, sequences)),
+    }
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for _ in range(arguments.repeats):
+        for name, side in sides.items():
+            logits = 3 * torch.randn(arguments.requests, arguments.vocab)
+            started = time.perf_counter()
+            side(logits)
+            times[name].append(time.perf_counter() - started)
+    for name, seconds in times.items():
+        ratio = median(seconds) / median(times["batched"])
+        print(f"{name:25}{1000 * median(seconds):7.1f} ms  x{ratio:.2f}")
+
+
+def _sample_one(row: torch.Tensor, sequence: WorkerSequence) -> int:
+    settings, steps = sequence.sampling, transformers.LogitsProcessorList()
+    if not settings.temperature:
+        return int(row.argmax())
+    if settings.repetition_penalty != 1:
+        steps.append(transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
+    steps.append(transformers.TemperatureLogitsWarper(settings.temperature))
+    if settings.top_k:
+        steps.append(transformers.TopKLogitsWarper(settings.top_k))
+    if settings.top_p < 1:
+        steps.append(transformers.TopPLogitsWarper(settings.top_p))
+    return int(torch.multinomial(steps(torch.tensor([sequence.tokens]), row[None]).softmax(-1), 1))

@@ -1,0 +1,53 @@
+"""Cuts a batch into tasks: tokens whose queries share one pass over a KV head's pages."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmroute_kernels.interface import PAGE, Batch, Heads
+
+SPAN = 256  # keys whose scores are held at once
+_TASK_ROWS = 24  # query heads, over all of a task's tokens
+
+
+class Tasks(NamedTuple):
+    members: NDArray[np.int32]  # rows of (token, its sequence, its position), task by task
+    # Rows of (first member, members, leading keys that all read from the same pages).
+    bounds: NDArray[np.int32]
+
+
+def task_tokens(heads: Heads) -> int:
+    return max(1, _TASK_ROWS // heads.group)
+
+
+def split_into_tasks(batch: Batch, heads: Heads) -> Tasks:
+    """A prefill is cut into pieces. Decodes that share their first span of pages are joined."""
+    most, starts, positions = task_tokens(heads), batch.starts.tolist(), batch.positions.tolist()
+    tasks: list[list[tuple[int, int, int]]] = []
+    joinable: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for sequence, table in enumerate(batch.tables):
+        own = [(t, sequence, positions[t]) for t in range(starts[sequence], starts[sequence + 1])]
+        if len(own) < most and own[0][2] >= SPAN:
+            joinable[table[SPAN // PAGE - 1]] += own
+        else:
+            tasks += (own[first : first + most] for first in range(0, len(own), most))
+    for group in joinable.values():
+        tasks += (group[first : first + most] for first in range(0, len(group), most))
+    bounds, first = [], 0
+    for task in tasks:
+        bounds.append((first, len(task), _shared_keys(batch, task)))
+        first += len(task)
+    members = [member for task in tasks for member in task]
+    return Tasks(np.array(members, np.int32), np.array(bounds, np.int32))
+
+
+def _shared_keys(batch: Batch, task: list[tuple[int, int, int]]) -> int:
+    """In whole spans, so that each query sums in the same order as it would alone."""
+    if task[0][1] == task[-1][1]:
+        return 0
+    _, sequences, positions = zip(*task, strict=True)
+    tables = batch.tables[sequences, : min(positions) // PAGE]
+    same = np.append((tables == tables[0]).all(0), False)
+    return int(same.argmin()) * PAGE // SPAN * SPAN

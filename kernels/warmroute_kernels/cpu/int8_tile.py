@@ -1,0 +1,143 @@
+"""The inner loop of the integer product, on whichever instructions the processor has for it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from warmroute_kernels.cpu.target import BYTE_DOT, LANES
+from warmroute_kernels.cpu.tile import PANEL, emit_pair, emit_prefetch
+from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_splat, emit_store
+
+GROUP = 64
+# A panel's group: for each four values of depth a word per column, then its scales as bfloat16.
+GROUP_WORDS = GROUP // 4 * PANEL + LANES
+ROWS = 6 if LANES == 16 else 4
+WEIGHT_OFFSET = 128 if BYTE_DOT == "vnni" else 0  # VNNI takes one side unsigned
+_AHEAD_WORDS = 1024
+
+_FLOATS, _WORDS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
+_BYTE, _SHORT = ir.IntType(8), ir.IntType(16)
+
+
+@intrinsic
+def multiply(_: Any, rows: Any, groups: Any, a: Any, b: Any, c: Any) -> Any:
+    """Set c to a @ b.
+
+    a: pointers to int8 [rows, depth], and to each group's scale and starting sum, [rows, groups].
+    b: a pointer to a panel.
+    c: (pointer, row stride), float32 [rows, PANEL].
+    """
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        count, steps, left, right, out = arguments
+        left, out = cgutils.unpack_tuple(builder, left), cgutils.unpack_tuple(builder, out)
+        done = builder.append_basic_block("done")
+        switch = builder.switch(count, done)
+        for height in range(1, ROWS + 1):
+            case = builder.append_basic_block(f"rows{height}")
+            switch.add_case(count.type(height), case)
+            builder.position_at_end(case)
+            _emit_tile(builder, height, steps, left, right, out)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return types.void(types.intp, types.intp, a, b, c), generate
+
+
+def _emit_tile(builder: Any, rows: int, groups: Any, a: Any, b: Any, c: Any) -> None:
+    (levels, scales, starts), index = a, groups.type
+    words = builder.bitcast(levels, INT.as_pointer())
+
+    def step(pointer: Any, count: Any, size: int = 1) -> Any:
+        return builder.gep(pointer, [builder.mul(count, index(size))])
+
+    def splat_at(pointer: Any) -> Any:
+        return emit_splat(builder, builder.load(pointer), LANES)
+
+    totals = [cgutils.alloca_once_value(builder, _FLOATS(0.0)) for _ in range(2 * rows)]
+    sums = [cgutils.alloca_once(builder, _WORDS) for _ in totals]
+    with cgutils.for_range(builder, groups) as group:
+        places = [builder.add(builder.mul(index(r), groups), group.index) for r in range(rows)]
+        weights = step(b, group.index, GROUP_WORDS)
+        for n, total in enumerate(sums):
+            builder.store(splat_at(step(starts, places[n // 2])), total)
+        with cgutils.for_range(builder, index(GROUP // 4)) as four:
+            columns = []
+            for half in 0, LANES:
+                pointer = step(step(weights, four.index, PANEL), index(half))
+                if half % 16 == 0:  # once for each cache line
+                    emit_prefetch(builder, step(pointer, index(_AHEAD_WORDS)))
+                columns.append(builder.load(builder.bitcast(pointer, _WORDS.as_pointer()), align=4))
+            for n, total in enumerate(sums):
+                values = splat_at(step(step(words, places[n // 2], GROUP // 4), four.index))
+                builder.store(
+                    _emit_dot(builder, builder.load(total), columns[n % 2], values), total
+                )
+        emit_prefetch(builder, step(weights, index(GROUP_WORDS - LANES + _AHEAD_WORDS)))
+        columns = emit_pair(builder, step(weights, index(GROUP_WORDS - LANES)), None, types.uint32)
+        for n, total in enumerate(totals):
+            scale = builder.fmul(columns[n % 2], splat_at(step(scales, places[n // 2])))
+            terms = builder.sitofp(builder.load(sums[n]), _FLOATS), scale, builder.load(total)
+            builder.store(emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), total)
+
+    for n, total in enumerate(totals):
+        target = step(step(c[0], c[1], n // 2), index(n % 2 * LANES))
+        emit_store(builder, target, builder.load(total))
+
+
+def _emit_dot(builder: Any, total: Any, weights: Any, values: Any) -> Any:
+    """Add to each word of `total` the products of the four bytes in that word of the others."""
+    lanes, emit = _DOTS[BYTE_DOT]
+    pieces = []
+    for start in range(0, LANES, lanes):
+        own, *others = (
+            _pick(builder, range(start, start + lanes), x) for x in (total, weights, values)
+        )
+        as_bytes = (builder.bitcast(x, ir.VectorType(_BYTE, 4 * lanes)) for x in others)
+        pieces.append(emit(builder, own, *as_bytes))
+    return pieces[0] if lanes == LANES else _pick(builder, range(LANES), *pieces)
+
+
+def _pick(builder: Any, lanes: range, first: Any, second: Any = None) -> Any:
+    return builder.shuffle_vector(first, second or first, ir.VectorType(INT, len(lanes))([*lanes]))
+
+
+def _vnni(builder: Any, total: Any, weights: Any, values: Any) -> Any:
+    name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
+    return emit_call(builder, name, total.type, total, weights, values)
+
+
+def _avx2(builder: Any, total: Any, weights: Any, values: Any) -> Any:
+    """The weight's sign moves to the value. Two products of at most 127 x 127 fit in 16 bits."""
+    shorts = ir.VectorType(_SHORT, 16)
+    sizes = emit_call(builder, "llvm.abs.v32i8", weights.type, weights, ir.IntType(1)(0))
+    signed = emit_call(builder, "llvm.x86.avx2.psign.b", values.type, values, weights)
+    pairs = emit_call(builder, "llvm.x86.avx2.pmadd.ub.sw", shorts, sizes, signed)
+    fours = emit_call(builder, "llvm.x86.avx2.pmadd.wd", total.type, pairs, shorts(1))
+    return builder.add(total, fours)
+
+
+def _sdot(builder: Any, total: Any, weights: Any, values: Any) -> Any:
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+    return emit_call(builder, name, total.type, total, weights, values)
+
+
+def _portable(builder: Any, total: Any, weights: Any, values: Any) -> Any:
+    wide = ir.VectorType(INT, 4 * LANES)
+    products = builder.mul(builder.sext(weights, wide), builder.sext(values, wide))
+    for byte in range(4):
+        total = builder.add(total, _pick(builder, range(byte, 4 * LANES, 4), products))
+    return total
+
+
+# The words that each takes at once.
+_DOTS: dict[str, tuple[int, Callable[..., Any]]] = {
+    "vnni": (LANES, _vnni),
+    "avx2": (8, _avx2),
+    "sdot": (4, _sdot),
+    "portable": (LANES, _portable),
+}

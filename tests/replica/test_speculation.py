@@ -1,0 +1,94 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+import pytest
+import torch
+
+from replica.worker.device import heads_of
+from replica.worker.drafts import Drafter, Lookup
+from replica.worker.runner import Worker
+from tests.replica.test_determinism import PENALTIES, flat
+from tests.support.engines import Harness, prompt_of, spec_of
+from warmroute_kernels.reference import ReferenceKernels
+
+# Few tokens are likely, so answers repeat themselves in part: some drafts hold and some fail.
+FEW = {"logit_bias": dict.fromkeys((7, 8, 9), 9.0), "max_tokens": 150, "logprobs": 2}
+
+
+def eager(spec, kernels=None):
+    """As on a device where a draft costs nothing, whatever this one measured."""
+    worker = Worker(spec, kernels)
+    worker._fixed_cost = 1e4
+    return Harness(spec, worker)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 1, "seed": 5, "n": 3, "top_k": 3},
+        {"temperature": 0.7, "seed": 6, **PENALTIES, "frequency_penalty": 0.03},
+        {"temperature": 1, "seed": 7, "min_tokens": 90, "stop_token_ids": [8]},
+    ],
+    ids=["greedy", "seeded", "penalties", "stop"],
+)
+def test_the_tokens_and_the_cache_are_those_of_plain_decoding(tiny_model, options):
+    def converse(harness):
+        first = harness.add(prompt_of(30), **FEW | options)
+        harness.drain()
+        second = harness.add(prompt_of(30) + harness.tokens(first), **FEW | options)
+        harness.drain()
+        return {key: flat(outputs) for key, outputs in harness.outputs.items()}, harness.cached(
+            second
+        )
+
+    plain, drafting = Harness(spec_of(tiny_model, speculative_tokens=0)), eager(spec_of(tiny_model))
+    assert converse(drafting) == converse(plain)
+    assert drafting.engine.totals().speculated > 20
+    assert plain.engine.totals().speculated == 0
+    assert len(drafting.sent) < len(plain.sent)
+
+
+def test_a_draft_never_runs_past_the_context_or_the_cache(tiny_model):
+    for limit in {"max_model_len": 70}, {"kv_cache_tokens": 64}:
+        harness = eager(spec_of(tiny_model, **limit))
+        name = harness.add([7] * 10, logit_bias={7: 100})
+        harness.drain()
+        assert harness.tokens(name) == [7] * (next(iter(limit.values())) - 10)
+
+
+def test_on_the_reference_kernels(tiny_model):
+    spec = spec_of(tiny_model, dtype="float32", kv_cache_tokens=512)
+    harness = eager(spec, ReferenceKernels(heads_of(spec), torch.float32, torch.float32))
+    plain = Harness(spec_of(tiny_model, dtype="float32", speculative_tokens=0))
+    for side in harness, plain:
+        side.add(prompt_of(30), **FEW)
+        side.drain()
+    assert harness.tokens("0") == plain.tokens("0")
+    assert harness.engine.totals().speculated > 20
+
+
+def draft(tokens, fixed_cost=8, rows=1, lookup=None):
+    return Drafter(fixed_cost, rows).draft(lookup or Lookup(), tokens, 7)
+
+
+def test_it_follows_the_longest_match_and_then_the_latest():
+    assert draft([1, 2, 3, 40, 41, 9, 3, 50, 1, 2, 3], 1e4)[:2] == [40, 41]
+    assert draft([2, 3, 40, 2, 3, 50, 9, 2, 3], 1e4)[:2] == [50, 9]
+    assert draft([150_000, 0xD800] * 8, 1e4) == [150_000, 0xD800] * 3 + [150_000]
+    assert draft([1, 2, 3], 1e4) == []
+
+
+def test_it_backs_off_when_the_batch_is_bound_by_arithmetic():
+    tokens = prompt_of(40) + prompt_of(40)[:20]
+    lengths = [len(draft(tokens, rows=rows)) for rows in (1, 4, 32)]
+    assert lengths[0] > lengths[1] > lengths[2] == 0
+
+
+def test_it_backs_off_when_drafts_fail():
+    lookup, tokens, drafted = Lookup(), [], []
+    for other in range(100, 130):  # 1, 2, 3 is never followed by the same token
+        for token in 1, 2, 3, other:
+            drafted += [bool(draft(tokens, lookup=lookup))] if token == other else []
+            tokens.append(token)
+    assert drafted[1]
+    assert not any(drafted[10:])

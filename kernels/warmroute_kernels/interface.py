@@ -1,5 +1,6 @@
 """What the model asks of a set of kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -14,6 +15,7 @@ Array: TypeAlias = Any
 Weight: TypeAlias = Any
 LayerCache: TypeAlias = Any
 Plan: TypeAlias = Any
+Layers: TypeAlias = Callable[[Array, Plan], Array]
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,17 @@ class Kernels(Protocol):
     def plan(self, batch: Batch) -> Plan:
         """Do once what every layer of a step needs."""
 
+    def capture(self, layers: Layers) -> Layers:
+        """Return a faster form of a function that does nothing but call the operations below.
+
+        Its result holds until the next call.
+        """
+
     def linear(self, x: Array, weight: Weight) -> Array:
         """Return x @ weight.T + bias."""
 
-    def add_norm(self, residual: Array, delta: Array, scale: Array, eps: float) -> Array:
-        """Add `delta` to `residual` in place, and return the sum's RMS norm times `scale`."""
+    def add_norm(self, residual: Array, delta: Array | None, scale: Array, eps: float) -> Array:
+        """Add any `delta` to `residual` in place, and return the sum's RMS norm times `scale`."""
 
     def norm_heads(self, qkv: Array, scales: Array, eps: float) -> None:
         """RMS-normalize each query and key head in place. `scales` is [query + kv, size]."""

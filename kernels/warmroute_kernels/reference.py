@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Batch, Heads
+from warmroute_kernels.interface import PAGE, Batch, Heads, Layers
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,14 @@ class ReferenceKernels:
         arrays = batch.starts, batch.positions, batch.slots, batch.tables
         return DeviceBatch(batch, *(torch.from_numpy(array).to(self.device) for array in arrays))
 
+    def capture(self, layers: Layers) -> Layers:
+        return layers
+
     def linear(self, x: Tensor, weight: tuple[Tensor, Tensor | None]) -> Tensor:
         return F.linear(x, *weight)
 
-    def add_norm(self, residual: Tensor, delta: Tensor, scale: Tensor, eps: float) -> Tensor:
-        return _rms_norm(residual.add_(delta), eps) * scale
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
+        return _rms_norm(residual if delta is None else residual.add_(delta), eps) * scale
 
     def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
         heads = self._by_head(qkv)[:, : len(scales)]

@@ -7,7 +7,7 @@ import torch
 from replica.model.architecture import Architecture
 from replica.model.spec import ModelSpec
 from replica.worker.weights import Checkpoint
-from warmroute_kernels.interface import Array, Batch, Kernels, LayerCache, Weight
+from warmroute_kernels.interface import Array, Batch, Kernels, LayerCache, Plan, Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +41,21 @@ class Decoder:
         rotations = torch.cat([angles.cos(), angles.sin()], 1) * shape.rope_scale
         self._rotations = kernels.from_torch(rotations)
 
-    def forward(self, tokens: list[int], batch: Batch, caches: list[LayerCache]) -> Array:
+        self._caches: list[LayerCache] = []
+        self._captured = kernels.capture(self._run_layers)
+
+    def allocate_cache(self, pages: int) -> None:
+        self._caches = [self._kernels.new_cache(pages) for _ in self.layers]
+
+    def forward(self, tokens: list[int], batch: Batch) -> Array:
         """Return each token's final hidden state, and store its keys and values."""
-        ops, eps = self._kernels, self._eps
-        plan = ops.plan(batch)
+        ops = self._kernels
         embedded = self._embeddings.index_select(0, torch.tensor(tokens, device=ops.device))
-        x, residual = ops.from_torch(embedded), ops.from_torch(torch.zeros_like(embedded))
-        for layer, cache in zip(self.layers, caches, strict=True):
+        return self._captured(ops.from_torch(embedded), ops.plan(batch))
+
+    def _run_layers(self, residual: Array, plan: Plan) -> Array:
+        ops, eps, x = self._kernels, self._eps, None
+        for layer, cache in zip(self.layers, self._caches, strict=True):
             qkv = ops.linear(ops.add_norm(residual, x, layer.attention_norm, eps), layer.qkv)
             if layer.head_norms is not None:
                 ops.norm_heads(qkv, layer.head_norms, eps)

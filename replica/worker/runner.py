@@ -35,8 +35,7 @@ class Worker:
         self._sequences: dict[int, WorkerSequence] = {}
         self._block_pages = np.arange(spec.settings.block_size // PAGE, dtype=np.int32)
         blocks = cache_blocks(spec, self._kernels)
-        pages = blocks * len(self._block_pages)
-        self._caches = [self._kernels.new_cache(pages) for _ in self._decoder.layers]
+        self._decoder.allocate_cache(blocks * len(self._block_pages))
         hardware, self._govern = describe(self._kernels), thread_governor(spec, self._kernels)
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
         self.info = WorkerInfo(blocks, self._warm_up(blocks), hardware)
@@ -48,7 +47,7 @@ class Worker:
         self._apply(step)
         runs = self._runs(step)
         batch = _batch([(run.sequence, len(run.tokens)) for run in runs])
-        hidden = self._decoder.forward([t for r in runs for t in r.tokens], batch, self._caches)
+        hidden = self._decoder.forward([t for r in runs for t in r.tokens], batch)
         clock.lap()
 
         starts, prompt_logprobs, rows = batch.starts.tolist(), {}, list[int]()

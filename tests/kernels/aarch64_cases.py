@@ -1,5 +1,7 @@
 """Lowers the kernels' LLVM IR to an Apple M1's instructions. test_cpu_targets.py runs this."""
 
+import re
+
 import llvmlite.binding as llvm
 import torch
 from llvmlite import ir
@@ -49,9 +51,10 @@ def test_every_kernel_becomes_neon_code(tmp_path, monkeypatch):
 
     code = {}
     for name, source in sources:
+        name = re.sub(r"_[0-9a-f]{12}$", "", name)  # the version of an entry point
         code[name] = code.get(name, "") + assembly(source)
 
-    for name in "_multiply_panels", "_sweep", "_norm", "exp":
+    for name in "matmul", "_sweep", "_norm", "exp":
         assert "fmla.4s" in code[name]
     assert "fcvtl" in code["_sweep"], "float16 should be widened by an instruction"
-    assert "fcvt\th" in code["_rope_write"], "and narrowed by one"
+    assert "fcvt\th" in code["rope_write"], "and narrowed by one"

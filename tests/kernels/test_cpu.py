@@ -6,6 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from tests.support.batches import attention, batch_of
+from warmroute_kernels.cpu.attention_tasks import split_into_tasks
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.interface import Heads
@@ -108,7 +109,7 @@ def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(windo
     cache, qkv = kernels.new_cache(tables.size), random(len(batch.slots), 960).numpy()
     cache[:] = random(*cache.shape)
     plan = kernels.plan(batch)
-    assert {256, 512} <= set(plan.tasks.bounds[:, 2])
+    assert {256, 512} <= set(split_into_tasks(batch, HEADS)[1][2::3])
     together = kernels.attend(qkv, cache, plan, window)
     for span, table, start, end in zip(spans, tables, batch.starts, batch.starts[1:], strict=False):
         alone = kernels.attend(

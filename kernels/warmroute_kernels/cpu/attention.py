@@ -10,13 +10,13 @@ So a query's result does not depend on which other queries are computed with it.
 from typing import Any
 
 import numpy as np
-from numba import prange
-from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import vector
 from warmroute_kernels.cpu.attention_tasks import SPAN, task_tokens
+from warmroute_kernels.cpu.crew import ITEM, THREAD, take
 from warmroute_kernels.cpu.matmul import even_piece
-from warmroute_kernels.cpu.target import LANES, inline, kernel, routine
+from warmroute_kernels.cpu.step import TABLE_WIDTH, TASKS, parts
+from warmroute_kernels.cpu.target import LANES, inline, routine, versioned
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, splat, store
 from warmroute_kernels.interface import PAGE, Heads
@@ -34,32 +34,35 @@ def scratch_values(heads: Heads) -> int:
     return task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * padded(heads.size))
 
 
-@kernel
+@versioned
 def attend(
-    qkv: NDArray[Any],
-    cache: NDArray[Any],
-    tables: NDArray[Any],
-    members: NDArray[Any],
-    bounds: NDArray[Any],
+    seat: Any,
+    step: Any,
+    qkv: Any,
+    cache: Any,
+    shape: Any,
+    group: int,
     size: int,
     window: int,
-    scratch: NDArray[Any],
-    out: NDArray[Any],
+    scratch: Any,
+    scratch_width: int,
+    out: Any,
 ) -> None:
-    threads, kv_heads = len(scratch), len(cache)
-    group = out.shape[1] // (size * kv_heads)
-    for thread in prange(threads):
-        for job in range(np.intp(thread), kv_heads * len(bounds), threads):
-            head, task = job // len(bounds), job % len(bounds)
-            _attend_task(
-                (at(qkv, head * group * size), qkv.shape[1]),
-                (at(out, head * group * size), out.shape[1]),
-                (at(cache, head * cache.shape[1] * cache.shape[2]), cache.shape[2], cache.itemsize),
-                (at(tables, 0), tables.shape[1]),
-                (at(members, 3 * bounds[task, 0]), np.intp(bounds[task, 1]), bounds[task, 2]),
-                (group, size, window or _NO_WINDOW),
-                at(scratch, thread * scratch.shape[1]),
-            )
+    """An item is one task for one KV head. `shape` is the cache's."""
+    kv_heads, pages, page_size, tasks = shape[0], shape[1], shape[2], step[TASKS]
+    members, bounds, tables = parts(step)[2:]
+    while take(seat, kv_heads * tasks):
+        item = seat[ITEM]
+        head, task = item // tasks, at(bounds, item % tasks * 3)
+        _attend_task(
+            (at(qkv, head * group * size), kv_heads * (group + 2) * size),
+            (at(out, head * group * size), kv_heads * group * size),
+            (at(cache, head * pages * page_size), page_size),
+            (tables, step[TABLE_WIDTH]),
+            (at(members, 3 * task[0]), np.intp(task[1]), np.intp(task[2])),
+            (group, size, window or _NO_WINDOW),
+            at(scratch, seat[THREAD] * scratch_width),
+        )
 
 
 @routine
@@ -86,7 +89,7 @@ def _attend_task(
         store(at(totals, row * WIDTH), splat(0.0))
 
     # All rows pass over the shared keys together, and then each sequence's over its own.
-    first, last, begin, end = 0, tokens, 0, np.intp(shared)
+    first, last, begin, end = 0, tokens, 0, shared
     while first < tokens:
         row = first * group
         _sweep(
@@ -101,7 +104,7 @@ def _attend_task(
         first = last = last if end > shared else 0
         while last < tokens and members[3 * last + 1] == members[3 * first + 1]:
             last += 1
-        begin, end = np.intp(shared), members[3 * last - 1] + 1
+        begin, end = shared, members[3 * last - 1] + 1
 
     for row in range(rows):
         result = at(target[0], members[row // group * 3] * target[1] + row % group * size)
@@ -116,7 +119,7 @@ def _sweep(
 ) -> None:
     """Add the keys from `start` to `length` to the softmax of some members' rows."""
     (members, tokens, start, length), (group, size, window) = part, shape
-    (peaks, totals, sums), itemsize = state, pages[2]
+    (peaks, totals, sums), itemsize = state, vector.item_size(pages[0])
     rows, stride = tokens * group, pages[1] // PAGE - size
     height = even_piece(rows, ROWS)
     oldest = length

@@ -1,10 +1,8 @@
 """Cuts a batch into tasks: tokens whose queries share one pass over a KV head's pages."""
 
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from warmroute_kernels.interface import PAGE, Batch, Heads
 
@@ -12,18 +10,16 @@ SPAN = 256  # keys whose scores are held at once
 _TASK_ROWS = 24  # query heads, over all of a task's tokens
 
 
-class Tasks(NamedTuple):
-    members: NDArray[np.int32]  # rows of (token, its sequence, its position), task by task
-    # Rows of (first member, members, leading keys that all read from the same pages).
-    bounds: NDArray[np.int32]
-
-
 def task_tokens(heads: Heads) -> int:
     return max(1, _TASK_ROWS // heads.group)
 
 
-def split_into_tasks(batch: Batch, heads: Heads) -> Tasks:
-    """A prefill is cut into pieces. Decodes that share their first span of pages are joined."""
+def split_into_tasks(batch: Batch, heads: Heads) -> tuple[list[int], list[int]]:
+    """A prefill is cut into pieces. Decodes that share their first span of pages are joined.
+
+    Return two flat lists of triples. The members, task by task: (token, sequence, position).
+    The tasks: (first member, members, leading keys that all of them read from the same pages).
+    """
     most, starts, positions = task_tokens(heads), batch.starts.tolist(), batch.positions.tolist()
     tasks: list[list[tuple[int, int, int]]] = []
     joinable: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
@@ -35,12 +31,11 @@ def split_into_tasks(batch: Batch, heads: Heads) -> Tasks:
             tasks += (own[first : first + most] for first in range(0, len(own), most))
     for group in joinable.values():
         tasks += (group[first : first + most] for first in range(0, len(group), most))
-    bounds, first = [], 0
+    bounds, first = list[int](), 0
     for task in tasks:
-        bounds.append((first, len(task), _shared_keys(batch, task)))
+        bounds += first, len(task), _shared_keys(batch, task)
         first += len(task)
-    members = [member for task in tasks for member in task]
-    return Tasks(np.array(members, np.int32), np.array(bounds, np.int32))
+    return [number for task in tasks for member in task for number in member], bounds
 
 
 def _shared_keys(batch: Batch, task: list[tuple[int, int, int]]) -> int:

@@ -8,19 +8,23 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import vector
+from warmroute_kernels.cpu.crew import ITEM, take
 from warmroute_kernels.cpu.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
-from warmroute_kernels.cpu.matmul import even_piece
+from warmroute_kernels.cpu.matmul import (
+    end_panel,
+    even_piece,
+    panel_item,
+    panel_items,
+    panel_target,
+)
 from warmroute_kernels.cpu.memory import Arena
-from warmroute_kernels.cpu.target import LANES, kernel, routine
+from warmroute_kernels.cpu.step import TOKENS
+from warmroute_kernels.cpu.target import LANES, inline, versioned
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.cpu.vector import WIDTH, at, load, splat
-
-_BLOCK_BYTES = 256 * 1024  # of activations, which stay in L2 while the weights stream past
-_FEW = 8  # rows that take less time to quantize than to hand to other threads
+from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load_some, splat
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[np.int32]:
@@ -44,60 +48,68 @@ def pack(weight: torch.Tensor, arena: Arena) -> NDArray[np.int32]:
     return packed.view(np.int32)
 
 
-@kernel
-def matmul(x: NDArray[Any], panels: NDArray[Any], out: NDArray[Any], threads: int) -> None:
-    """out = x @ weight.T, for panels = pack(weight). The depth of `x` is whole groups."""
-    rows, depth = x.shape
-    levels = np.empty((rows, depth), np.int8)
-    scales = np.empty((rows, depth // GROUP), np.float32)
-    starts = np.empty((rows, depth // GROUP), np.int32)
-    if rows <= _FEW:
-        for row in range(rows):
-            _quantize(x, levels, scales, starts, row)
-    else:
-        for row in prange(rows):
-            _quantize(x, levels, scales, starts, np.intp(row))
-    for thread in prange(threads):
-        share = np.intp(thread)
-        begin, end = len(panels) * share // threads, len(panels) * (share + 1) // threads
-        _multiply_integers(levels, scales, starts, panels, out, begin, end)
-
-
-@routine
-def _quantize(x: Any, levels: Any, scales: Any, starts: Any, row: int) -> None:
-    zero = splat(0.0)
-    for group in range(scales.shape[1]):
-        begin, peak, poison, total = row * x.shape[1] + group * GROUP, zero, zero, zero
-        for d in range(begin, begin + GROUP, WIDTH):
-            values = load(at(x, d))
-            peak = vector.maximum(peak, vector.maximum(values, zero - values))
-            poison = vector.fma(values, zero, poison)  # NaN if any value is not finite
-        scale = vector.maximum(vector.max_across(peak), splat(1e-30)) / splat(127.0)
-        inverse = splat(1.0) / scale
-        for d in range(begin, begin + GROUP, WIDTH):
-            rounded = vector.fma(load(at(x, d)), inverse, splat(vector.ROUNDER))
-            vector.store_low_bytes(at(levels, d), rounded)
-            total = total + (rounded - splat(vector.ROUNDER))
-        scales[row, group] = vector.first(scale + vector.sum_across(poison))
-        whole = vector.first(vector.maximum(vector.sum_across(total), splat(-127.0 * GROUP)))
-        starts[row, group] = -WEIGHT_OFFSET * np.int32(whole)  # which takes the offset out again
-
-
-@routine
-def _multiply_integers(
-    levels: Any, scales: Any, starts: Any, panels: Any, out: Any, begin: int, end: int
+@versioned
+def quantize(
+    seat: Any, step: Any, x: Any, depth: int, levels: Any, scales: Any, starts: Any
 ) -> None:
-    (rows, depth), groups, width = levels.shape, scales.shape[1], out.shape[1]
-    block_rows = even_piece(rows, max(1, _BLOCK_BYTES // depth // ROWS) * ROWS)
-    for top in range(0, rows, block_rows):
-        bottom = min(top + block_rows, rows)
-        height = even_piece(bottom - top, ROWS)
-        for panel in range(begin, end):
-            for row in range(top, bottom, height):
-                multiply(
-                    min(height, bottom - row),
-                    groups,
-                    (at(levels, row * depth), at(scales, row * groups), at(starts, row * groups)),
-                    at(panels, panel * groups * GROUP_WORDS),
-                    (at(out, row * width + panel * PANEL), width),
-                )
+    """Fill `levels` in whole groups, and give each group a scale and the sum to start from."""
+    groups = -(-depth // GROUP)
+    while take(seat, step[TOKENS]):
+        token = seat[ITEM]
+        for group in range(groups):
+            source, place = at(x, token * depth + group * GROUP), token * groups + group
+            count = depth - group * GROUP
+            values = (
+                load_some(source, count),
+                load_some(at(source, WIDTH), count - WIDTH),
+                load_some(at(source, 2 * WIDTH), count - 2 * WIDTH),
+                load_some(at(source, 3 * WIDTH), count - 3 * WIDTH),
+            )
+            scales[place], total = _quantize_group(values, at(levels, place * GROUP))
+            starts[place] = -WEIGHT_OFFSET * total  # which takes the weights' offset out again
+
+
+@inline
+def _quantize_group(values: Any, levels: Pointer) -> Any:
+    zero = peak = poison = total = splat(0.0)
+    for part in values:
+        peak = vector.maximum(peak, vector.maximum(part, zero - part))
+        poison = vector.fma(part, zero, poison)  # NaN if any value is not finite
+    scale = vector.maximum(vector.max_across(peak), splat(1e-30)) / splat(127.0)
+    inverse = splat(1.0) / scale
+    for index in range(len(values)):
+        rounded = vector.fma(values[index], inverse, splat(vector.ROUNDER))
+        vector.store_low_bytes(at(levels, index * WIDTH), rounded)
+        total = total + (rounded - splat(vector.ROUNDER))
+    total = vector.maximum(vector.sum_across(total), splat(-127.0 * GROUP))
+    return vector.first(scale + vector.sum_across(poison)), np.int32(vector.first(total))
+
+
+@versioned
+def matmul(
+    seat: Any,
+    step: Any,
+    levels: Any,
+    scales: Any,
+    starts: Any,
+    groups: int,
+    panels: Any,
+    bias: Any,
+    out: Any,
+    width: int,
+    scratch: Any,
+) -> None:
+    """out[tokens, width] = x @ weight.T + bias, for a quantized x and panels = pack(weight)."""
+    while take(seat, panel_items(step, width)):
+        panel, top, rows = work = panel_item(seat, step, width)
+        height, target = even_piece(rows, ROWS), panel_target(seat, work, out, width, scratch)
+        for row in range(0, rows, height):
+            place = (top + row) * groups
+            multiply(
+                min(height, rows - row),
+                groups,
+                (at(levels, place * GROUP), at(scales, place), at(starts, place)),
+                at(panels, panel * groups * GROUP_WORDS),
+                (at(target[0], row * target[1]), target[1]),
+            )
+        end_panel(work, target, bias, out, width)

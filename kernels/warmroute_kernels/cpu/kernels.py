@@ -1,5 +1,7 @@
 """The Numba kernels behind the common interface."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -8,28 +10,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import attention, int8, matmul, rowwise
-from warmroute_kernels.cpu.attention_tasks import Tasks, split_into_tasks
+from warmroute_kernels.cpu import attention, int8, matmul, rowwise, step
 from warmroute_kernels.cpu.int8_tile import GROUP
 from warmroute_kernels.cpu.memory import Arena, aligned
+from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.interface import PAGE, Batch, Heads
+from warmroute_kernels.interface import PAGE, Batch, Heads, Layers
 
 Floats: TypeAlias = NDArray[np.float32]
+Step: TypeAlias = NDArray[np.int32]
+
+_FIRST_CAPACITY = 128  # tokens that a recording has buffers for
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     panels: NDArray[Any]
     outputs: int
-    bias: Floats | None
-
-
-@dataclass(frozen=True, slots=True)
-class CpuPlan:
-    batch: Batch
-    tasks: Tasks
+    bias: Floats
 
 
 class CpuKernels:
@@ -49,15 +48,16 @@ class CpuKernels:
         page_values = PAGE * (heads.size + attention.padded(heads.size))
         self.page_bytes = heads.kv * page_values * self._kv.itemsize
         self._arena = Arena()
-        scratch = aligned(4 * self.threads * attention.scratch_values(heads))
-        self._scratch = scratch.view(np.float32).reshape(self.threads, -1)
+        own = max(attention.scratch_values(heads), matmul.BLOCK_ROWS * PANEL)
+        self._scratch = aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
+        self._recording: Program | None = None
 
     def new_cache(self, pages: int) -> NDArray[Any]:
         return aligned(pages * self.page_bytes).view(self._kv).reshape(self.heads.kv, pages, -1)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
-        return PackedWeight(panels, len(weight), None if bias is None else self.from_torch(bias))
+        return PackedWeight(panels, len(weight), matmul.pack_bias(bias))
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().contiguous().numpy()
@@ -65,48 +65,84 @@ class CpuKernels:
     def to_torch(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def plan(self, batch: Batch) -> CpuPlan:
-        numba.set_num_threads(self.threads)  # Numba keeps this per calling thread
-        return CpuPlan(batch, split_into_tasks(batch, self.heads))
+    def plan(self, batch: Batch) -> Step:
+        return step.of_batch(batch, self.heads)
+
+    def capture(self, layers: Layers) -> Layers:
+        program, buffers = Program(), [np.empty(0, np.float32)]
+
+        def replay(x: Floats, plan: Step) -> Floats:
+            nonlocal program, buffers
+            if len(x) > len(buffers[0]):
+                self._recording = larger = Program()
+                try:
+                    source = larger.buffer(max(_FIRST_CAPACITY, 2 * len(x)), x.shape[1])
+                    program, buffers = larger, [source, layers(source, plan)]
+                finally:
+                    self._recording = None
+            buffers[0][: len(x)] = x
+            program.run(plan, self.threads)
+            return buffers[1][: len(x)]
+
+        return replay
 
     def linear(self, x: Floats, weight: PackedWeight) -> Floats:
-        out = np.empty((len(x), len(weight.panels) * PANEL), np.float32)
-        if not self._quantized:
-            matmul.matmul(x, weight.panels, out, self.threads)
-        else:
-            if padding := -x.shape[1] % GROUP:
-                x = np.pad(x, ((0, 0), (0, padding)))
-            int8.matmul(x, weight.panels, out, self.threads)
-        if out.shape[1] != weight.outputs:
-            out = np.ascontiguousarray(out[:, : weight.outputs])
-        if weight.bias is not None:
-            out += weight.bias
-        return out
+        (rows, depth), panels = x.shape, weight.panels
+        with self._program(rows) as program:
+            out = program.buffer(rows, weight.outputs)
+            ending = weight.bias, out, weight.outputs, self._scratch
+            if not self._quantized:
+                program.add(matmul.matmul, x, depth, panels, panels.shape[2], *ending)
+                return out
+            groups = panels.shape[1]
+            quantized = (
+                program.buffer(rows, groups * GROUP, np.int8),
+                program.buffer(rows, groups),
+                program.buffer(rows, groups, np.int32),
+            )
+            program.add(int8.quantize, x, depth, *quantized)
+            program.add(int8.matmul, *quantized, groups, panels, *ending)
+            return out
 
-    def add_norm(self, residual: Floats, delta: Floats, scale: Floats, eps: float) -> Floats:
-        out = np.empty_like(residual)
-        rowwise.add_norm(residual, delta, scale, eps, out)
-        return out
+    def add_norm(self, residual: Floats, delta: Floats | None, scale: Floats, eps: float) -> Floats:
+        with self._program(len(residual)) as program:
+            out = program.buffer(*residual.shape)
+            adding = (residual, 0) if delta is None else (delta, 1)
+            program.add(
+                rowwise.add_norm, residual, *adding, scale, np.array([eps]), out, len(scale)
+            )
+            return out
 
     def norm_heads(self, qkv: Floats, scales: Floats, eps: float) -> None:
-        rowwise.norm_heads(qkv, scales, eps)
+        with self._program(len(qkv)) as program:
+            arguments = qkv, qkv.shape[1], scales, *scales.shape, np.array([eps])
+            program.add(rowwise.norm_heads, *arguments)
 
-    def rope_write(
-        self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: CpuPlan
-    ) -> None:
-        rowwise.rope_write(qkv, rotations, cache, plan.batch.positions, plan.batch.slots)
+    def rope_write(self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: Step) -> None:
+        with self._program(plan) as program:
+            arguments = qkv, qkv.shape[1], rotations, self.heads.size, cache, np.array(cache.shape)
+            program.add(rowwise.rope_write, *arguments)
 
-    def attend(self, qkv: Floats, cache: NDArray[Any], plan: CpuPlan, window: int) -> Floats:
-        batch, size = plan.batch, self.heads.size
-        out = np.empty((len(qkv), self.heads.query * size), np.float32)
-        scratch = self._scratch[: self.threads]
-        attention.attend(qkv, cache, batch.tables, *plan.tasks, size, window, scratch, out)
-        return out
+    def attend(self, qkv: Floats, cache: NDArray[Any], plan: Step, window: int) -> Floats:
+        heads, scratch = self.heads, self._scratch
+        with self._program(plan) as program:
+            out = program.buffer(len(qkv), heads.query * heads.size)
+            arguments = qkv, cache, np.array(cache.shape), heads.group, heads.size, window
+            program.add(attention.attend, *arguments, scratch, scratch.shape[1], out)
+            return out
 
     def silu_mul(self, gate_up: Floats) -> Floats:
-        out = np.empty((len(gate_up), gate_up.shape[1] // 2), np.float32)
-        rowwise.silu_mul(gate_up, out)
-        return out
+        with self._program(len(gate_up)) as program:
+            out = program.buffer(len(gate_up), gate_up.shape[1] // 2)
+            program.add(rowwise.silu_mul, gate_up, out, out.shape[1])
+            return out
+
+    @contextmanager
+    def _program(self, work: Step | int) -> Iterator[Program]:
+        """The recording, or else a program that runs at once, on a step or a number of tokens."""
+        yield (program := self._recording or Program())
+        if not self._recording:
+            program.run(step.of_rows(work) if isinstance(work, int) else work, self.threads)
 
     # NumPy does these two with vector instructions, and torch does not.
 

@@ -4,17 +4,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from numpy.typing import NDArray
 
+from warmroute_kernels.cpu import vector
+from warmroute_kernels.cpu.crew import ITEM, THREAD, take
 from warmroute_kernels.cpu.memory import Arena
-from warmroute_kernels.cpu.target import HAS_FLOAT16, LANES, kernel, routine
+from warmroute_kernels.cpu.step import TOKENS
+from warmroute_kernels.cpu.target import HAS_FLOAT16, LANES, inline, routine, versioned
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.vector import at
+from warmroute_kernels.cpu.vector import Pointer, at
 
-# The activations that stay in a core's L2 cache while the weights stream past.
-_BLOCK_ROWS = 12 * ROWS
-_BLOCK_VALUES = 80 * 1024
+BLOCK_ROWS = 96  # of activations, which stay in the cache while the weights stream past
+
+
+def pack_bias(bias: torch.Tensor | None) -> NDArray[np.float32]:
+    """Whether there is one, and then its values."""
+    return np.array([0] if bias is None else [1, *bias.tolist()], np.float32)
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[Any]:
@@ -34,42 +39,76 @@ def pack(weight: torch.Tensor, arena: Arena) -> NDArray[Any]:
     return memory.view(stored[weight.dtype]).reshape(len(halves), depth, -1)
 
 
-@kernel
-def matmul(x: NDArray[Any], panels: NDArray[Any], out: NDArray[Any], threads: int) -> None:
-    """out[rows, len(panels) * PANEL] = x[rows, depth] @ weight.T, for panels = pack(weight)."""
-    for thread in prange(threads):
-        share = np.intp(thread)
-        begin, end = len(panels) * share // threads, len(panels) * (share + 1) // threads
-        _multiply_panels(x, panels, out, begin, end)
+@versioned
+def matmul(
+    seat: Any,
+    step: Any,
+    x: Any,
+    depth: int,
+    panels: Any,
+    stride: int,
+    bias: Any,
+    out: Any,
+    width: int,
+    scratch: Any,
+) -> None:
+    """out[tokens, width] = x[tokens, depth] @ weight.T + bias, for panels = pack(weight)."""
+    while take(seat, panel_items(step, width)):
+        panel, top, rows = work = panel_item(seat, step, width)
+        height, target = even_piece(rows, ROWS), panel_target(seat, work, out, width, scratch)
+        weights = at(panels, panel * depth * stride)
+        # Each tile of a panel prefetches its share of the next panel.
+        upcoming, share = at(weights, depth * stride), -(-stride // -(-rows // height))
+        for row in range(0, rows, height):
+            multiply(
+                min(height, rows - row),
+                depth,
+                (at(x, (top + row) * depth), depth),
+                (weights, stride, LANES),
+                (at(target[0], row * target[1]), target[1]),
+                False,
+                ((upcoming,), share * vector.item_size(panels)),
+            )
+            upcoming = at(upcoming, share * depth)
+        end_panel(work, target, bias, out, width)
+
+
+@inline
+def panel_items(step: Pointer, width: int) -> Any:
+    """An item of work is one panel, for a block of rows."""
+    return -(-width // PANEL) * -(-step[TOKENS] // BLOCK_ROWS)
+
+
+@inline
+def panel_item(seat: Pointer, step: Pointer, width: int) -> tuple[int, int, int]:
+    """Return the panel, the first row, and the number of rows."""
+    tokens, panels = step[TOKENS], -(-width // PANEL)
+    block = even_piece(tokens, BLOCK_ROWS)
+    top = seat[ITEM] // panels * block
+    return seat[ITEM] % panels, top, min(block, tokens - top)
+
+
+@inline
+def panel_target(seat: Pointer, work: Any, out: Pointer, width: int, scratch: Pointer) -> Any:
+    """A pointer and a row stride. A panel that overhangs the output goes to the scratch."""
+    panel, top, _ = work
+    if (panel + 1) * PANEL > width:
+        return at(scratch, seat[THREAD] * BLOCK_ROWS * PANEL), PANEL
+    return at(out, top * width + panel * PANEL), width
 
 
 @routine
-def _multiply_panels(x: Any, panels: Any, out: Any, begin: int, end: int) -> None:
-    _, depth, stride = panels.shape
-    width = out.shape[1]
-    block_rows = even_piece(len(x), _BLOCK_ROWS)
-    block_depth = even_piece(depth, _BLOCK_VALUES // block_rows)
-    for top in range(0, len(x), block_rows):
-        bottom = min(top + block_rows, len(x))
-        height = even_piece(bottom - top, ROWS)
-        # Each tile of a panel prefetches its share of the next panel.
-        share = -(-stride // -(-(bottom - top) // height))
-        for k in range(0, depth, block_depth):
-            steps = min(block_depth, depth - k)
-            for panel in range(begin, end):
-                weights = at(panels, (panel * depth + k) * stride)
-                upcoming = at(weights, depth * stride)
-                for row in range(top, bottom, height):
-                    multiply(
-                        min(height, bottom - row),
-                        steps,
-                        (at(x, row * depth + k), depth),
-                        (weights, stride, LANES),
-                        (at(out, row * width + panel * PANEL), width),
-                        k > 0,
-                        ((upcoming,), share * panels.itemsize),
-                    )
-                    upcoming = at(upcoming, share * steps)
+def end_panel(work: Any, target: Any, bias: Pointer, out: Pointer, width: int) -> None:
+    """Add the bias, and bring a panel back from the scratch."""
+    panel, top, rows = work
+    columns, own = min(PANEL, width - panel * PANEL), at(bias, 1 + panel * PANEL)
+    for row in range(rows if bias[0] or columns < PANEL else 0):
+        source, result = (
+            at(target[0], row * target[1]),
+            at(out, (top + row) * width + panel * PANEL),
+        )
+        for column in range(columns):
+            result[column] = source[column] + (own[column] if bias[0] else np.float32(0))
 
 
 @routine

@@ -5,7 +5,6 @@ import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from numba import config, njit
 from numba.core.codegen import get_host_cpu_features
@@ -33,8 +32,8 @@ inline = njit(forceinline=True, error_model="numpy")
 routine = njit(error_model="numpy")
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """Compile an entry point, with `prange` loops, and keep the result on disk."""
+def versioned(function: Callable[..., None]) -> Callable[..., None]:
+    """Mark an entry point, whose compiled code is kept on disk."""
     # Numba's cache notices changes to a function's own file only, not to the files that it calls.
     function.__qualname__ += f"_{_VERSION}"
-    return njit(function, parallel=True, nogil=True, cache=True, error_model="numpy")
+    return function

@@ -72,8 +72,26 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def item_size(_: Any, pointer: Any) -> Any:
+    return _emits(types.intp(pointer), lambda *_: cgutils.intp_t(pointer.dtype.bitwidth // 8))
+
+
+@intrinsic
 def load(_: Any, pointer: Any) -> Any:
     return _emits(_vector(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
+
+
+@intrinsic
+def load_some(_: Any, pointer: Any, count: Any) -> Any:
+    """The first `count` float32 values, and zeros after them."""
+
+    def emit(builder: Any, source: Any, most: Any) -> Any:
+        limit = emit_splat(builder, builder.trunc(most, INT), WIDTH)
+        wanted = builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
+        name = f"llvm.masked.load.v{WIDTH}f32.p0"
+        return emit_call(builder, name, _FLOATS, source, INT(4), wanted, _FLOATS(0.0))
+
+    return _emits(_vector(pointer, types.intp), emit)
 
 
 @intrinsic
@@ -91,17 +109,20 @@ def store_low_bytes(_: Any, pointer: Any, values: Any) -> Any:
 
 
 @intrinsic
-def narrow(_: Any, value: Any, pointer: Any) -> Any:
-    """Convert a float32 to what `pointer` holds. A float16 saturates instead of overflowing."""
+def scatter(_: Any, pointer: Any, stride: Any, values: Any) -> Any:
+    """Store the lanes `stride` apart. A float16 saturates instead of overflowing."""
 
-    def emit(builder: Any, x: Any, _: Any) -> Any:
-        if pointer.dtype != types.uint16:
-            return x
-        for beyond, limit in (">", FLOAT(_FLOAT16_MAX)), ("<", FLOAT(-_FLOAT16_MAX)):
-            x = builder.select(builder.fcmp_ordered(beyond, x, limit), limit, x)
-        return builder.bitcast(builder.fptrunc(x, ir.HalfType()), ir.IntType(16))
+    def emit(builder: Any, target: Any, gap: Any, x: Any) -> None:
+        if pointer.dtype == types.uint16:
+            for beyond, limit in (">", _FLOATS(_FLOAT16_MAX)), ("<", _FLOATS(-_FLOAT16_MAX)):
+                x = builder.select(builder.fcmp_ordered(beyond, x, limit), limit, x)
+            x = builder.fptrunc(x, ir.VectorType(ir.HalfType(), WIDTH))
+            x = builder.bitcast(x, ir.VectorType(ir.IntType(16), WIDTH))
+        for lane in range(WIDTH):
+            place = builder.gep(target, [builder.mul(gap, gap.type(lane))])
+            builder.store(builder.extract_element(x, INT(lane)), place)
 
-    return _emits(pointer.dtype(types.float32, pointer), emit)
+    return _emits(types.void(pointer, types.intp, _vector), emit)
 
 
 @intrinsic

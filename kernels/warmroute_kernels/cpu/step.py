@@ -1,0 +1,37 @@
+"""A batch as one array of int32, which every operation of a step is given."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from warmroute_kernels.cpu.attention_tasks import split_into_tasks
+from warmroute_kernels.cpu.target import inline
+from warmroute_kernels.cpu.vector import Pointer, at
+from warmroute_kernels.interface import Batch, Heads
+
+TOKENS, TASKS, TABLE_WIDTH = range(3)  # it begins with these sizes
+
+
+def of_batch(batch: Batch, heads: Heads) -> NDArray[np.int32]:
+    members, bounds = split_into_tasks(batch, heads)
+    sizes = len(batch.positions), len(bounds) // 3, batch.tables.shape[1]
+    parts = sizes, batch.positions, batch.slots, members, bounds, batch.tables.ravel()
+    return np.concatenate(parts, dtype=np.int32)
+
+
+def of_rows(tokens: int) -> NDArray[np.int32]:
+    """For an operation that does not touch the cache."""
+    return np.array([tokens, 0, 0], np.int32)
+
+
+@inline
+def parts(step: Pointer) -> Any:
+    """Pointers to the positions, the slots, the tasks' members and bounds, and the tables."""
+    positions, tokens = at(step, 3), step[TOKENS]
+    slots, members, bounds = (
+        at(positions, tokens),
+        at(positions, 2 * tokens),
+        at(positions, 5 * tokens),
+    )
+    return positions, slots, members, bounds, at(bounds, 3 * step[TASKS])

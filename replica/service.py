@@ -15,8 +15,9 @@ from replica.worker.process import WorkerProcess
 
 # Ray's cost is per update, not per token, so a stream's tokens travel in batches. Its first
 # token and its last never wait.
-_MIN_INTERVAL_S = 0.025
+_MIN_INTERVAL_S = {"cuda": 0.025, "cpu": 0.05}  # a CPU's model pays for updates with its own cores
 _UPDATES_PER_S = 300  # shared by all streams
+_CPU_UPDATES_PER_S, _CPU_INTERVAL_S = 60, 0.125  # fewer, for as long as streams stay this smooth
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 _ACCEPT_S = 0.15  # a request that starts this soon is accepted and started in one update
 _NOTICE_S = 0.2  # for an update to leave this process
@@ -72,8 +73,7 @@ class EngineService:
                 self._check_running()
                 outputs, stream.outputs = stream.outputs, []
                 if outputs:
-                    interval = max(_MIN_INTERVAL_S, len(self._streams) / _UPDATES_PER_S)
-                    stream.due = time.monotonic() + interval
+                    stream.due = time.monotonic() + self._interval_s()
                 yield Update(
                     self._name, request.id not in self._queued, outputs, self.engine.load()
                 )
@@ -94,6 +94,11 @@ class EngineService:
         self.running.cancel()
         with suppress(asyncio.CancelledError, WorkerError):
             await self.running
+
+    def _interval_s(self) -> float:
+        streams, device = len(self._streams), self._spec.settings.device
+        frugal = min(streams / _CPU_UPDATES_PER_S, _CPU_INTERVAL_S) if device == "cpu" else 0
+        return max(_MIN_INTERVAL_S[device], streams / _UPDATES_PER_S, frugal)
 
     def _check_running(self) -> None:
         if self.running.done():

@@ -12,6 +12,20 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+# Of Serve's throughput settings, those that open no further port. The user's own values win.
+_FAST = {
+    "RAY_worker_niceness": "0",  # by default replicas would yield to every other process
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(256 << 20),
+    "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
+    # On one machine, Ray's housekeeping takes its time from the model's cores.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_task_events_report_interval_ms": "0",
+}
+
 
 def quiet_environment() -> dict[str, str]:
     """Variables to set before Ray is imported.
@@ -28,7 +42,7 @@ def quiet_environment() -> dict[str, str]:
         "TRITON_HOME": str(home),
         "PYENV_ROOT": str(home / ".pyenv"),
         "PYTHONUSERBASE": site.getuserbase(),
-        "RAY_worker_niceness": "0",  # by default replicas would yield to every other process
+        **_FAST,
     }
     try:
         _furnish(ray_home)

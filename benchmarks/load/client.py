@@ -43,18 +43,15 @@ async def drive(url: str, workload: Workload, model: str | None) -> tuple[list[R
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        for chat in workload.primers:
-            await _converse(client, body, chat)
-        seats, began = (
-            asyncio.Semaphore(workload.concurrency or len(workload.chats)),
-            time.monotonic(),
-        )
+        seats = asyncio.Semaphore(workload.concurrency or len(workload.chats))
 
         async def in_turn(chat: Chat) -> list[Reply]:
             await asyncio.sleep(0 if workload.concurrency else chat.at)
             async with seats:
                 return await _converse(client, body, chat)
 
+        await asyncio.gather(*map(in_turn, workload.primers))
+        began = time.monotonic()
         replies = await asyncio.gather(*map(in_turn, workload.chats))
         return [reply for own in replies for reply in own], time.monotonic() - began
 
@@ -77,6 +74,8 @@ async def _converse(client: httpx.AsyncClient, body: dict[str, Any], chat: Chat)
 async def _read(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> None:
     async with client.stream("POST", "/v1/chat/completions", json=body) as response:
         reply.failure = "cut short" if response.is_success else f"HTTP {response.status_code}"
+        if not response.is_success:
+            return
         async for line in response.aiter_lines():
             if not line.startswith("data:") or (data := line[5:].strip()) == "[DONE]":
                 continue

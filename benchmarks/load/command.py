@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from random import Random
 
@@ -19,7 +19,7 @@ import httpx
 
 from benchmarks.load import recorded, report
 from benchmarks.load.client import drive
-from benchmarks.load.workloads import NAMED, Workload
+from benchmarks.load.workloads import NAMED, Workload, following
 from benchmarks.servers import Server, serving
 
 _NAME = re.compile(r"([\w. +-]+): (.*)", re.DOTALL)
@@ -112,6 +112,8 @@ def _workloads(arguments: argparse.Namespace, chance: Random) -> dict[str, Workl
         scale = arguments.requests, arguments.shrink, arguments.speed
         chosen["trace"] = recorded.mooncake(arguments.trace, *scale, chance)
     chosen = chosen or {name: NAMED[name](chance) for name in ("shared", "warm", "unshared")}
+    if ("shared", "warm") in pairwise(chosen):  # then the one is the other's primer
+        chosen["warm"] = following(chance, chosen["shared"])
     for name, workload in chosen.items():
         if arguments.rate:
             times = accumulate(chance.expovariate(arguments.rate) for _ in workload.chats)

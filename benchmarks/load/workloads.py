@@ -1,7 +1,7 @@
 """The named workloads. Their words are one token each in most vocabularies."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from typing import NamedTuple
 
@@ -48,18 +48,23 @@ def text(chance: Random, tokens: int) -> str:
 
 def shared(chance: Random) -> Workload:
     """4 tenants with new 1,000-token prompts; 32 requests of 30 tokens more, and 32 out."""
-    tenants = [text(chance, 1000) for _ in range(4)]
-    chats = [Chat(system, [Turn(text(chance, 30), 32)]) for system in 8 * tenants]
-    chance.shuffle(chats)
-    return Workload(chats, 8)
+    return _questions(chance, [text(chance, 1000) for _ in range(4)])
 
 
 def warm(chance: Random) -> Workload:
-    """The same, with tenants that the server has seen."""
-    workload = shared(chance)
-    tenants = dict.fromkeys(chat.system for chat in workload.chats)
-    workload.primers = [Chat(system, [Turn(text(chance, 30), 1)]) for system in tenants]
-    return workload
+    """The same tenants again, with new questions."""
+    earlier = shared(chance)
+    return replace(following(chance, earlier), primers=earlier.chats)
+
+
+def following(chance: Random, earlier: Workload) -> Workload:
+    return _questions(chance, list(dict.fromkeys(chat.system for chat in earlier.chats)))
+
+
+def _questions(chance: Random, tenants: list[str]) -> Workload:
+    asked = [Chat(system, [Turn(text(chance, 30), 32)]) for system in 8 * tenants]
+    chance.shuffle(asked)
+    return Workload(asked, 8)
 
 
 def unshared(chance: Random) -> Workload:

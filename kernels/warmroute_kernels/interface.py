@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
@@ -38,6 +38,16 @@ class Batch:
     positions: NDArray[np.int32]  # [tokens]
     slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to leave the cache as it is
     tables: NDArray[np.int32]  # [sequences, pages] each sequence's pages, in order
+
+
+class Draw(NamedTuple):
+    """The filters apply in this order. Tokens that tie with the last one kept are kept too."""
+
+    temperature: float  # above 0
+    top_k: int  # from 1 to the vocabulary's size
+    top_p: float
+    min_p: float
+    uniform: float  # in (0, 1): the token is where the kept probabilities add up to this share
 
 
 class Kernels(Protocol):
@@ -91,5 +101,5 @@ class Kernels(Protocol):
     def argmax(self, rows: torch.Tensor) -> torch.Tensor:
         """Return where each row's first largest value is."""
 
-    def sort(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return each row's values, largest first."""
+    def draw(self, logits: torch.Tensor, draws: dict[int, Draw]) -> torch.Tensor:
+        """Return a token for each of the rows given, which it may change."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Batch, Heads, Layers
+from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,21 @@ class ReferenceKernels:
     def argmax(self, rows: Tensor) -> Tensor:
         return rows.argmax(-1)
 
-    def sort(self, rows: Tensor) -> Tensor:
-        return rows.sort(-1, descending=True).values
+    def draw(self, logits: Tensor, draws: dict[int, Draw]) -> Tensor:
+        vocab, rules, logits = logits.shape[1], [*draws.values()], logits[[*draws]]
+        table = torch.tensor(rules, dtype=torch.float64, device=logits.device)
+        temperature, top_k, top_p, min_p, uniform = table.split(1, 1)
+        probs = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature.float()).softmax(-1)
+
+        # Each filter comes down to the least probability that it keeps.
+        floor = probs.amax(-1, keepdim=True) * min_p.float()
+        if rows := [row for row, rule in enumerate(rules) if rule.top_k < vocab or rule.top_p < 1]:
+            ranked = probs[rows].sort(-1, descending=True).values
+            mass, last = ranked.cumsum(-1, dtype=torch.float64), top_k[rows].long() - 1
+            enough = torch.searchsorted(mass, top_p[rows] * mass.gather(1, last))
+            floor[rows] = floor[rows].maximum(ranked.gather(1, enough.minimum(last)))
+        mass = probs.masked_fill_(probs < floor, 0).cumsum(-1, dtype=torch.float64)
+        return torch.searchsorted(mass, uniform * mass[:, -1:])[:, 0].clamp_(max=vocab - 1)
 
     def _by_head(self, qkv: Tensor) -> Tensor:
         return qkv.view(len(qkv), -1, self.heads.size)

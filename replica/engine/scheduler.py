@@ -2,6 +2,7 @@
 
 from bisect import insort
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from replica.engine.cache import BlockCache
@@ -15,6 +16,7 @@ from replica.steps import Admission, Step
 # time, and never for more than MAX_OVERTAKE_S: nothing that arrives after that starts before it.
 PATIENCE = 8
 MAX_OVERTAKE_S = 10.0
+_CONSIDERED = 256  # the oldest that wait, so that a long queue does not slow every step
 
 
 class Run(NamedTuple):
@@ -122,13 +124,13 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         sequence.hash_up_to(len(sequence.tokens), self._block_size)
-        self.waiting[sequence] = None
+        self.waiting = {sequence: None} | self.waiting
         self.preemptions += 1
 
     def _plan_prefills(self, plan: Plan) -> None:
         queue = [s for s in self.running if s.seat and s.seat.scheduled < s.seat.prefill_end]
         if self._free_slots:
-            queue += self.waiting
+            queue += islice(self.waiting, _CONSIDERED)
         limit, admitting = plan.work + self._pace.prefill_budget(plan.work), True
         for sequence in sorted(queue, key=self._turn):
             if plan.tokens >= self._max_tokens or plan.work >= limit:

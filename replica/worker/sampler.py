@@ -13,7 +13,7 @@ from replica.protocol import Logprobs
 from replica.steps import NO_TOKEN
 from replica.worker.penalties import adjust
 from replica.worker.sequence import WorkerSequence
-from warmroute_kernels.interface import Kernels
+from warmroute_kernels.interface import Draw, Kernels
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 
@@ -38,8 +38,14 @@ def sample(
 
     tokens = kernels.argmax(logits)
     peaks = logits.gather(1, tokens[:, None])  # NaN counts as the largest value
-    if rows := [row for row, s in enumerate(sequences) if s.sampling.temperature >= _GREEDY_BELOW]:
-        tokens[rows] = _draw(kernels, logits[rows] - peaks[rows], [sequences[row] for row in rows])
+    vocab = logits.shape[1]
+    draws = {
+        row: _draw_for(sequence, vocab)
+        for row, sequence in enumerate(sequences)
+        if sequence.sampling.temperature >= _GREEDY_BELOW
+    }
+    if draws:
+        tokens[list(draws)] = kernels.draw(logits, draws)
     checked = torch.where(peaks[:, 0].isfinite(), tokens, NO_TOKEN)
     if logprobs is None:
         return checked.tolist(), {}
@@ -58,27 +64,10 @@ def score(logits: Tensor, tokens: list[int], alternatives: int) -> list[Logprobs
     return [_entry(line, alternatives) for line in lines]
 
 
-def _draw(kernels: Kernels, logits: Tensor, sequences: list[WorkerSequence]) -> Tensor:
-    """Apply temperature, top-k, top-p and min-p, in that order, and invert the distribution."""
-    vocab, settings = logits.shape[1], [sequence.sampling for sequence in sequences]
-    draws = [uniform(s.sampling.seed, s.choice, s.output_length) for s in sequences]
-    columns = [
-        (s.temperature, min(s.top_k or vocab, vocab), s.top_p, s.min_p, draw)
-        for s, draw in zip(settings, draws, strict=True)
-    ]
-    table = torch.tensor(columns, dtype=torch.float64, device=logits.device)
-    temperature, top_k, top_p, min_p, draw = table.split(1, 1)
-    probs = logits.div_(temperature.float()).softmax(-1)
-
-    # Each filter comes down to the least probability that it keeps.
-    floor = probs.amax(-1, keepdim=True) * min_p.float()
-    if rows := [row for row, s in enumerate(settings) if 0 < s.top_k < vocab or s.top_p < 1]:
-        ranked = kernels.sort(probs[rows])
-        mass, last = ranked.cumsum(-1, dtype=torch.float64), top_k[rows].long() - 1
-        enough = torch.searchsorted(mass, top_p[rows] * mass.gather(1, last))
-        floor[rows] = floor[rows].maximum(ranked.gather(1, enough.minimum(last)))
-    mass = probs.masked_fill_(probs < floor, 0).cumsum(-1, dtype=torch.float64)
-    return torch.searchsorted(mass, draw * mass[:, -1:])[:, 0].clamp_(max=vocab - 1)
+def _draw_for(sequence: WorkerSequence, vocab: int) -> Draw:
+    s = sequence.sampling
+    number = uniform(s.seed, sequence.choice, sequence.output_length)
+    return Draw(s.temperature, min(s.top_k or vocab, vocab), s.top_p, s.min_p, number)
 
 
 def _tabulate(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Tensor:

@@ -1,5 +1,7 @@
 """The Numba kernels agree with the reference, and with themselves to the last bit."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,7 @@ from tests.support.batches import attention, batch_of
 from warmroute_kernels.cpu.attention_tasks import split_into_tasks
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.target import HAS_FLOAT16
-from warmroute_kernels.interface import Heads
+from warmroute_kernels.interface import Draw, Heads
 from warmroute_kernels.reference import ReferenceKernels
 
 HEADS = Heads(9, 3, 64)
@@ -158,7 +160,20 @@ def test_norms_and_activation_match_the_reference(tokens, width):
     assert_close(run(cpu(heads)), run(reference(heads)))
 
 
-def test_argmax_and_sort_match_the_reference():
+def test_argmax_matches_the_reference():
     rows = random(5, 1000).round()
     assert torch.equal(cpu().argmax(rows), reference().argmax(rows))
-    assert torch.equal(cpu().sort(rows), reference().sort(rows))
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 256, 3001])
+@pytest.mark.parametrize("ties", [False, True])
+def test_draws_match_the_reference(vocab, ties):
+    rules = list(product((1e-4, 0.7, 2), (1, 5, 300, vocab), (0, 0.43, 0.91, 1), (0, 0.1, 1)))
+    logits, numbers = 3 * random(2 * len(rules), vocab), np.random.default_rng(0).random(len(rules))
+    logits[:, 1::3] = -torch.inf
+    logits = logits.round() if ties else logits
+    draws = {
+        2 * row: Draw(temperature, min(k, vocab), p, min_p, numbers[row])
+        for row, (temperature, k, p, min_p) in enumerate(rules)
+    }
+    assert torch.equal(cpu().draw(logits.clone(), draws), reference().draw(logits, draws))

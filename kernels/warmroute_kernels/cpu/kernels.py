@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import attention, int8, matmul, rowwise, step
+from warmroute_kernels.cpu import attention, int8, matmul, rowwise, sampling, step
 from warmroute_kernels.cpu.int8_tile import GROUP
 from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.interface import PAGE, Batch, Heads, Layers
+from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers
 
 Floats: TypeAlias = NDArray[np.float32]
 Step: TypeAlias = NDArray[np.int32]
@@ -137,17 +137,20 @@ class CpuKernels:
             program.add(rowwise.silu_mul, gate_up, out, out.shape[1])
             return out
 
+    def argmax(self, rows: torch.Tensor) -> torch.Tensor:
+        return torch.from_numpy(rows.numpy().argmax(-1))  # NumPy vectorizes it, and torch does not
+
+    def draw(self, logits: torch.Tensor, draws: dict[int, Draw]) -> torch.Tensor:
+        out, rules = np.empty(len(draws), np.int64), np.array([*draws.values()], np.float64)
+        with self._program(len(draws)) as program:
+            program.add(
+                sampling.draw, logits.numpy(), logits.shape[1], np.array([*draws]), rules, out
+            )
+        return torch.from_numpy(out)
+
     @contextmanager
     def _program(self, work: Step | int) -> Iterator[Program]:
         """The recording, or else a program that runs at once, on a step or a number of tokens."""
         yield (program := self._recording or Program())
         if not self._recording:
             program.run(step.of_rows(work) if isinstance(work, int) else work, self.threads)
-
-    # NumPy does these two with vector instructions, and torch does not.
-
-    def argmax(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(rows.numpy().argmax(-1))
-
-    def sort(self, rows: torch.Tensor) -> torch.Tensor:
-        return torch.from_numpy(np.sort(rows.numpy(), -1)).flip(-1)

@@ -153,6 +153,15 @@ def maximum(_: Any, x: Any, y: Any) -> Any:
     return _emits(_vector(_vector, _vector), _emit_max)
 
 
+@intrinsic
+def if_at_least(_: Any, x: Any, limit: Any, values: Any) -> Any:
+    """`values` in the lanes where x reaches the limit, and 0 in the others."""
+    return _emits(
+        _vector(_vector, _vector, _vector),
+        lambda b, x, limit, y: b.select(b.fcmp_ordered(">=", x, limit), y, _FLOATS(0.0)),
+    )
+
+
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
     """An intrinsic that combines all lanes in a fixed order and leaves the result in each."""
 

@@ -28,6 +28,8 @@ RUN useradd --uid 1000 --create-home warmroute \
 USER 1000
 WORKDIR /home/warmroute
 ENV HF_HOME=/cache/huggingface NUMBA_CACHE_DIR=/cache/numba TRITON_CACHE_DIR=/cache/triton
+# Where GKE mounts the NVIDIA driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 EXPOSE 8000
 ENTRYPOINT ["warmroute"]

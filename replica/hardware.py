@@ -26,12 +26,18 @@ def usable_cores(root: Path = _ROOT) -> int:
         cores = len({_read(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in allowed})
     else:
         cores = os.cpu_count() or 1
+    return min(cores, core_quota(root) or cores)
+
+
+def core_quota(root: Path = _ROOT) -> int | None:
+    """The whole cores' worth of time that this process's container may use, if it has a limit."""
+    limits = []
     for group in _control_groups(root, "cpu"):
         version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
         quota, period = _read(group / "cpu.max").split() or version_1
         if quota.isdigit():
-            cores = min(cores, int(quota) // int(period))
-    return max(1, cores)
+            limits.append(max(1, int(quota) // int(period)))
+    return min(limits, default=None)
 
 
 def free_memory(root: Path = _ROOT) -> int:

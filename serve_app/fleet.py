@@ -28,6 +28,7 @@ logger = logging.getLogger("ray.serve")
 # replicas try one at a time, and then it fails.
 _SUSPECT_AFTER, _FAIL_AFTER = 2, 4
 _POLL_S = 0.25
+_SILENCE_S = 5  # from a replica that has left the fleet; one that only drains goes on speaking
 
 
 @dataclass
@@ -37,7 +38,8 @@ class _Errand:
     job: Job
     index: int
     failures: int = 0
-    heard: bool = False  # from a replica, in this attempt
+    replica: str | None = None  # that has accepted this attempt
+    heard_at: float = 0.0  # or else when this attempt was sent
     prefer: str | None = None
     waiting_since: float = field(default_factory=time.monotonic)
 
@@ -46,20 +48,32 @@ class Fleet:
     def __init__(self, spec: ModelSpec, engines: DeploymentHandle[Any], meters: Meters) -> None:
         self._spec, self._engines, self._meters = spec, engines, meters
         self._generate = engines.options(method_name="generate", stream=True)
+        self._attempts: dict[asyncio.Timeout, _Errand] = {}
         self.view = gateway_view()
 
     async def watch(self) -> None:
-        """Log the replicas as they come and go."""
+        """Log the replicas as they come and go, and end the attempts that are lost with them.
+
+        A machine that loses its power or its network closes no connection.
+        """
         # Serve creates its router at the first call. A broadcast wakes no fleet from zero.
         with suppress(DeploymentUnavailableError, TimeoutError):
             await self._engines.broadcast("ping").results_async(timeout_s=5, return_exceptions=True)
-        known: set[str] = set()
+        known, left_at = set[str](), 0.0
         while True:
             present = set(self.view.snapshot())
             for name in sorted(present ^ known):
                 event = "joined" if name in present else "left"
                 logger.info(f"replica id={name} event={event} replicas={len(present)}")
-            known = present
+            now = time.monotonic()
+            known, left_at = present, now if known - present else left_at
+            for attempt, errand in self._attempts.items():
+                # Where an attempt that nobody has accepted was sent is not known.
+                gone = (
+                    errand.replica not in present if errand.replica else errand.heard_at < left_at
+                )
+                if gone and now - errand.heard_at > _SILENCE_S and not attempt.expired():
+                    attempt.reschedule(0)
             await asyncio.sleep(1)
 
     @contextmanager
@@ -81,10 +95,13 @@ class Fleet:
         try:
             while not errand.job.answers[errand.index].finished:
                 try:
-                    await self._attempt(errand)
+                    await self._watched_attempt(errand)
+                except TimeoutError:
+                    if errand.replica:
+                        self._count_resume(errand)
                 except (RayActorError, WorkerError):
                     # A suspect whose turn had not come is not to blame. The deadline bounds that.
-                    if errand.heard or errand.failures < _SUSPECT_AFTER:
+                    if errand.replica or errand.failures < _SUSPECT_AFTER:
                         self._count_failure(errand)
                     else:
                         await asyncio.sleep(_POLL_S)
@@ -95,6 +112,14 @@ class Fleet:
         except Exception as error:
             errand.job.fail(error)
 
+    async def _watched_attempt(self, errand: _Errand) -> None:
+        async with asyncio.timeout(None) as attempt:
+            self._attempts[attempt] = errand
+            try:
+                await self._attempt(errand)
+            finally:
+                del self._attempts[attempt]
+
     def _count_failure(self, errand: _Errand) -> None:
         errand.failures += 1
         if errand.failures >= _FAIL_AFTER:
@@ -104,6 +129,9 @@ class Fleet:
                 code="crashes_replicas",
                 headers={"x-should-retry": "false"},  # which OpenAI's clients obey
             ) from None
+        self._count_resume(errand)
+
+    def _count_resume(self, errand: _Errand) -> None:
         errand.waiting_since = time.monotonic()
         errand.job.resumes += 1
         self._meters.resumed.inc()
@@ -114,12 +142,13 @@ class Fleet:
         suspect = errand.failures >= _SUSPECT_AFTER
         request = replace(answer.remainder(uuid.uuid4().hex), suspect=suspect)
         stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
-        errand.prefer, errand.heard = None, False
+        errand.prefer, errand.replica, errand.heard_at = None, None, time.monotonic()
         try:
             if (update := await self._start(errand, request, stream)) is None:
                 return
             computing = set(request.outputs)
             while True:
+                errand.heard_at = time.monotonic()
                 self.view.observe(update.replica, update.load)
                 job.take(errand.index, update)
                 if update.outputs:
@@ -154,7 +183,7 @@ class Fleet:
             if isinstance(update, RequestError):
                 raise update
             if queued_at is None:
-                errand.heard = True
+                errand.replica, errand.heard_at = update.replica, time.monotonic()
                 decision = self.view.accept(request.id, update.replica, update.load)
                 self._meters.routed.labels(decision).inc()
             if update.started:

@@ -4,11 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from replica.errors import RequestError
 from replica.protocol import Update
 from replica.text.answer import Answer
 from serve_app.errors import ApiError
-from serve_app.limits import REPLY_ENTRIES
+from serve_app.limits import check_entries
 from serve_app.meters import Meters
 
 
@@ -78,15 +77,14 @@ class Job:
         if self.first_token_s is None:
             self.first_token_s = now - self.arrived_at
             meters.first_token.observe(self.first_token_s)
+        # Tokens travel in batches, so each of a choice's gets its share of the wait.
+        steps = -(-tokens // len({output.choice for output in update.outputs}))
         if index not in self._token_at:
             meters.prompt.inc(len(answer.request.prompt))
             meters.cached.inc(answer.cached_tokens)
-        else:  # Tokens travel in batches, so each of a choice's gets its share of the wait.
-            steps = -(-tokens // len({output.choice for output in update.outputs}))
-            for _ in range(steps):
-                meters.inter_token.observe((now - self._token_at[index]) / steps)
+            steps -= 1
+        for _ in range(steps):
+            meters.inter_token.observe((now - self._token_at.get(index, now)) / steps)
         self._token_at[index] = now
         self._entries += tokens * (1 + (answer.request.sampling.logprobs or 0))
-        if self._entries > REPLY_ENTRIES:
-            reason = f"A reply may have {REPLY_ENTRIES} tokens and alternatives at most."
-            raise RequestError(reason, "max_tokens")
+        check_entries("max_tokens", self._entries)

@@ -44,6 +44,12 @@ def too_deep() -> RequestError:
     return RequestError(f"The body's JSON may be {JSON_DEPTH} levels deep at most.")
 
 
+def check_entries(param: str, entries: int) -> None:
+    if entries > REPLY_ENTRIES:
+        reason = f"A reply may have {REPLY_ENTRIES} tokens and alternatives at most."
+        raise RequestError(reason, param)
+
+
 def check_characters(param: str, characters: int, max_tokens: int, longest_token: int) -> None:
     """Refuse a text that could not fit even if all of its tokens were the longest there is."""
     if characters > max_tokens * longest_token:

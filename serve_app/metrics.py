@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,7 @@ class Metrics:
     def __init__(self, gateway: str, settings: Settings, meters: Meters, view: FleetView) -> None:
         self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
         self._ledger: Any = None
+        self._finder = ThreadPoolExecutor(1)  # a lookup blocks for as long as the head is away
 
     async def keep_reporting(self) -> None:
         while True:
@@ -72,7 +74,8 @@ class Metrics:
         try:
             async with asyncio.timeout(_LEDGER_TIMEOUT_S):
                 if self._ledger is None:
-                    self._ledger = await asyncio.to_thread(serve.get_deployment_actor, ledger.NAME)
+                    lookup = self._finder.submit(serve.get_deployment_actor, ledger.NAME)
+                    self._ledger = await asyncio.wrap_future(lookup)
                 return await getattr(self._ledger, method).remote(*arguments)
         except _UNREACHABLE:
             self._ledger = None

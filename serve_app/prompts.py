@@ -44,6 +44,9 @@ class Prompts:
             for p in prompts
         )
         answers = [self._answer(prompt, options, opens_text=False) for prompt in encoded]
+        if body.echo:
+            echoed = sum(len(answer.request.prompt) * len(answer.choices) for answer in answers)
+            limits.check_entries("echo", echoed * (1 + (body.logprobs or 0)))
         texts = []
         if body.echo or body.logprobs is not None:
             texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]

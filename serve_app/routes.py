@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
 from typing import Any
 
@@ -38,6 +39,8 @@ def create_app(
     admission = Admission(spec.settings, fleet.view)
     meters.queued.set_function(lambda: admission.queued)
     metrics = Metrics(gateway, spec.settings, meters, fleet.view)
+    # These take texts of any length, so they must not take the few threads that prompts have.
+    converter = ThreadPoolExecutor(2)
     card = {
         "id": spec.name,
         "object": "model",
@@ -61,7 +64,9 @@ def create_app(
         async def endpoint(request: Request) -> Response:
             raw = await read_body(request)
             with admission.place():
-                return await asyncio.to_thread(lambda: JSONResponse(convert(raw)))
+                return await asyncio.wrap_future(
+                    converter.submit(lambda: JSONResponse(convert(raw)))
+                )
 
         return Route(path, endpoint, methods=["POST"])
 

@@ -6,6 +6,7 @@ metadata:
 data:
   RAY_USAGE_STATS_ENABLED: "0"
   RAY_worker_niceness: "0"
+  RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: "630" # after SIGTERM; Ray would stop at 30
   RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
   RAY_SERVE_ENABLE_HA_PROXY: "1"
   # HAProxy is reloaded whenever gateways change, and the old one's streams are cut after this.

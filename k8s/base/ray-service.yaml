@@ -68,7 +68,7 @@ spec:
     workerGroupSpecs:
       - groupName: engines
         minReplicas: 0
-        maxReplicas: 4 # at least max_replicas
+        maxReplicas: 64 # generous, since KubeRay passes no change of it to a live cluster
         rayStartParams: {}
         template:
           metadata: *metadata
@@ -103,7 +103,7 @@ spec:
       # Gateways have pods of their own, so that they never keep an idle GPU from being given back.
       - groupName: gateways
         minReplicas: 2
-        maxReplicas: 8 # twice max_gateways, for updates
+        maxReplicas: 64 # at least twice max_gateways, for updates
         rayStartParams: {num-cpus: "0", resources: '"{\"gateway\": 1}"'}
         template:
           metadata: *metadata

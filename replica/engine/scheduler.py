@@ -103,6 +103,8 @@ class Scheduler:
             if len(sequence.tokens) + seat.sampling >= sequence.max_length:
                 continue
             if seat.scheduled == len(seat.blocks) * self._block_size:
+                if seat.sampling > 1 and not self._cache.available:
+                    continue  # the room granted for a draft may yet come back
                 while not self._cache.available and sequence.seat:
                     self._preempt(self.running[-1])
                 if sequence.seat is None:

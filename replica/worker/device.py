@@ -46,7 +46,11 @@ def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
     """Return what to call before each step, so that it uses the cores that are free."""
     if spec.settings.cpu_threads or not (most := getattr(kernels, "threads", 0)):
         return lambda: None
-    cores = FreeCores(most, max(1, most // spec.settings.most_replicas))
+    replicas = spec.settings.most_replicas
+    share = max(1, most // replicas)
+    if quota := hardware.core_quota():  # the machine's idle time says nothing of what is left of it
+        most = min(most, max(1, quota // replicas))
+    cores = FreeCores(most, share)
 
     def govern() -> None:
         if (threads := cores.count(time.monotonic())) != kernels.threads:

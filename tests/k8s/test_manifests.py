@@ -33,10 +33,12 @@ def test_an_overlay_has_room_for_what_its_settings_ask(build, overlay, device):
     assert wanted.num_cpus == int(limits["cpu"])
     assert (wanted.num_gpus or 0) == int(limits.get("nvidia.com/gpu", 0)) == (device == "cuda")
 
+    environment = yaml.safe_load((ROOT / "k8s/base/environment.yaml").read_text())["data"]
+    drain_s = int(environment["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     guarded = objects["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]
     for group in cluster["headGroupSpec"], engines, gateways:
         pod = group["template"]["spec"]
-        assert pod["terminationGracePeriodSeconds"] > max(ENGINE_DRAIN_S, GATEWAY_DRAIN_S)
+        assert pod["terminationGracePeriodSeconds"] > drain_s > max(ENGINE_DRAIN_S, GATEWAY_DRAIN_S)
         assert pod["containers"][0]["image"] == f"warmroute:{overlay}"
         assert guarded.items() <= group["template"]["metadata"]["labels"].items()
     rules = objects["NetworkPolicy"]["spec"]["ingress"]

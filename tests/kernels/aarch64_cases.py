@@ -57,4 +57,4 @@ def test_every_kernel_becomes_neon_code(tmp_path, monkeypatch):
     for name in "matmul", "_sweep", "_norm", "exp":
         assert "fmla.4s" in code[name]
     assert "fcvtl" in code["_sweep"], "float16 should be widened by an instruction"
-    assert "fcvt\th" in code["rope_write"], "and narrowed by one"
+    assert "fcvtn" in code["rope_write"], "and narrowed by one"

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from replica.worker.device import heads_of
 from replica.worker.runner import Worker
+from tests.replica.test_speculation import FEW, eager
 from tests.support.batches import attention, batch_of
 from tests.support.engines import Harness, logits_through_engine, prompt_of, spec_of
 from tests.support.models import reference_logits, save_model
@@ -92,5 +93,17 @@ def test_the_whole_engine_matches_transformers_cold_and_cached(tmp_path, family,
     harness.drain()
     assert harness.cached(names[1]) == 63
     for name in names:
-        got = [output.logprobs[0].logprob for output in harness.outputs[name, 0]]
+        got = [entry.logprob for out in harness.outputs[name, 0] for entry in out.logprobs]
         assert got == pytest.approx(expected[63:66].log_softmax(-1).amax(-1), abs=1e-3)
+
+
+def test_speculation_keeps_the_tokens_of_plain_decoding(tmp_path):
+    model = save_model(tmp_path)
+    spec = spec_of(model, kv_cache_tokens=128)
+    drafting = eager(spec, GpuKernels(heads_of(spec), torch.float32, torch.float32, DEVICE))
+    plain = Harness(spec_of(model, speculative_tokens=0))
+    for side in drafting, plain:
+        side.add([7, 8, 9] * 4, **FEW | {"max_tokens": 14})
+        side.drain()
+    assert drafting.tokens("0") == plain.tokens("0")
+    assert drafting.engine.totals().speculated

@@ -2,6 +2,7 @@
 
 import random
 from collections import defaultdict, deque
+from dataclasses import replace
 from itertools import count
 
 import torch
@@ -136,6 +137,7 @@ class Harness:
 
 def logits_through_engine(spec, kernels, prompt, new_tokens):
     """Generate with chunked prefill. Return the tokens, and the logits at each position."""
+    spec = replace(spec, settings=replace(spec.settings, speculative_tokens=0))
     worker, seen = Worker(spec, kernels), []
     project = worker._decoder.logits
 

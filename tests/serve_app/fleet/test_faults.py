@@ -71,6 +71,19 @@ def test_every_answer_survives(server, expected, fault):
     eventually(lambda: server.metric("resumed_streams_total") > before)
 
 
+def test_answers_move_on_from_a_replica_that_falls_silent(server, expected):
+    """As when its machine loses power: no connection is closed."""
+    replica = None
+    try:
+        with traffic(server.client, expected):
+            replica = psutil.Process(busiest(server)["pid"])
+            replica.suspend()
+        assert is_alive(replica)
+    finally:
+        if replica and is_alive(replica):
+            replica.kill()
+
+
 def test_logits_that_are_not_finite_fail_only_their_request(server, expected):
     replicas = {replica["id"] for replica in server.replicas()}
     with traffic(server.client, expected):

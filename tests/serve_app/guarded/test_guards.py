@@ -55,6 +55,7 @@ def nested(depth):
         ({"prompt": "a", "stop": [str(n) for n in range(65)]}, 400, "64"),
         ({"prompt": "a", "stop": "a" * 1025}, 400, "1024"),
         ({"prompt": "a", "logprobs": 21}, 400, "20"),
+        ({"prompt": [[5] * 900] * 2, "n": 128, "echo": True, "logprobs": 20}, 400, "4194304"),
     ],
     ids=lambda value: str(value)[:30],
 )

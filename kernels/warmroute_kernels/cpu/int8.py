@@ -11,14 +11,15 @@ import torch
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import vector
-from warmroute_kernels.cpu.crew import ITEM, take
+from warmroute_kernels.cpu.crew import ITEM, keep, take
 from warmroute_kernels.cpu.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
 from warmroute_kernels.cpu.matmul import (
-    end_panel,
     even_piece,
+    own_scratch,
     panel_item,
     panel_items,
-    panel_target,
+    patience,
+    store_panel,
 )
 from warmroute_kernels.cpu.memory import Arena
 from warmroute_kernels.cpu.step import TOKENS
@@ -100,9 +101,9 @@ def matmul(
     scratch: Any,
 ) -> None:
     """out[tokens, width] = x @ weight.T + bias, for a quantized x and panels = pack(weight)."""
-    while take(seat, panel_items(step, width)):
+    while take(seat, panel_items(step, width), patience(step, groups * GROUP // 2)):
         panel, top, rows = work = panel_item(seat, step, width)
-        height, target = even_piece(rows, ROWS), panel_target(seat, work, out, width, scratch)
+        height, target = even_piece(rows, ROWS), own_scratch(seat, scratch)
         for row in range(0, rows, height):
             place = (top + row) * groups
             multiply(
@@ -110,6 +111,7 @@ def matmul(
                 groups,
                 (at(levels, place * GROUP), at(scales, place), at(starts, place)),
                 at(panels, panel * groups * GROUP_WORDS),
-                (at(target[0], row * target[1]), target[1]),
+                (at(target, row * PANEL), PANEL),
             )
-        end_panel(work, target, bias, out, width)
+        if keep(seat):
+            store_panel(work, target, bias, out, width)

@@ -57,7 +57,8 @@ class CpuKernels:
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
-        return PackedWeight(panels, len(weight), matmul.pack_bias(bias))
+        bias = torch.zeros(len(weight)) if bias is None else bias
+        return PackedWeight(panels, len(weight), self.from_torch(bias))
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().contiguous().numpy()

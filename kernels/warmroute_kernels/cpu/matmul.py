@@ -7,19 +7,14 @@ import torch
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import vector
-from warmroute_kernels.cpu.crew import ITEM, THREAD, take
+from warmroute_kernels.cpu.crew import ITEM, THREAD, keep, take
 from warmroute_kernels.cpu.memory import Arena
 from warmroute_kernels.cpu.step import TOKENS
 from warmroute_kernels.cpu.target import HAS_FLOAT16, LANES, inline, routine, versioned
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.vector import Pointer, at
+from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, store
 
 BLOCK_ROWS = 96  # of activations, which stay in the cache while the weights stream past
-
-
-def pack_bias(bias: torch.Tensor | None) -> NDArray[np.float32]:
-    """Whether there is one, and then its values."""
-    return np.array([0] if bias is None else [1, *bias.tolist()], np.float32)
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[Any]:
@@ -53,9 +48,9 @@ def matmul(
     scratch: Any,
 ) -> None:
     """out[tokens, width] = x[tokens, depth] @ weight.T + bias, for panels = pack(weight)."""
-    while take(seat, panel_items(step, width)):
+    while take(seat, panel_items(step, width), patience(step, depth)):
         panel, top, rows = work = panel_item(seat, step, width)
-        height, target = even_piece(rows, ROWS), panel_target(seat, work, out, width, scratch)
+        height, target = even_piece(rows, ROWS), own_scratch(seat, scratch)
         weights = at(panels, panel * depth * stride)
         # Each tile of a panel prefetches its share of the next panel.
         upcoming, share = at(weights, depth * stride), -(-stride // -(-rows // height))
@@ -65,12 +60,13 @@ def matmul(
                 depth,
                 (at(x, (top + row) * depth), depth),
                 (weights, stride, LANES),
-                (at(target[0], row * target[1]), target[1]),
+                (at(target, row * PANEL), PANEL),
                 False,
                 ((upcoming,), share * vector.item_size(panels)),
             )
             upcoming = at(upcoming, share * depth)
-        end_panel(work, target, bias, out, width)
+        if keep(seat):
+            store_panel(work, target, bias, out, width)
 
 
 @inline
@@ -89,26 +85,29 @@ def panel_item(seat: Pointer, step: Pointer, width: int) -> tuple[int, int, int]
 
 
 @inline
-def panel_target(seat: Pointer, work: Any, out: Pointer, width: int, scratch: Pointer) -> Any:
-    """A pointer and a row stride. A panel that overhangs the output goes to the scratch."""
-    panel, top, _ = work
-    if (panel + 1) * PANEL > width:
-        return at(scratch, seat[THREAD] * BLOCK_ROWS * PANEL), PANEL
-    return at(out, top * width + panel * PANEL), width
+def patience(step: Pointer, depth: int) -> Any:
+    """Turns of waiting, of about half a microsecond, that are a few times an item's length."""
+    return 30 + (8 + min(step[TOKENS], BLOCK_ROWS)) * depth // 150
+
+
+@inline
+def own_scratch(seat: Pointer, scratch: Pointer) -> Pointer:
+    return at(scratch, seat[THREAD] * BLOCK_ROWS * PANEL)
 
 
 @routine
-def end_panel(work: Any, target: Any, bias: Pointer, out: Pointer, width: int) -> None:
-    """Add the bias, and bring a panel back from the scratch."""
+def store_panel(work: Any, source: Pointer, bias: Pointer, out: Pointer, width: int) -> None:
+    """Add the bias, and leave out the columns that are padding."""
     panel, top, rows = work
-    columns, own = min(PANEL, width - panel * PANEL), at(bias, 1 + panel * PANEL)
-    for row in range(rows if bias[0] or columns < PANEL else 0):
-        source, result = (
-            at(target[0], row * target[1]),
-            at(out, (top + row) * width + panel * PANEL),
-        )
-        for column in range(columns):
-            result[column] = source[column] + (own[column] if bias[0] else np.float32(0))
+    columns, own = min(PANEL, width - panel * PANEL), at(bias, panel * PANEL)
+    for row in range(rows):
+        sums, result = at(source, row * PANEL), at(out, (top + row) * width + panel * PANEL)
+        if columns == PANEL:
+            for d in range(0, PANEL, WIDTH):
+                store(at(result, d), load(at(sums, d)) + load(at(own, d)))
+        else:
+            for d in range(columns):
+                result[d] = sums[d] + own[d]
 
 
 @routine

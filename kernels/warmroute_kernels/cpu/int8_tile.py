@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from warmroute_kernels.cpu.target import BYTE_DOT, LANES
-from warmroute_kernels.cpu.tile import PANEL, emit_pair, emit_prefetch
+from warmroute_kernels.cpu.tile import PANEL, emit_heights, emit_pair, emit_prefetch
 from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_splat, emit_store
 
 GROUP = 64
@@ -35,15 +35,12 @@ def multiply(_: Any, rows: Any, groups: Any, a: Any, b: Any, c: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         count, steps, left, right, out = arguments
         left, out = cgutils.unpack_tuple(builder, left), cgutils.unpack_tuple(builder, out)
-        done = builder.append_basic_block("done")
-        switch = builder.switch(count, done)
-        for height in range(1, ROWS + 1):
-            case = builder.append_basic_block(f"rows{height}")
-            switch.add_case(count.type(height), case)
-            builder.position_at_end(case)
-            _emit_tile(builder, height, steps, left, right, out)
-            builder.branch(done)
-        builder.position_at_end(done)
+        emit_heights(
+            builder,
+            count,
+            ROWS,
+            lambda height: _emit_tile(builder, height, steps, left, right, out),
+        )
 
     return types.void(types.intp, types.intp, a, b, c), generate
 

@@ -4,6 +4,7 @@ Every output is one chain of multiply-adds in order of depth, so it has the same
 tile computes it and whatever else is in that tile.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
@@ -34,17 +35,27 @@ def multiply(_: Any, rows: Any, depth: Any, a: Any, b: Any, c: Any, add: Any, ah
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         count, steps, left, right, out, adding, upcoming = arguments
         operands = [cgutils.unpack_tuple(builder, x) for x in (left, right, out, upcoming)]
-        done = builder.append_basic_block("done")
-        switch = builder.switch(count, done)
-        for height in range(1, ROWS + 1):
-            case = builder.append_basic_block(f"rows{height}")
-            switch.add_case(count.type(height), case)
-            builder.position_at_end(case)
-            _emit_tile(builder, height, steps, b[0].dtype, adding, *operands)
-            builder.branch(done)
-        builder.position_at_end(done)
+        emit_heights(
+            builder,
+            count,
+            ROWS,
+            lambda height: _emit_tile(builder, height, steps, b[0].dtype, adding, *operands),
+        )
 
     return types.void(types.intp, types.intp, a, b, c, types.boolean, ahead), generate
+
+
+def emit_heights(builder: Any, count: Any, most: int, emit: Callable[[int], None]) -> None:
+    """Emit a tile of each height up to `most`, and run the one with `count` rows."""
+    done = builder.append_basic_block("done")
+    switch = builder.switch(count, done)
+    for height in range(1, most + 1):
+        case = builder.append_basic_block(f"rows{height}")
+        switch.add_case(count.type(height), case)
+        builder.position_at_end(case)
+        emit(height)
+        builder.branch(done)
+    builder.position_at_end(done)
 
 
 def _emit_tile(builder: Any, rows: int, depth: Any, element: Any, add: Any, *operands: Any) -> None:

@@ -48,8 +48,11 @@ class CpuKernels:
         page_values = PAGE * (heads.size + attention.padded(heads.size))
         self.page_bytes = heads.kv * page_values * self._kv.itemsize
         self._arena = Arena()
-        own = max(attention.scratch_values(heads), matmul.BLOCK_ROWS * PANEL)
-        self._scratch = aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
+        # Apart, because a thread that was put aside in a product may go on with it at any time.
+        self._product_scratch, self._attention_scratch = (
+            aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
+            for own in (matmul.BLOCK_ROWS * PANEL, attention.scratch_values(heads))
+        )
         self._recording: Program | None = None
 
     def new_cache(self, pages: int) -> NDArray[Any]:
@@ -91,7 +94,7 @@ class CpuKernels:
         (rows, depth), panels = x.shape, weight.panels
         with self._program(rows) as program:
             out = program.buffer(rows, weight.outputs)
-            ending = weight.bias, out, weight.outputs, self._scratch
+            ending = weight.bias, out, weight.outputs, self._product_scratch
             if not self._quantized:
                 program.add(matmul.matmul, x, depth, panels, panels.shape[2], *ending)
                 return out
@@ -125,7 +128,7 @@ class CpuKernels:
             program.add(rowwise.rope_write, *arguments)
 
     def attend(self, qkv: Floats, cache: NDArray[Any], plan: Step, window: int) -> Floats:
-        heads, scratch = self.heads, self._scratch
+        heads, scratch = self.heads, self._attention_scratch
         with self._program(plan) as program:
             out = program.buffer(len(qkv), heads.query * heads.size)
             arguments = qkv, cache, np.array(cache.shape), heads.group, heads.size, window

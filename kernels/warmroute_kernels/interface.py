@@ -38,6 +38,8 @@ class Batch:
     positions: NDArray[np.int32]  # [tokens]
     slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to leave the cache as it is
     tables: NDArray[np.int32]  # [sequences, pages] each sequence's pages, in order
+    # [tokens] to add to the positions, where only the device knows how far a draft has held
+    shifts: torch.Tensor | None = None
 
 
 class Draw(NamedTuple):
@@ -50,11 +52,33 @@ class Draw(NamedTuple):
     uniform: float  # in (0, 1): the token is where the kept probabilities add up to this share
 
 
+class Download(Protocol):
+    def ready(self) -> bool:
+        """Whether `arrays` would return at once."""
+
+    def arrays(self) -> list[NDArray[Any]]:
+        """Wait for the tensors' values, which may come as float64."""
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """A download that needs no waiting."""
+
+    tensors: list[torch.Tensor]
+
+    def ready(self) -> bool:
+        return True
+
+    def arrays(self) -> list[NDArray[Any]]:
+        return [tensor.cpu().numpy() for tensor in self.tensors]
+
+
 class Kernels(Protocol):
     """Activations are [tokens, width]. A row of `qkv` holds queries, keys, then values."""
 
     device: torch.device
     page_bytes: int  # of one page in one layer
+    overlaps: bool  # whether operations return before they have run
 
     def new_cache(self, pages: int) -> LayerCache:
         """Allocate one layer's pages."""
@@ -67,6 +91,12 @@ class Kernels(Protocol):
 
     def to_torch(self, array: Array) -> torch.Tensor:
         """Convert to a float32 tensor on `device`."""
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        """Put an array on `device`, without waiting for it."""
+
+    def download(self, tensors: list[torch.Tensor]) -> Download:
+        """Begin to bring tensors to the host."""
 
     def plan(self, batch: Batch) -> Plan:
         """Do once what every layer of a step needs."""

@@ -2,35 +2,43 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers
+from warmroute_kernels.interface import PAGE, Arrived, Batch, Download, Draw, Heads, Layers
 
 
 @dataclass(frozen=True)
 class DeviceBatch:
     host: Batch
-    starts: Tensor
     positions: Tensor
     slots: Tensor
     tables: Tensor
 
 
-class ReferenceKernels:
-    """A layer's cache is [keys or values, pages, PAGE, KV heads, head size]."""
+class TorchKernels:
+    """What the reference and the Triton kernels have in common.
+
+    A layer's cache is [pages, keys or values, PAGE, KV heads, head size].
+    """
 
     def __init__(
-        self, heads: Heads, dtype: torch.dtype, kv_dtype: torch.dtype, device: str = "cpu"
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        device: torch.device | str = "cpu",
     ) -> None:
         self.heads, self.dtype, self.kv_dtype = heads, dtype, kv_dtype
         self.device = torch.device(device)
         self.page_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
 
     def new_cache(self, pages: int) -> Tensor:
-        shape = 2, pages, PAGE, self.heads.kv, self.heads.size
+        shape = pages, 2, PAGE, self.heads.kv, self.heads.size
         return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
@@ -42,15 +50,27 @@ class ReferenceKernels:
     def to_torch(self, array: Tensor) -> Tensor:
         return array.float()
 
+    def linear(self, x: Tensor, weight: tuple[Tensor, Tensor | None]) -> Tensor:
+        return F.linear(x, *weight)
+
+    def argmax(self, rows: Tensor) -> Tensor:
+        return rows.argmax(-1)
+
+
+class ReferenceKernels(TorchKernels):
+    overlaps = False
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        return Arrived(tensors)
+
     def plan(self, batch: Batch) -> DeviceBatch:
-        arrays = batch.starts, batch.positions, batch.slots, batch.tables
-        return DeviceBatch(batch, *(torch.from_numpy(array).to(self.device) for array in arrays))
+        return DeviceBatch(batch, *map(self.upload, (batch.positions, batch.slots, batch.tables)))
 
     def capture(self, layers: Layers) -> Layers:
         return layers
-
-    def linear(self, x: Tensor, weight: tuple[Tensor, Tensor | None]) -> Tensor:
-        return F.linear(x, *weight)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
         return _rms_norm(residual if delta is None else residual.add_(delta), eps) * scale
@@ -64,14 +84,17 @@ class ReferenceKernels:
         cos, sin = rotations[plan.positions, None].float().chunk(2, -1)
         low, high = rotated.float().chunk(2, -1)
         rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
-        self._write(qkv, cache, plan)
+        slots = plan.slots[plan.slots >= 0]
+        new = self._by_head(qkv)[plan.slots >= 0, self.heads.query :].unflatten(1, (2, -1))
+        cache[slots // PAGE, :, slots % PAGE] = new.to(cache.dtype)
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
         queries = self._by_head(qkv)[:, : self.heads.query].float()
         outputs = []
         for table, (start, stop) in zip(plan.tables, pairwise(plan.host.starts), strict=True):
             length = int(plan.host.positions[stop - 1]) + 1
-            stored = cache[:, table[: -(-length // PAGE)]].flatten(1, 2)[:, :length].float()
+            pages = cache[table[: -(-length // PAGE)]].transpose(0, 1)
+            stored = pages.flatten(1, 2)[:, :length].float()
             keys, values = stored.repeat_interleave(self.heads.group, 2)
             scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) / self.heads.size**0.5
             distance = plan.positions[start:stop, None] - torch.arange(length, device=self.device)
@@ -83,9 +106,6 @@ class ReferenceKernels:
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.chunk(2, -1)
         return F.silu(gate) * up
-
-    def argmax(self, rows: Tensor) -> Tensor:
-        return rows.argmax(-1)
 
     def draw(self, logits: Tensor, draws: dict[int, Draw]) -> Tensor:
         vocab, rules, logits = logits.shape[1], [*draws.values()], logits[[*draws]]
@@ -105,11 +125,6 @@ class ReferenceKernels:
 
     def _by_head(self, qkv: Tensor) -> Tensor:
         return qkv.view(len(qkv), -1, self.heads.size)
-
-    def _write(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch) -> None:
-        written = plan.slots >= 0
-        new = self._by_head(qkv)[written, self.heads.query :].unflatten(1, (2, self.heads.kv))
-        cache.flatten(1, 2)[:, plan.slots[written]] = new.transpose(0, 1).to(cache.dtype)
 
 
 def _rms_norm(x: Tensor, eps: float) -> Tensor:

@@ -16,7 +16,7 @@ from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers
+from warmroute_kernels.interface import PAGE, Arrived, Batch, Download, Draw, Heads, Layers
 
 Floats: TypeAlias = NDArray[np.float32]
 Step: TypeAlias = NDArray[np.int32]
@@ -35,6 +35,7 @@ class CpuKernels:
     """Activations are float32 NumPy arrays, which cost far less per call than tensors."""
 
     device = torch.device("cpu")
+    overlaps = False
 
     def __init__(
         self, heads: Heads, kv_dtype: torch.dtype, threads: int, quantized: bool = False
@@ -68,6 +69,12 @@ class CpuKernels:
 
     def to_torch(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array)
+
+    def download(self, tensors: list[torch.Tensor]) -> Download:
+        return Arrived(tensors)
 
     def plan(self, batch: Batch) -> Step:
         return step.of_batch(batch, self.heads)

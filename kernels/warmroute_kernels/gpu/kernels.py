@@ -1,85 +1,134 @@
-"""The Triton kernels behind the common interface. The other operations are torch's own."""
+"""The Triton kernels behind the common interface. Matrix products are cuBLAS's."""
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.gpu import paged
-from warmroute_kernels.interface import PAGE, Batch
-from warmroute_kernels.reference import DeviceBatch, ReferenceKernels
+from warmroute_kernels.gpu import attention, rowwise, sampling, schedule, transfers
+from warmroute_kernels.gpu.cascade import find_groups
+from warmroute_kernels.gpu.graphs import GpuPlan, Graphs, graph_sizes
+from warmroute_kernels.gpu.tiles import choose_tiles, padded_size
+from warmroute_kernels.interface import Batch, Download, Draw, Heads, Layers
+from warmroute_kernels.reference import TorchKernels
 
-_NO_WINDOW = 1 << 30
-_DECODE_ROWS = 16  # the smallest product that tensor cores take
-_PREFILL_ROWS = 64
-
-
-class Launch(NamedTuple):
-    rows: int  # query rows in one program
-    tasks: Tensor  # [programs, 2]: a sequence, and the first of its rows
+_ROW_VALUES = 2048  # for a program of a row-wise kernel
+_MERGE_PROGRAMS = 128
+_REGISTERS = 255  # left to itself, the assembler spills to fit more programs
 
 
-@dataclass(frozen=True)
-class GpuPlan(DeviceBatch):
-    launches: list[Launch]
+class GpuKernels(TorchKernels):
+    overlaps = True
 
+    def __init__(
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        device: torch.device,
+        graph_tokens: int = 0,
+        cascade: bool = True,
+    ) -> None:
+        """Steps of up to `graph_tokens` run as CUDA graphs, as far as their table goes."""
+        super().__init__(heads, dtype, kv_dtype, device)
+        self._tiles = choose_tiles(heads, max(dtype.itemsize, kv_dtype.itemsize), device)
+        self._sizes, self._cascade = graph_sizes(graph_tokens), cascade
+        self._uploads = torch.cuda.Stream()
 
-class GpuKernels(ReferenceKernels):
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        return transfers.upload(array, self.device, self._uploads)
+
+    def download(self, tensors: list[Tensor]) -> Download:
+        return transfers.PinnedDownload(tensors)
+
     def plan(self, batch: Batch) -> GpuPlan:
-        tasks: dict[int, list[tuple[int, int]]] = {}
-        for sequence, rows in enumerate((np.diff(batch.starts) * self.heads.group).tolist()):
-            step = _DECODE_ROWS if rows <= _DECODE_ROWS else _PREFILL_ROWS
-            tasks.setdefault(step, []).extend((sequence, row) for row in range(0, rows, step))
-        launches = [
-            Launch(rows, torch.tensor(pairs, dtype=torch.int32, device=self.device))
-            for rows, pairs in tasks.items()
-        ]
-        return GpuPlan(**vars(super().plan(batch)), launches=launches)
+        tokens = len(batch.positions)
+        size = next((size for size in self._sizes if size >= tokens), tokens)
+        groups = find_groups(batch, self._tiles, self.heads.group) if self._cascade else []
+        host = schedule.lay_out(batch, groups, self._tiles, size)
+        step = self.upload(host)
+        if batch.shifts is not None:
+            step[schedule.HEADER :: 2][:tokens].add_(batch.shifts)
+        counts = host[[schedule.NARROW, schedule.WIDE, schedule.MERGES]]
+        return GpuPlan(step, size, tuple(counts.clip(max=65535).tolist()))  # CUDA's most
 
-    def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
-        assert isinstance(plan, GpuPlan)
-        heads = self.heads
-        out = qkv.new_empty(len(qkv), heads.query * heads.size)
-        block_d = max(16, triton.next_power_of_2(heads.size))
-        key_bytes = block_d * max(qkv.element_size(), cache.element_size())
-        for rows, tasks in plan.launches:
-            paged.attend[len(tasks), heads.kv](
-                qkv,
-                cache[0],
-                cache[1],
-                out,
-                tasks,
-                plan.starts,
-                plan.positions,
-                plan.tables,
-                plan.tables.stride(0),
-                window or _NO_WINDOW,
-                math.log2(math.e) / math.sqrt(heads.size),
-                KV_HEADS=heads.kv,
-                GROUP=heads.group,
-                SIZE=heads.size,
-                PAGE=PAGE,
-                BLOCK_M=rows,
-                BLOCK_N=64 if key_bytes <= 256 else 32,  # to fit shared memory
-                BLOCK_D=block_d,
-                num_warps=4 if key_bytes <= 256 else 8,
-                num_stages=2,
-                maxnreg=255,  # left to itself, the assembler spills to fit more programs
-            )
+    def capture(self, layers: Layers) -> Layers:
+        def idle(size: int) -> GpuPlan:
+            narrow, wide = self._tiles
+            programs = min(size, 256) + narrow.programs, max(wide.programs, size // wide.tokens)
+            step = self.upload(schedule.empty_step(size))
+            return GpuPlan(step, size, (*programs, min(size, _MERGE_PROGRAMS)))
+
+        return Graphs(layers, self._sizes, idle)
+
+    def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
+        (tokens, width), out = residual.shape, torch.empty_like(residual)
+        programs, rows, padded = _row_shape(tokens, width)
+        rowwise.add_norm[(programs,)](
+            *(residual, delta, scale, out, tokens, eps, width, rows, padded),
+            num_warps=min(16, rows * padded // 512),
+        )
         return out
 
-    def _write(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch) -> None:
-        width = self.heads.kv * self.heads.size
-        paged.write_kv[(len(qkv),)](
-            qkv,
-            cache[0],
-            cache[1],
-            plan.slots,
-            QUERY_WIDTH=self.heads.query * self.heads.size,
-            KV_WIDTH=width,
-            BLOCK=triton.next_power_of_2(width),
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
+        size = self.heads.size
+        heads = qkv.shape[1] // size
+        programs, *shape = _row_shape(len(qkv) * heads, size)
+        rowwise.norm_heads[(programs,)](
+            qkv, scales, len(qkv) * heads, eps, heads, len(scales), size, *shape
         )
+
+    def rope_write(self, qkv: Tensor, rotations: Tensor, cache: Tensor, plan: GpuPlan) -> None:
+        heads, rows = self.heads, qkv.numel() // self.heads.size
+        programs, *shape = _row_shape(rows, heads.size // 2, _ROW_VALUES // 2)
+        rowwise.rope_write[(programs,)](
+            qkv, rotations, cache, plan.step, rows, heads.query, heads.kv, heads.size // 2, *shape
+        )
+
+    def attend(self, qkv: Tensor, cache: Tensor, plan: GpuPlan, window: int) -> Tensor:
+        heads, padded = self.heads, padded_size(self.heads)
+        out = qkv.new_empty(len(qkv), heads.query * heads.size)
+        # Always the most, so that the memory measured at start-up is enough for any step.
+        shape = schedule.most_partials(len(qkv), self._tiles), heads.query
+        partials = qkv.new_empty(*shape, heads.size, dtype=torch.float32)
+        results = plan.step, out, partials, partials.new_empty(shape)
+        scale = math.log2(math.e) / math.sqrt(heads.size)
+        *programs, merges = plan.programs
+        kinds = zip((schedule.NARROW, schedule.WIDE), self._tiles, programs, strict=True)
+        for tasks, tile, count in kinds:
+            if count:
+                attention.attend[heads.kv, count](
+                    *(qkv, cache, *results, tasks, scale, window),
+                    *(heads.kv, heads.group, heads.size, tile.rows, tile.keys, padded),
+                    num_warps=tile.warps,
+                    num_stages=tile.stages,
+                    maxnreg=_REGISTERS,
+                )
+        if merges:
+            attention.merge[heads.query, merges](*results, heads.query, heads.size, 16, padded)
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        tokens, width = len(gate_up), gate_up.shape[1] // 2
+        out = gate_up.new_empty(tokens, width)
+        programs, rows, columns = _row_shape(tokens, min(width, _ROW_VALUES))
+        rowwise.silu_mul[programs, -(-width // columns)](gate_up, out, tokens, width, rows, columns)
+        return out
+
+    def draw(self, logits: Tensor, draws: dict[int, Draw]) -> Tensor:
+        rules = self.upload(np.array([(row, *rule) for row, rule in draws.items()], np.float32))
+        out, vocab = logits.new_empty(len(draws), dtype=torch.int64), logits.shape[1]
+        block = min(4096, triton.next_power_of_2(vocab))
+        sampling.draw[(len(draws),)](logits, rules, out, vocab, block, num_warps=16, maxnreg=128)
+        return out
+
+
+def _row_shape(rows: int, width: int, values: int = _ROW_VALUES) -> tuple[int, int, int]:
+    """The programs, the rows of each, and the width as a power of two."""
+    padded = 1 << (width - 1).bit_length()
+    each = max(1, values // padded)
+    return -(-rows // each), each, padded

@@ -16,6 +16,7 @@ from replica.protocol import Logprobs
 from replica.settings import Settings
 from replica.text.answer import Answer, Choice
 from replica.text.tokenizer import Message, Tokenizer
+from replica.worker.blocking import BlockingWorker
 from replica.worker.runner import Worker
 
 
@@ -42,7 +43,8 @@ class LLM:
         self._spec = resolve(Settings(model=str(model), **settings))
         files = self._spec.files()
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None
-        self._worker = Worker(self._spec)
+        parallel = self._spec.settings.tensor_parallel_size > 1
+        self._worker = BlockingWorker(self._spec) if parallel else Worker(self._spec)
         self._engine = Engine(self._spec, self._worker.info, time.monotonic)
 
     def generate(
@@ -105,9 +107,15 @@ class LLM:
         ]
 
     def _drain(self, answers: dict[str, Answer], bar: "tqdm[Any]") -> None:
-        engine, tokens = self._engine, 0
-        while step := engine.schedule():
-            for output in engine.commit(self._worker.execute(step)):
+        engine, worker, tokens = self._engine, self._worker, 0
+        while worker.busy:  # with the steps of a call that was interrupted
+            worker.receive()
+        while True:
+            while step := engine.schedule():
+                worker.send(step)
+            if not engine.steps_in_flight:
+                return
+            for output in engine.commit(worker.receive()):
                 answer = answers[output.request_id]
                 if answer.add(output):
                     engine.cancel(output.request_id, output.choice)

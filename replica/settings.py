@@ -37,7 +37,9 @@ class Settings:
     max_num_batched_tokens: int = _setting(4096, "The most tokens in a step.", positive=True)
     max_step_ms: float = _setting(100.0, "The time that a step should take.", positive=True)
     speculative_tokens: int = _setting(7, "The most tokens guessed ahead of a step. 0 is off.")
-    cpu_threads: int | None = _setting(None, "Threads for each replica on a CPU.", positive=True)
+    cpu_threads: int | None = _setting(None, "Threads for each worker on a CPU.", positive=True)
+    tensor_parallel_size: int = _setting(1, "Devices that share each replica.", positive=True)
+    enforce_eager: bool = _setting(False, "Run a GPU without CUDA graphs.")
 
     enable_prefix_caching: bool = _setting(True, "Reuse prompts between requests.")
     block_size: int = _setting(16, "Tokens in a block, the unit of reuse.", positive=True)
@@ -105,6 +107,10 @@ class Settings:
         return self.max_replicas or max(1, self.min_replicas)
 
     @property
+    def most_workers(self) -> int:
+        return self.most_replicas * self.tensor_parallel_size
+
+    @property
     def most_gateways(self) -> int:
         return self.max_gateways or max(self.min_gateways, self.most_replicas)
 
@@ -113,6 +119,9 @@ class Settings:
         return self.max_queued_requests or max(64, self.max_num_seqs * self.most_replicas)
 
     def on_gpus(self, count: int) -> Self:
-        """These settings for CUDA, with no more replicas than GPUs."""
+        """These settings for CUDA, with no more replicas than the GPUs can hold."""
+        if count < (ranks := self.tensor_parallel_size):
+            raise SetupError(f"tensor_parallel_size is {ranks}, but only {count} GPU(s) are there")
+        count //= ranks
         least, most = min(self.min_replicas, count), min(self.most_replicas, count)
         return replace(self, device="cuda", min_replicas=least, max_replicas=most)

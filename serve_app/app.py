@@ -42,7 +42,7 @@ def build_app(args: dict[str, Any]) -> serve.Application:
 
 
 def fit_to_cluster(settings: Settings) -> Settings:
-    """With `device: auto`, use the cluster's GPUs if it has any, a replica on each at most."""
+    """With `device: auto`, use the cluster's GPUs if it has any, for as many replicas as fit."""
     if settings.device != "auto" or not ray.is_initialized():
         return settings
     if gpus := int(ray.cluster_resources().get("GPU", 0)):
@@ -132,9 +132,10 @@ def _gateway_count(settings: Settings) -> dict[str, Any]:
 
 
 def _engine_resources(settings: Settings) -> dict[str, float]:
+    ranks = settings.tensor_parallel_size
     if settings.device == "cuda":
-        return {"num_cpus": 1, "num_gpus": 1}
-    wanted = settings.cpu_threads or 1
+        return {"num_cpus": ranks, "num_gpus": ranks}
+    wanted = ranks * (settings.cpu_threads or 1)
     cpus = ray.cluster_resources().get("CPU", 0) if ray.is_initialized() else 0
     # Ask for less where that lets every replica start. Ray takes fractions only below 1.
     share = min(wanted, cpus / settings.most_replicas) if cpus else wanted

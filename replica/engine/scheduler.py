@@ -116,7 +116,10 @@ class Scheduler:
         """Give each decode room for a draft, from blocks that nobody is short of."""
         most, size = min(self._most_drafts, self._max_tokens // plan.tokens - 1), self._block_size
         for index, (sequence, seat, start, end, _) in enumerate(plan.runs if most else ()):
-            wanted = min(most, sequence.max_length - len(sequence.tokens) - seat.sampling)
+            # One token is left over, or the next step would have to wait for this one's result.
+            wanted = max(
+                0, min(most, sequence.max_length - len(sequence.tokens) - seat.sampling - 1)
+            )
             while end + wanted > len(seat.blocks) * size and self._cache.available > len(plan.runs):
                 seat.blocks.append(self._cache.allocate())
             granted = min(wanted, len(seat.blocks) * size - end)

@@ -54,6 +54,16 @@ class Architecture:
         queries, keys = self.query_heads * self.head_size, self.kv_heads * self.head_size
         return self.hidden_size * (2 * queries + 2 * keys + 3 * self.mlp_size) / (2 * queries)
 
+    def check_ranks(self, ranks: int) -> None:
+        """Each rank takes whole heads. KV heads are repeated where there are fewer than ranks."""
+        queries, keys = self.query_heads, self.kv_heads
+        sizes = [n for n in range(1, queries + 1) if not (queries % n or (keys % n and n % keys))]
+        if ranks not in sizes:
+            raise SetupError(
+                f"tensor_parallel_size is {ranks}, which does not divide the model's {queries} "
+                f"attention heads and {keys} KV heads: use one of {', '.join(map(str, sizes))}"
+            )
+
 
 def read_architecture(raw: dict[str, Any]) -> Architecture:
     """Read config.json through transformers, which knows each family's defaults and older keys."""

@@ -10,7 +10,7 @@ from replica.model.architecture import Architecture, read_architecture
 from replica.model.files import ModelFiles
 from replica.settings import Settings
 
-PAGE_FORMAT = 1  # raise it when a change to the kernels alters what a cached page holds
+PAGE_FORMAT = 2  # raise it when a change to the kernels alters what a cached page holds
 
 # Keys of generation_config.json that become defaults, with their names in a request.
 _DEFAULTS = {
@@ -66,6 +66,7 @@ def resolve(settings: Settings) -> ModelSpec:
     files = ModelFiles(settings.model, settings.revision)
     config = files.read_json("config.json")
     architecture = read_architecture(config)
+    architecture.check_ranks(settings.tensor_parallel_size)
     generation = files.read_json("generation_config.json")
 
     device = settings.device
@@ -90,6 +91,7 @@ def resolve(settings: Settings) -> ModelSpec:
         )
     dummy = settings.load_format == "dummy"
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
+    variant = settings.quantization, settings.tensor_parallel_size
     name = settings.served_model_name or settings.model
     dialect = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
     return ModelSpec(
@@ -107,7 +109,7 @@ def resolve(settings: Settings) -> ModelSpec:
         max_length=max_length,
         end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
         defaults=_sampling_defaults(generation),
-        fingerprint=_fingerprint(files, repr((*identity, settings.quantization))),
+        fingerprint=_fingerprint(files, repr((*identity, *variant))),
         dialect=dialect.hexdigest(),
     )
 

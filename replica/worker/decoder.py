@@ -6,8 +6,10 @@ import torch
 
 from replica.model.architecture import Architecture
 from replica.model.spec import ModelSpec
+from replica.worker.shard import Shard
+from replica.worker.vocabulary import Vocabulary
 from replica.worker.weights import Checkpoint
-from warmroute_kernels.interface import Array, Batch, Kernels, LayerCache, Plan, Weight
+from warmroute_kernels.interface import Array, Batch, Kernels, LayerCache, Layers, Plan, Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,16 +25,13 @@ class Layer:
 
 
 class Decoder:
-    def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
-        shape, checkpoint = spec.architecture, Checkpoint(spec)
-        self._kernels, self._eps = kernels, shape.norm_eps
-        table = shape.vocab_size, shape.hidden_size
-        self._embeddings = checkpoint.take("model.embed_tokens.weight", *table).to(kernels.device)
-        tied = shape.tied_embeddings and "lm_head.weight" not in checkpoint
-        head = self._embeddings if tied else checkpoint.take("lm_head.weight", *table)
-        self._head = kernels.pack(head)
-        self.layers = [
-            _load_layer(checkpoint, kernels, shape, n) for n in range(len(shape.windows))
+    def __init__(self, spec: ModelSpec, kernels: Kernels, shard: Shard) -> None:
+        shape, checkpoint = spec.architecture, Checkpoint(spec, kernels.device)
+        self._kernels, self._shard, self._eps = kernels, shard, shape.norm_eps
+        self._vocabulary = Vocabulary(checkpoint, kernels, shape, shard)
+        self.logits = self._vocabulary.logits
+        self._layers = [
+            _load_layer(checkpoint, kernels, shape, shard, n) for n in range(len(shape.windows))
         ]
         self._norm = kernels.from_torch(checkpoint.take("model.norm.weight", shape.hidden_size))
         checkpoint.check_all_read()
@@ -41,60 +40,73 @@ class Decoder:
         rotations = torch.cat([angles.cos(), angles.sin()], 1) * shape.rope_scale
         self._rotations = kernels.from_torch(rotations)
 
-        self._caches: list[LayerCache] = []
-        self._captured = kernels.capture(self._run_layers)
+        self.caches: list[LayerCache] = []
+        self._captured: Layers = self._run_layers
 
     def allocate_cache(self, pages: int) -> None:
-        self._caches = [self._kernels.new_cache(pages) for _ in self.layers]
+        """Replace the cache, and with it any recording that refers to it."""
+        self.caches = [self._kernels.new_cache(pages) for _ in self._layers]
+        if self._shard.ranks == 1 or self._kernels.overlaps:  # a CPU's recording cannot hold gloo
+            self._captured = self._kernels.capture(self._run_layers)
 
-    def forward(self, tokens: list[int], batch: Batch) -> Array:
+    def forward(self, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
         """Return each token's final hidden state, and store its keys and values."""
-        ops = self._kernels
-        embedded = self._embeddings.index_select(0, torch.tensor(tokens, device=ops.device))
-        return self._captured(ops.from_torch(embedded), ops.plan(batch))
+        plan = self._kernels.plan(batch)
+        return torch.as_tensor(self._captured(self._vocabulary.embed(tokens), plan))
 
     def _run_layers(self, residual: Array, plan: Plan) -> Array:
-        ops, eps, x = self._kernels, self._eps, None
-        for layer, cache in zip(self.layers, self._caches, strict=True):
+        ops, eps, joined, x = self._kernels, self._eps, self._shard.sum, None
+        for layer, cache in zip(self._layers, self.caches, strict=True):
             qkv = ops.linear(ops.add_norm(residual, x, layer.attention_norm, eps), layer.qkv)
             if layer.head_norms is not None:
                 ops.norm_heads(qkv, layer.head_norms, eps)
             ops.rope_write(qkv, self._rotations, cache, plan)
-            x = ops.linear(ops.attend(qkv, cache, plan, layer.window), layer.output)
+            x = joined(ops.linear(ops.attend(qkv, cache, plan, layer.window), layer.output))
             gate_up = ops.linear(ops.add_norm(residual, x, layer.mlp_norm, eps), layer.gate_up)
-            x = ops.linear(ops.silu_mul(gate_up), layer.down)
+            x = joined(ops.linear(ops.silu_mul(gate_up), layer.down))
         return ops.add_norm(residual, x, self._norm, eps)
 
-    def logits(self, hidden: Array) -> torch.Tensor:
-        return self._kernels.to_torch(self._kernels.linear(hidden, self._head))
 
+def _load_layer(
+    checkpoint: Checkpoint, kernels: Kernels, shape: Architecture, shard: Shard, index: int
+) -> Layer:
+    hidden, head = shape.hidden_size, shape.head_size
 
-def _load_layer(checkpoint: Checkpoint, kernels: Kernels, shape: Architecture, index: int) -> Layer:
-    def take(name: str, *size: int) -> torch.Tensor:
-        return checkpoint.take(f"model.layers.{index}.{name}", *size)
+    def take(name: str, *size: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        return checkpoint.take(f"model.layers.{index}.{name}", *size, part=part)
 
-    def fused(module: str, inputs: int, bias: bool, **outputs: int) -> Weight:
-        """One matrix for several projections of the same input."""
-        names = {f"{module}.{name}_proj": size for name, size in outputs.items()}
-        weight = torch.cat([take(f"{name}.weight", size, inputs) for name, size in names.items()])
-        if not bias:
-            return kernels.pack(weight)
-        return kernels.pack(weight, torch.cat([take(f"{n}.bias", s) for n, s in names.items()]))
+    def widening(module: str, bias: bool, unit: int, **counts: int) -> Weight:
+        """One matrix for several projections of the same input. Ranks share out the outputs."""
 
-    hidden, mlp, head = shape.hidden_size, shape.mlp_size, shape.head_size
-    queries, keys = shape.query_heads * head, shape.kv_heads * head
-    head_norms = None
+        def stacked(kind: str, *inputs: int) -> torch.Tensor:
+            parts = [
+                take(f"{module}.{name}_proj.{kind}", n * unit, *inputs, part=(shard.part(n, unit),))
+                for name, n in counts.items()
+            ]
+            return torch.cat(parts)
+
+        return kernels.pack(stacked("weight", hidden), stacked("bias") if bias else None)
+
+    def narrowing(name: str, bias: bool, unit: int, count: int) -> Weight:
+        """Ranks share out the inputs and sum their results, so only one adds the bias."""
+        part = slice(None), shard.part(count, unit)
+        weight = take(f"{name}.weight", hidden, count * unit, part=part)
+        offsets = take(f"{name}.bias", hidden) if bias else None
+        return kernels.pack(weight, None if shard.rank else offsets)
+
+    head_norms, own = None, shard.heads(shape)
     if shape.head_norms:
-        for_queries = take("self_attn.q_norm.weight", head).expand(shape.query_heads, -1)
-        for_keys = take("self_attn.k_norm.weight", head).expand(shape.kv_heads, -1)
+        for_queries = take("self_attn.q_norm.weight", head).expand(own.query, -1)
+        for_keys = take("self_attn.k_norm.weight", head).expand(own.kv, -1)
         head_norms = kernels.from_torch(torch.cat([for_queries, for_keys]))
+    queries, keys, mlp = shape.query_heads, shape.kv_heads, shape.mlp_size
     return Layer(
         attention_norm=kernels.from_torch(take("input_layernorm.weight", hidden)),
-        qkv=fused("self_attn", hidden, shape.qkv_bias, q=queries, k=keys, v=keys),
+        qkv=widening("self_attn", shape.qkv_bias, head, q=queries, k=keys, v=keys),
         head_norms=head_norms,
         window=shape.windows[index],
-        output=fused("self_attn", queries, shape.output_bias, o=hidden),
+        output=narrowing("self_attn.o_proj", shape.output_bias, head, queries),
         mlp_norm=kernels.from_torch(take("post_attention_layernorm.weight", hidden)),
-        gate_up=fused("mlp", hidden, shape.mlp_bias, gate=mlp, up=mlp),
-        down=fused("mlp", mlp, shape.mlp_bias, down=hidden),
+        gate_up=widening("mlp", shape.mlp_bias, 1, gate=mlp, up=mlp),
+        down=narrowing("mlp.down_proj", shape.mlp_bias, 1, mlp),
     )

@@ -1,4 +1,4 @@
-"""Chooses a device's kernels, and sizes its KV cache."""
+"""Checks a device, and chooses its kernels and its threads."""
 
 import os
 import shutil
@@ -14,30 +14,26 @@ from replica import hardware
 from replica.errors import SetupError
 from replica.model.spec import ModelSpec
 from replica.worker.cores import FreeCores
-from warmroute_kernels.interface import PAGE, Heads, Kernels
+from replica.worker.shard import Shard
+from warmroute_kernels.interface import Kernels
 
-_CPU_MEMORY_SHARE = 0.25  # of free memory, for all replicas together
-_CPU_MAX_TOKENS = 1 << 20
 _USE_CPU = "or set device to cpu"
 
 
-def heads_of(spec: ModelSpec) -> Heads:
-    shape = spec.architecture
-    return Heads(shape.query_heads, shape.kv_heads, shape.head_size)
-
-
-def open_kernels(spec: ModelSpec) -> Kernels:
-    settings, kv_dtype = spec.settings, getattr(torch, spec.kv_dtype)
+def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
+    settings, heads = spec.settings, shard.heads(spec.architecture)
+    kv_dtype = getattr(torch, spec.kv_dtype)
     if settings.device == "cuda":
-        check_cuda()
+        device = take_gpu(shard)
         from warmroute_kernels.gpu.kernels import GpuKernels
 
-        return GpuKernels(heads_of(spec), getattr(torch, spec.dtype), kv_dtype, "cuda")
+        graph_tokens = 0 if settings.enforce_eager else settings.max_num_batched_tokens
+        return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
 
     from warmroute_kernels.cpu.kernels import CpuKernels
 
-    threads = settings.cpu_threads or hardware.usable_cores()
-    kernels = CpuKernels(heads_of(spec), kv_dtype, threads, settings.quantization == "int8")
+    threads = settings.cpu_threads or max(1, hardware.usable_cores() // shard.ranks)
+    kernels = CpuKernels(heads, kv_dtype, threads, settings.quantization == "int8")
     torch.set_num_threads(kernels.threads)
     return kernels
 
@@ -46,10 +42,9 @@ def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
     """Return what to call before each step, so that it uses the cores that are free."""
     if spec.settings.cpu_threads or not (most := getattr(kernels, "threads", 0)):
         return lambda: None
-    replicas = spec.settings.most_replicas
-    share = max(1, most // replicas)
+    share = max(1, most // spec.settings.most_replicas)
     if quota := hardware.core_quota():  # the machine's idle time says nothing of what is left of it
-        most = min(most, max(1, quota // replicas))
+        most = min(most, max(1, quota // spec.settings.most_workers))
     cores = FreeCores(most, share)
 
     def govern() -> None:
@@ -61,9 +56,20 @@ def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
 
 
 def describe(kernels: Kernels) -> str:
-    if kernels.device.type == "cuda":
+    if kernels.overlaps:
         return torch.cuda.get_device_name()
     return f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} threads"
+
+
+def take_gpu(shard: Shard) -> torch.device:
+    check_cuda()
+    if (count := torch.cuda.device_count()) < shard.ranks:
+        raise SetupError(f"tensor_parallel_size is {shard.ranks}, but CUDA finds {count} GPU(s)")
+    torch.cuda.set_device(shard.rank)
+    if torch.cuda.get_device_capability() < (8, 0):
+        name = torch.cuda.get_device_name()
+        raise SetupError(f"the {name} is too old: use a GPU from Ampere (sm_80) on, {_USE_CPU}")
+    return torch.device("cuda", shard.rank)
 
 
 def check_cuda() -> None:
@@ -75,30 +81,3 @@ def check_cuda() -> None:
         raise SetupError(f"Triton needs a C compiler: install gcc or set CC, {_USE_CPU}")
     if not Path(sysconfig.get_paths()["include"], "Python.h").exists():
         raise SetupError(f"Triton needs Python's headers: install python3-dev, {_USE_CPU}")
-
-
-def cache_blocks(spec: ModelSpec, kernels: Kernels) -> int:
-    """Size the cache. Call it once the weights are loaded."""
-    settings, shape = spec.settings, spec.architecture
-    token_bytes = len(shape.windows) * kernels.page_bytes // PAGE
-    if kernels.device.type == "cuda":
-        torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info()
-        budget = min(free, settings.gpu_memory_utilization * total - torch.cuda.memory_reserved())
-        # An upper estimate of a step's activations, and of the sampler's copies of the logits.
-        budget -= 4 * settings.max_num_batched_tokens * (8 * shape.hidden_size + 4 * shape.mlp_size)
-        budget -= 48 * settings.max_num_seqs * shape.vocab_size
-        tokens, remedy = int(budget // token_bytes), "raise gpu_memory_utilization"
-    else:
-        free = hardware.free_memory()
-        budget = _CPU_MEMORY_SHARE * free / settings.most_replicas
-        tokens, remedy = min(int(budget // token_bytes), _CPU_MAX_TOKENS), "free some memory"
-    tokens = settings.kv_cache_tokens or tokens
-    if tokens * token_bytes > free:
-        raise SetupError(
-            f"kv_cache_tokens = {tokens} needs {tokens * token_bytes / 2**30:.1f} GiB, "
-            f"but {free / 2**30:.1f} GiB is free"
-        )
-    if tokens < settings.block_size:
-        raise SetupError(f"the weights leave no memory for the KV cache: {remedy}")
-    return tokens // settings.block_size

@@ -5,6 +5,7 @@ same tokens. So drafts change how soon an answer comes, and never the answer.
 """
 
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 # The chance that a guess is right, by the length of the match behind it. Each sequence starts
 # from these and learns its own, from every token, whether or not it was drafted.
@@ -59,12 +60,19 @@ class Drafter:
         """A step costs `fixed_cost` tokens of prefill, for reading the weights, and one a row."""
         self._cost, self._gain = fixed_cost + rows, float(rows)
 
-    def draft(self, lookup: Lookup, tokens: Sequence[int], most: int) -> list[int]:
+    def draft(
+        self, lookup: Lookup, tokens: Sequence[int], most: int, unchecked: list[int] | None = None
+    ) -> list[int]:
+        """While a step's tokens are awaited, `unchecked` is its draft, and they are guessed too."""
         if not self._pays(1.0):  # the step is bound by arithmetic
             return []
         lookup.catch_up(tokens)
+        skipped = 0
+        if unchecked is not None:
+            expected = [token for token, _ in lookup.guesses(len(unchecked))]
+            skipped = accepted(unchecked[: len(expected)], expected)
         draft = []
-        for token, chance in lookup.guesses(most):
+        for token, chance in islice(lookup.guesses(skipped + most), skipped, None):
             if not self._pays(chance):
                 break
             draft.append(token)

@@ -7,13 +7,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 
 from replica.worker.sequence import WorkerSequence
+from warmroute_kernels.interface import Kernels
 
 
 class _Edits:
     """(row, token, value) triples, gathered on the host."""
 
-    def __init__(self, logits: torch.Tensor) -> None:
-        self._vocab, self._device = logits.shape[1], logits.device
+    def __init__(self, kernels: Kernels, vocab: int) -> None:
+        self._kernels, self._vocab = kernels, vocab
         self._places: list[NDArray[np.int64]] = []
         self._values: list[NDArray[np.float32]] = []
 
@@ -28,13 +29,12 @@ class _Edits:
     def upload(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return indices into the flattened logits, and their values."""
         places, values = np.concatenate(self._places), np.concatenate(self._values)
-        device = self._device
-        return torch.from_numpy(places).to(device), torch.from_numpy(values).to(device)
+        return self._kernels.upload(places), self._kernels.upload(values)
 
 
-def adjust(logits: torch.Tensor, sequences: list[WorkerSequence]) -> None:
+def adjust(kernels: Kernels, logits: torch.Tensor, sequences: list[WorkerSequence]) -> None:
     """Apply in place the bias, the three penalties, and the ban on stopping before `min_tokens`."""
-    bias, repeated, counted, banned = (_Edits(logits) for _ in range(4))
+    bias, repeated, counted, banned = (_Edits(kernels, logits.shape[1]) for _ in range(4))
     for row, sequence in enumerate(sequences):
         sampling, counts = sequence.sampling, sequence.output_counts
         if sampling.logit_bias:

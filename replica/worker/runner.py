@@ -1,106 +1,123 @@
-"""The worker: it keeps each sequence's state and runs steps on it."""
+"""The worker: it keeps each sequence's state and runs steps on it.
 
-from collections.abc import Sequence
-from typing import NamedTuple
+A GPU is given a step's forward pass while the step ahead still runs. Only the sampler needs that
+step's tokens on the host, and they arrive during the forward pass, so the device never waits.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from replica.model.spec import ModelSpec
-from replica.protocol import Logprobs, Sampling
-from replica.steps import Admission, Step, StepResult, WorkerInfo
-from replica.worker import sampler
+from replica.protocol import Logprobs
+from replica.steps import Step, StepResult, WorkerInfo
+from replica.worker import memory, rehearsal, sampler
 from replica.worker.decoder import Decoder
-from replica.worker.device import cache_blocks, describe, open_kernels, thread_governor
+from replica.worker.device import describe, open_kernels, thread_governor
 from replica.worker.drafts import Drafter, accepted
-from replica.worker.phases import PhaseClock
+from replica.worker.inputs import Awaited, Run, prepare
+from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sequence import WorkerSequence
-from warmroute_kernels.interface import PAGE, Array, Batch, Kernels
+from replica.worker.shard import Shard
+from warmroute_kernels.interface import PAGE, Download, Kernels
 
 _SCORED_ROWS = 128  # prompt tokens whose logits are held at once
-_WARM_UP_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be bound by arithmetic
+_WHOLE = Shard()
 
 
-class _Run(NamedTuple):
-    sequence: WorkerSequence
-    tokens: list[int]  # to compute; they end with the draft
-    draft: list[int]
+@dataclass
+class _Flight:
+    """A step that has been launched."""
+
+    runs: list[Run]
+    clock: HostClock | DeviceClock
+    download: Download = field(init=False)
+    awaited: dict[WorkerSequence, Awaited] = field(default_factory=dict)
+    picks: Tensor | None = None
+    scored_rows: dict[int, int] = field(default_factory=dict)  # and their numbers of alternatives
+    scored_prompts: list[int] = field(default_factory=list)  # the run of each further table
+    result: StepResult | None = None
 
 
 class Worker:
-    def __init__(self, spec: ModelSpec, kernels: Kernels | None = None) -> None:
-        self._spec = spec
-        self._kernels = kernels or open_kernels(spec)
-        self._decoder = Decoder(spec, self._kernels)
+    """Each step that it is sent has a result to receive, in order."""
+
+    def __init__(
+        self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _WHOLE
+    ) -> None:
+        self._kernels = kernels = kernels or open_kernels(spec, shard)
         self._sequences: dict[int, WorkerSequence] = {}
         self._block_pages = np.arange(spec.settings.block_size // PAGE, dtype=np.int32)
-        blocks = cache_blocks(spec, self._kernels)
-        self._decoder.allocate_cache(blocks * len(self._block_pages))
-        hardware, self._govern = describe(self._kernels), thread_governor(spec, self._kernels)
+        self._unreceived: deque[_Flight] = deque()
+        self._unsettled: _Flight | None = None  # its tokens are not yet in its sequences
+        self._most_rows = rehearsal.most_rows(spec)
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
-        self.info = WorkerInfo(blocks, self._warm_up(blocks), hardware)
+        hardware, self._govern = describe(kernels), thread_governor(spec, kernels)
+
+        budget = memory.Budget(spec, kernels)
+        with memory.needed_for("weights"):
+            self._decoder = Decoder(spec, kernels, shard)
+        if spec.settings.device == "cuda":
+            with memory.needed_for("step"):
+                self._allocate(blocks := rehearsal.largest_step_blocks(spec))
+                self._rehearse(rehearsal.largest_step(spec))
+            budget.note_peak(blocks)
+            self._allocate(0)
+        blocks = int(shard.least(budget.cache_blocks(), kernels.device))
+        with memory.needed_for("cache"):
+            self._allocate(blocks)
+            token_s, fixed_cost = rehearsal.measure_speed(spec, blocks, self._rehearse)
+        self._fixed_cost = shard.least(fixed_cost, kernels.device)
+        self.info = WorkerInfo(blocks, token_s, hardware)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unreceived)
+
+    def ready(self) -> bool:
+        """Whether `receive` would return at once."""
+        return self.busy and self._unreceived[0].download.ready()
 
     @torch.inference_mode()
-    def execute(self, step: Step) -> StepResult:
-        clock = PhaseClock(self._kernels.device)
+    def send(self, step: Step) -> None:
         self._govern()
         self._apply(step)
-        runs = self._runs(step)
-        batch = _batch([(run.sequence, len(run.tokens)) for run in runs])
-        hidden = self._decoder.forward([t for r in runs for t in r.tokens], batch)
-        clock.lap()
+        kernels, ahead = self._kernels, self._unsettled
+        awaited, picks = (ahead.awaited, ahead.picks) if ahead else ({}, None)
+        flight = _Flight(
+            self._runs(step, awaited), DeviceClock() if kernels.overlaps else HostClock()
+        )
+        tokens, batch = prepare(kernels, flight.runs, awaited, picks)
+        with flight.clock.phase("forward"):
+            hidden = self._decoder.forward(tokens, batch)
+        with flight.clock.phase("logits"):
+            logits, prompt_tables = self._logits(flight, hidden)
+        self._settle()
+        with flight.clock.phase("sample"):
+            tables = [tokens[:1]] if logits is None else self._sample(flight, logits)
+        flight.download = kernels.download(tables + prompt_tables)
+        self._unreceived.append(flight)
+        self._unsettled = flight
+        if not kernels.overlaps:
+            self._settle()
 
-        starts, prompt_logprobs, rows = batch.starts.tolist(), {}, list[int]()
-        for index, (sequence, tokens, draft) in enumerate(runs):
-            end = starts[index + 1]
-            if sequence.sampling.prompt_logprobs is not None:
-                prompt_logprobs[index] = self._score_prompt(sequence, hidden[starts[index] : end])
-            sequence.position += len(tokens) - len(draft)
-            if sequence.position == len(sequence.tokens):
-                rows += range(end - len(draft) - 1, end)
-        logits = self._decoder.logits(hidden[rows]) if rows else None
-        clock.lap()
+    def receive(self) -> StepResult:
+        return _result(self._unreceived.popleft())
 
-        new_tokens, logprobs = self._sample(runs, logits)
-        clock.lap()
-        return StepResult(new_tokens, logprobs, prompt_logprobs, clock.microseconds())
+    def execute(self, step: Step) -> StepResult:
+        self.send(step)
+        return self.receive()
 
-    def _runs(self, step: Step) -> list[_Run]:
-        """What a sequence is granted beyond the tokens that it has may go to a draft."""
-        granted = [(self._sequences[slot], count) for slot, count in step.runs]
-        known = [s.tokens[s.position : s.position + count] for s, count in granted]
-        drafter, runs = Drafter(self._fixed_cost, sum(map(len, known))), []
-        for (sequence, count), tokens in zip(granted, known, strict=True):
-            spare = count - len(tokens)
-            draft = drafter.draft(sequence.lookup, sequence.tokens, spare) if spare else []
-            runs.append(_Run(sequence, tokens + draft, draft))
-        return runs
+    def _allocate(self, blocks: int) -> None:
+        self._decoder.allocate_cache(blocks * len(self._block_pages))
 
-    def _sample(
-        self, runs: list[_Run], logits: torch.Tensor | None
-    ) -> tuple[list[list[int]], dict[int, list[Logprobs]]]:
-        new_tokens: list[list[int]] = [[] for _ in runs]
-        logprobs: dict[int, list[Logprobs]] = {}
-        if logits is None:
-            return new_tokens, logprobs
-        first_rows, rows = {}, list[WorkerSequence]()
-        for index, (sequence, _, draft) in enumerate(runs):
-            if sequence.position == len(sequence.tokens):
-                first_rows[index] = len(rows)
-                rows += [sequence, *(sequence.supposing(draft[: n + 1]) for n in range(len(draft)))]
-        picks, entries = sampler.sample(self._kernels, logits, rows)
-        for index, row in first_rows.items():
-            sequence, _, draft = runs[index]
-            count = accepted(draft, picks[row : row + len(draft)])
-            new_tokens[index] = picks[row : row + count]
-            if row in entries:
-                logprobs[index] = [entries[row + n] for n in range(count)]
-            # A rejected token's keys and values lie past the position, and are written over.
-            sequence.position += count - 1
-            for token in new_tokens[index]:
-                # After NO_TOKEN, the step already in flight still needs some valid token.
-                sequence.append(max(token, 0))
-        return new_tokens, logprobs
+    def _rehearse(self, step: Step) -> StepResult:
+        result = self.execute(step)
+        self._sequences.clear()
+        return result
 
     def _apply(self, step: Step) -> None:
         for slot in step.released:
@@ -113,43 +130,81 @@ class Worker:
             pages = np.array(blocks, np.int32)[:, None] * per_block + self._block_pages
             sequence.pages = np.append(sequence.pages[: index * per_block], pages)
 
-    def _score_prompt(self, sequence: WorkerSequence, hidden: Array) -> list[Logprobs]:
-        first = sequence.position + 1
-        following = sequence.tokens[first : min(first + len(hidden), sequence.prompt_length)]
-        scores = []
-        for start in range(0, len(following), _SCORED_ROWS):
-            tokens = following[start : start + _SCORED_ROWS]
-            logits = self._decoder.logits(hidden[start : start + len(tokens)])
-            scores += sampler.score(logits, tokens, sequence.sampling.prompt_logprobs or 0)
-        return scores
+    def _runs(self, step: Step, awaited: dict[WorkerSequence, Awaited]) -> list[Run]:
+        """What a sequence is granted beyond the tokens that it has may go to a draft."""
+        granted = [(self._sequences[slot], count) for slot, count in step.runs]
+        # An awaited token has a stand-in.
+        known = [s.tokens[s.position : s.position + count] or [0] for s, count in granted]
+        drafter, runs = Drafter(self._fixed_cost, sum(map(len, known))), []
+        room = self._most_rows - len(granted)
+        for (sequence, count), tokens in zip(granted, known, strict=True):
+            draft, spare = [], min(room, count - len(tokens))
+            if spare > 0:
+                unchecked = awaited[sequence].draft if sequence in awaited else None
+                draft = drafter.draft(sequence.lookup, sequence.tokens, spare, unchecked)
+            runs.append(Run(sequence, tokens + draft, draft))
+            room -= len(draft)
+        return runs
 
-    def _warm_up(self, blocks: int) -> float:
-        """Compile the kernels before a request waits for them. Return a token's prefill time."""
-        size = self._spec.settings.block_size
-        length = min(
-            _WARM_UP_TOKENS[self._kernels.device.type], blocks * size, self._spec.max_length
-        )
-        table = (0, 0, list(range(-(-length // size))))
-        seconds: dict[int, float] = {}
-        for count in 1, length, 1, length, 1:
-            admission = Admission(0, [0] * count, count, 0, 0, 0, Sampling(top_p=0.9, logprobs=1))
-            result = self.execute(Step([], [admission], [table], [(0, count)]))
-            seconds[count] = min(result.seconds, seconds.get(count, result.seconds))
-        self._sequences.clear()
-        token_s = seconds[length] / length
-        self._fixed_cost = max(0.0, seconds[1] / token_s - 1)
-        return token_s
+    def _logits(self, flight: _Flight, hidden: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+        """Advance the sequences. Return the logits to sample from, and the prompts' scores."""
+        kernels, rows, tables, end = self._kernels, list[int](), [], 0
+        for index, (sequence, tokens, draft) in enumerate(flight.runs):
+            start, end, alternatives = end, end + len(tokens), sequence.sampling.prompt_logprobs
+            if alternatives is not None:
+                first = sequence.position + 1
+                scored = sequence.tokens[first : min(first + len(tokens), sequence.prompt_length)]
+                for at in range(0, len(scored), _SCORED_ROWS):
+                    chosen = kernels.upload(np.array(scored[at : at + _SCORED_ROWS]))
+                    logits = self._decoder.logits(hidden[start + at : start + at + len(chosen)])
+                    tables.append(sampler.tabulate(logits.log_softmax(-1), chosen, alternatives))
+                    flight.scored_prompts.append(index)
+            sequence.position += len(tokens) - len(draft)
+            if sequence.position >= len(sequence.tokens):
+                flight.awaited[sequence] = Awaited(len(rows), draft)
+                rows += range(end - len(draft) - 1, end)
+        if 0 < len(rows) < end:
+            hidden = hidden.index_select(0, kernels.upload(np.array(rows)))
+        return self._decoder.logits(hidden) if rows else None, tables
+
+    def _sample(self, flight: _Flight, logits: Tensor) -> list[Tensor]:
+        rows = list[WorkerSequence]()
+        for sequence, (_, draft) in flight.awaited.items():
+            rows += [sequence, *(sequence.supposing(draft[: n + 1]) for n in range(len(draft)))]
+        flight.picks, flight.scored_rows, table = sampler.sample(self._kernels, logits, rows)
+        return [flight.picks] if table is None else [flight.picks, table]
+
+    def _settle(self) -> None:
+        """Give sequences their new tokens. Ranks do so at the same point, and so draft alike."""
+        flight, self._unsettled = self._unsettled, None
+        if flight is None:
+            return
+        for run, tokens in zip(flight.runs, _result(flight).tokens, strict=True):
+            # A rejected token's keys and values lie past the position, and are written over.
+            run.sequence.position += max(0, len(tokens) - 1)
+            for token in tokens:
+                run.sequence.append(max(token, 0))
 
 
-def _batch(runs: Sequence[tuple[WorkerSequence, int]]) -> Batch:
-    counts = [count for _, count in runs]
-    tables = np.zeros((len(runs), max(len(sequence.pages) for sequence, _ in runs)), np.int32)
-    for table, (sequence, _) in zip(tables, runs, strict=True):
-        table[: len(sequence.pages)] = sequence.pages
-    starts = np.cumsum([0, *counts], dtype=np.int32)
-    owners = np.repeat(np.arange(len(runs)), counts)
-    first, shared = np.array([(s.position, s.shared) for s, _ in runs], np.int32).T
-    positions = np.arange(starts[-1], dtype=np.int32) + (first - starts[:-1])[owners]
-    slots = tables[owners, positions // PAGE] * PAGE + positions % PAGE
-    slots[positions < shared[owners]] = -1
-    return Batch(starts, positions, slots, tables)
+def _result(flight: _Flight) -> StepResult:
+    """This is a step's one wait for the device."""
+    if flight.result:
+        return flight.result
+    first, *tables = flight.download.arrays()
+    picks, entries = first.astype(np.int64).tolist(), {}
+    if flight.scored_rows:
+        lines = zip(flight.scored_rows.items(), tables.pop(0).tolist(), strict=True)
+        entries = {row: sampler.entry(line, alternatives) for (row, alternatives), line in lines}
+    tokens, logprobs, prompts = [], {}, dict[int, list[Logprobs]]()
+    for index, run in enumerate(flight.runs):
+        rows = range(0)
+        if run.sequence in flight.awaited:
+            row, draft = flight.awaited[run.sequence]
+            rows = range(row, row + accepted(draft, picks[row : row + len(draft)]))
+        tokens.append(picks[rows.start : rows.stop])
+        if rows and rows.start in entries:
+            logprobs[index] = [entries[row] for row in rows]
+    for index, table in zip(flight.scored_prompts, tables, strict=True):
+        prompts.setdefault(index, []).extend(map(sampler.entry, table.tolist()))
+    flight.result = StepResult(tokens, logprobs, prompts, flight.clock.microseconds())
+    return flight.result

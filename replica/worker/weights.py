@@ -10,8 +10,8 @@ from replica.model.spec import ModelSpec
 
 
 class Checkpoint:
-    def __init__(self, spec: ModelSpec) -> None:
-        self._dtype = getattr(torch, spec.dtype)
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        self._dtype, self._device = getattr(torch, spec.dtype), device
         self._dummy = spec.settings.load_format == "dummy"
         self._unread = {}
         for path in [] if self._dummy else spec.files().weights():
@@ -24,9 +24,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        """The file is mapped, so what lies outside `part` is not read."""
         if self._dummy:
-            return _random(name, shape).to(self._dtype)
+            return _random(name, shape, self._device)[part].to(self._dtype, copy=True)
         if name not in self._unread:
             raise SetupError(f"the checkpoint has no tensor {name}")
         # Opened for each tensor, so that its mapped pages go when the tensor does.
@@ -37,7 +38,7 @@ class Checkpoint:
                 f"{name} is {tensor.dtype} {list(tensor.shape)}, "
                 f"but config.json implies floats of {list(shape)}"
             )
-        return tensor.to(self._dtype)
+        return tensor[part].to(self._dtype).contiguous()
 
     def check_all_read(self) -> None:
         """A tensor that the model has no use for belongs to a feature that it lacks."""
@@ -46,10 +47,10 @@ class Checkpoint:
                 raise SetupError(f"the checkpoint has the tensor {name}, which is not supported")
 
 
-def _random(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+def _random(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
     """The same on every replica, and scaled to keep activations near 1."""
     if name.endswith("norm.weight"):
-        return torch.ones(shape)
-    generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     bound = (3 / shape[-1]) ** 0.5
-    return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+    return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)

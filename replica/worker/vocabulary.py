@@ -1,0 +1,41 @@
+"""The two ends of a model: from tokens to vectors, and from vectors to logits."""
+
+import torch
+import torch.nn.functional as F
+
+from replica.model.architecture import Architecture
+from replica.worker.shard import Shard
+from replica.worker.weights import Checkpoint
+from warmroute_kernels.interface import Array, Kernels
+
+
+class Vocabulary:
+    """Each rank holds a run of the tokens."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, kernels: Kernels, shape: Architecture, shard: Shard
+    ) -> None:
+        self._kernels, self._shard, self._size = kernels, shard, shape.vocab_size
+        self._own = shard.part(self._size)
+
+        def take(name: str) -> torch.Tensor:
+            table = checkpoint.take(name, self._size, shape.hidden_size, part=(self._own,))
+            missing = -(-self._size // shard.ranks) - len(table)
+            return (F.pad(table, (0, 0, 0, missing)) if missing else table).to(kernels.device)
+
+        self._embeddings = take("model.embed_tokens.weight")
+        tied = shape.tied_embeddings and "lm_head.weight" not in checkpoint
+        self._head = kernels.pack(self._embeddings if tied else take("lm_head.weight"))
+
+    def embed(self, tokens: torch.Tensor) -> Array:
+        if self._shard.ranks == 1:
+            return self._kernels.from_torch(self._embeddings.index_select(0, tokens))
+        near = tokens.clamp(self._own.start, self._own.stop - 1)
+        rows = self._embeddings.index_select(0, near - self._own.start)
+        return self._shard.sum(self._kernels.from_torch(rows * (near == tokens)[:, None]))
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        own = self._kernels.linear(self._kernels.from_torch(hidden), self._head)
+        if self._shard.ranks == 1:
+            return self._kernels.to_torch(own)
+        return self._shard.gather(torch.as_tensor(own), self._size).float()

@@ -9,6 +9,7 @@ BENCHMARKS = {
     "load": "Drives OpenAI-compatible servers with the same requests, in turns.",
     "engine": "The engine's decode and prefill speed, beside transformers.",
     "repeat": "How much sooner a running server answers a long prompt the second time.",
+    "gpu": "Checks the GPU path against the reference, then measures it. Try --tiny without one.",
     "hardware": "The engine's share of what this processor can read and multiply.",
     "perplexity": "What int8 weights cost in perplexity.",
     "sampler": "The batched sampler, beside a loop over the sequences.",

@@ -5,105 +5,118 @@ Triton reads TRITON_INTERPRET at import, so test_gpu.py runs this file in a proc
 
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import triton
 from torch.testing import assert_close
 
-from replica.worker.device import heads_of
-from replica.worker.runner import Worker
-from tests.replica.test_speculation import FEW, eager
-from tests.support.batches import attention, batch_of
-from tests.support.engines import Harness, logits_through_engine, prompt_of, spec_of
-from tests.support.models import reference_logits, save_model
-from tests.support.triton_checks import checked_interpreter
+from benchmarks.batches import attention, batch_of, shared_tables
+from benchmarks.gpu import kernel_checks
+from replica.steps import NO_TOKEN
+from tests.replica.test_sampler import expected_token, mixed, sample
+from tests.support.fake_cuda import interpreted_gpu
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.interface import PAGE, Heads
-from warmroute_kernels.reference import ReferenceKernels
 
 INTERPRETED = triton.knobs.runtime.interpret
-DEVICE = "cpu" if INTERPRETED else "cuda"
-RAGGED = [(0, 1), (0, 37), (15, 16), (16, 17), (120, 140), (200, 201)]
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs the interpreter's checks")
 
 
 @pytest.fixture(autouse=True)
 def loaded():
-    with checked_interpreter() if INTERPRETED else nullcontext() as counts:
+    with interpreted_gpu() if INTERPRETED else nullcontext() as counts:
         yield counts
 
 
-def compare(heads, dtype, spans, window=0, first_page=0):
-    got = attention(
-        GpuKernels(heads, dtype, dtype, DEVICE), heads, spans, window, first_page, dtype
-    )
-    expected = attention(ReferenceKernels(heads, dtype, dtype), heads, spans, window, 0, dtype)
-    assert_close(got.cpu(), expected, atol=TOLERANCE[dtype], rtol=0)
+def gpu(heads, dtype=torch.float16, **options):
+    return GpuKernels(heads, dtype, dtype, DEVICE, **options)
 
 
-@pytest.mark.parametrize("window", [0, 20])
 @pytest.mark.parametrize(
-    ("heads", "dtype"),
+    ("heads", "dtype", "window"),
     [
-        (Heads(9, 3, 64), torch.bfloat16),
-        (Heads(2, 2, 128), torch.float16),
-        (Heads(7, 1, 80), torch.float32),
-        (Heads(20, 1, 8), torch.float32),
+        (Heads(9, 3, 64), torch.bfloat16, 0),
+        (Heads(2, 2, 96), torch.float16, 20),
+        (Heads(8, 1, 128), torch.bfloat16, 300),
+        (Heads(4, 1, 128), torch.float16, 0),
+        (Heads(2, 1, 256), torch.float16, 0),
+        (Heads(20, 1, 8), torch.float32, 77),
     ],
     ids=str,
 )
 def test_attention_matches_the_reference(heads, dtype, window):
-    compare(heads, dtype, RAGGED, window)
+    kernel_checks.check_attention(gpu(heads, dtype), window)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [50, 2500])
+def test_the_fused_operations_match_the_reference(dtype, width):
+    kernel_checks.check_rows(gpu(Heads(6, 2, 96), dtype), width)
+
+
+@pytest.mark.parametrize("vocab", [7, 9000])
+def test_draws_match_the_reference(vocab):
+    kernel_checks.check_draws(gpu(Heads(1, 1, 16)), vocab)
+
+
+def test_the_sampler_matches_transformers_and_survives_logits_that_are_not_finite():
+    logits, sequences = mixed(60)
+    expected = list(map(expected_token, logits, sequences))
+    logits[::6, 7], logits[1::6, 7] = torch.nan, torch.inf
+    tokens, _ = sample(gpu(Heads(1, 1, 16)), logits, sequences)
+    assert tokens == [NO_TOKEN if row % 6 < 2 else token for row, token in enumerate(expected)]
 
 
 @interpreted
 def test_a_page_past_two_to_the_31_elements():
-    compare(Heads(1, 1, 64), torch.float16, [(20, 30)], first_page=2**31 // (PAGE * 64) + 1)
+    heads, spans = Heads(1, 1, 64), [(20, 30), (0, 40)]
+    far = attention(gpu(heads), heads, spans, first_page=2**31 // (PAGE * 64) + 1)
+    assert_close(
+        far, attention(kernel_checks.reference_for(gpu(heads)), heads, spans), atol=3e-3, rtol=0
+    )
+
+
+def tokens_read(loaded, kernels, lengths, tables, window=0):
+    """Decode once. Return the tokens' worth of keys and values that were loaded, and the plan."""
+    heads = kernels.heads
+    cache = kernels.new_cache(tables.max() + 1).normal_()
+    qkv = torch.randn(len(lengths), (heads.query + 2 * heads.kv) * heads.size).half()
+    plan = kernels.plan(batch_of([(n - 1, n) for n in lengths], tables))
+    loaded.clear()
+    kernels.attend(qkv, cache, plan, window)
+    return loaded[cache.data_ptr()] / (kernels.page_bytes / PAGE), loaded[qkv.data_ptr()], plan
 
 
 @interpreted
-def test_decode_reads_each_key_once_and_the_bounds_check_works(loaded):
-    heads = Heads(8, 2, 16)
-    kernels = GpuKernels(heads, torch.float32, torch.float32)
-    cache, qkv = kernels.new_cache(8).normal_(), torch.randn(1, 12 * 16)
-    tables = torch.arange(8)[None].numpy()
-    kernels.attend(qkv, cache, kernels.plan(batch_of([(99, 100)], tables)), 0)
-    assert loaded[cache.data_ptr()] == 100 * cache[0, 0, 0].nbytes
+def test_decode_loads_each_key_once_for_its_group_and_each_query_once(loaded):
+    kernels, lengths = gpu(Heads(8, 2, 16)), [1, 100, 17, 255]
+    tokens, query_bytes, _ = tokens_read(loaded, kernels, lengths, shared_tables(lengths))
+    assert (tokens, query_bytes) == (sum(lengths), 4 * 8 * 16 * 2)
+
+
+@interpreted
+@pytest.mark.parametrize(("window", "least"), [(0, 1500), (700, 700)])
+def test_a_long_sequence_is_split_to_fill_the_card_and_is_still_read_once(loaded, window, least):
+    kernels = gpu(Heads(8, 2, 16))
+    tokens, _, plan = tokens_read(loaded, kernels, [1500], shared_tables([1500]), window)
+    assert tokens == least
+    assert plan.programs[0] >= 8
+
+
+@interpreted
+def test_with_cascade_each_groups_prefix_is_read_once(loaded):
+    lengths = [660, 700, 650, 641, 900, 830, 810, 300]
+    tables = shared_tables(lengths, ([0, 1, 2, 3], 640), ([4, 5, 6], 800))
+    plain, cascade = (gpu(Heads(4, 1, 16), cascade=on) for on in (False, True))
+    assert tokens_read(loaded, plain, lengths, tables)[0] == sum(lengths)
+    assert tokens_read(loaded, cascade, lengths, tables)[0] == sum(lengths) - 3 * 640 - 2 * 800
+
+
+@interpreted
+def test_the_bounds_check_works():
+    kernels = gpu(Heads(1, 1, 16))
+    plan = kernels.plan(batch_of([(99, 100)], np.arange(8)[None] + 4))
     with pytest.raises(triton.TritonError, match="access to bytes"):
-        kernels.attend(qkv, cache, kernels.plan(batch_of([(99, 100)], tables + 4)), 0)
-
-
-@pytest.mark.parametrize(
-    ("family", "config"), [("qwen3", {}), ("mistral", {"sliding_window": 21})], ids=str
-)
-def test_the_whole_engine_matches_transformers_cold_and_cached(tmp_path, family, config):
-    folder = save_model(tmp_path, family, **config)
-    spec = spec_of(folder, kv_cache_tokens=256, max_num_batched_tokens=30, max_step_ms=1e6)
-    kernels, prompt = (
-        GpuKernels(heads_of(spec), torch.float32, torch.float32, DEVICE),
-        prompt_of(64),
-    )
-    tokens, logits = logits_through_engine(spec, kernels, prompt, 4)
-    expected = reference_logits(folder, tokens)
-    assert_close(logits, expected, atol=1e-3, rtol=0)
-
-    harness = Harness(spec, Worker(spec, kernels))
-    names = [harness.add(prompt, max_tokens=3, logprobs=0) for _ in range(2)]
-    harness.drain()
-    assert harness.cached(names[1]) == 63
-    for name in names:
-        got = [entry.logprob for out in harness.outputs[name, 0] for entry in out.logprobs]
-        assert got == pytest.approx(expected[63:66].log_softmax(-1).amax(-1), abs=1e-3)
-
-
-def test_speculation_keeps_the_tokens_of_plain_decoding(tmp_path):
-    model = save_model(tmp_path)
-    spec = spec_of(model, kv_cache_tokens=128)
-    drafting = eager(spec, GpuKernels(heads_of(spec), torch.float32, torch.float32, DEVICE))
-    plain = Harness(spec_of(model, speculative_tokens=0))
-    for side in drafting, plain:
-        side.add([7, 8, 9] * 4, **FEW | {"max_tokens": 14})
-        side.drain()
-    assert drafting.tokens("0") == plain.tokens("0")
-    assert drafting.engine.totals().speculated
+        kernels.attend(torch.zeros(1, 48).half(), kernels.new_cache(8).zero_(), plan, 0)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.support.batches import attention, batch_of
+from benchmarks.batches import attention, batch_of
 from warmroute_kernels.cpu.attention_tasks import split_into_tasks
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.target import HAS_FLOAT16

@@ -10,8 +10,8 @@ import psutil
 import pytest
 import torch
 
+from benchmarks.batches import batch_of
 from tests.kernels.test_cpu import cpu, random
-from tests.support.batches import batch_of
 from warmroute_kernels.cpu import crew, step
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads

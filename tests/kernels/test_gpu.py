@@ -1,51 +1,64 @@
 """The interpreter and the compiler each catch what the other misses, so kernels face both."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 
-from tests.support.batches import batch_of
-from tests.support.children import run_pytest
+from benchmarks.batches import batch_of
+from tests.support.children import ROOT, run_pytest
 from warmroute_kernels.interface import Heads
 
 pytest.importorskip("triton", reason="Triton is for Linux only")
 
+from tests.support.fake_cuda import fake_cuda
+from tests.support.triton_checks import check_resources, compile_only
+from warmroute_kernels.gpu.kernels import GpuKernels
 
-def test_kernels_and_engine_match_the_reference():
-    run_pytest(
-        "tests/kernels/gpu_cases.py", TRITON_INTERPRET=str(int(not torch.cuda.is_available()))
-    )
+INTERPRET = str(int(not torch.cuda.is_available()))
 
 
+def test_the_kernels_match_the_reference():
+    run_pytest("tests/kernels/gpu_cases.py", TRITON_INTERPRET=INTERPRET)
+
+
+def test_the_engine_matches_transformers():
+    run_pytest("tests/replica/gpu_cases.py", TRITON_INTERPRET=INTERPRET)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_without_the_serving_stack():
+    absent = "ray", "pydantic", "psutil", "pytest", "starlette", "matplotlib"
+    script = f"import runpy, sys; sys.modules.update(dict.fromkeys({absent})); "
+    script += "sys.argv[1:] = 'gpu', '--tiny'; runpy.run_module('benchmarks', run_name='__main__')"
+    child = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout + child.stderr
+    assert child.stdout.count("(target") == 6
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("arch", [80, 89, 90])
 @pytest.mark.parametrize(
-    ("heads", "dtype"),
+    ("heads", "dtype", "window"),
     [
-        (Heads(32, 8, 128), torch.bfloat16),
-        (Heads(9, 3, 64), torch.float16),
-        (Heads(1, 1, 256), torch.bfloat16),
-        (Heads(4, 2, 24), torch.float32),
+        (Heads(9, 3, 64), torch.float16, 0),
+        (Heads(32, 32, 96), torch.bfloat16, 2047),
+        (Heads(32, 1, 128), torch.float16, 4096),
+        (Heads(8, 1, 256), torch.bfloat16, 0),
+        (Heads(4, 2, 128), torch.float32, 0),
     ],
     ids=str,
 )
-def test_launches_compile(arch, heads, dtype):
-    from tests.support.triton_checks import SHARED_MEMORY, compile_only, resources
-    from warmroute_kernels.gpu.kernels import GpuKernels
-
-    kernels = GpuKernels(
-        heads, dtype, dtype, "meta"
-    )  # production sizes, with no memory behind them
-    cache = kernels.new_cache(200_000)
-    with compile_only(arch) as compiled:
-        for spans in [(0, 1)], [(0, 100), (200, 201)]:
-            plan = kernels.plan(batch_of(spans, np.zeros((len(spans), 13), int)))
-            qkv = torch.empty(len(plan.slots), (heads.query + 2 * heads.kv) * heads.size)
-            qkv, rotations = map(kernels.from_torch, (qkv, torch.empty(256, heads.size)))
-            kernels.rope_write(qkv, rotations, cache, plan)
-            kernels.attend(qkv, cache, plan, 0)
-    assert sorted(kernel.name for kernel in compiled.values()) == ["attend", "attend", "write_kv"]
+def test_attention_compiles_for_other_shapes(arch, heads, dtype, window):
+    with fake_cuda("meta", arch) as card, compile_only(arch) as compiled:
+        kernels = GpuKernels(heads, dtype, dtype, card.device)
+        plan = kernels.plan(batch_of([(0, 200), (999, 1000)], np.zeros((2, 64), int)))
+        qkv = torch.empty(
+            plan.size, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype, device="meta"
+        )
+        kernels.attend(qkv, kernels.new_cache(100), plan, window)
+    assert sorted(kernel.name for kernel in compiled.values()) == ["attend", "attend", "merge"]
     for kernel in compiled.values():
-        used = resources(kernel)
-        assert used.shared <= SHARED_MEMORY[arch]
-        if dtype != torch.float32:
-            assert (used.spilled, used.tensor_cores) == (0, kernel.name == "attend")
+        check_resources(kernel, arch, tuned=dtype != torch.float32)

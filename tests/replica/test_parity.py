@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from replica.model.files import ModelFiles
-from replica.worker.device import heads_of
+from replica.worker.shard import Shard
 from tests.support.engines import logits_through_engine, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, edit_json, reference_logits, save_model
 from warmroute_kernels.reference import ReferenceKernels
@@ -41,7 +41,7 @@ def default(spec):
 
 
 def reference(spec):
-    return ReferenceKernels(heads_of(spec), torch.float32, torch.float32)
+    return ReferenceKernels(Shard().heads(spec.architecture), torch.float32, torch.float32)
 
 
 @pytest.mark.parametrize("kernels_for", [default, reference])

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from replica.protocol import Sampling
 from replica.steps import NO_TOKEN, Admission
-from replica.worker.sampler import sample, uniform
+from replica.worker import sampler
 from replica.worker.sequence import WorkerSequence
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads
@@ -19,6 +19,12 @@ from warmroute_kernels.reference import ReferenceKernels
 V = 200
 CPU = CpuKernels(Heads(1, 1, 2), torch.float32, 1)
 REFERENCE = ReferenceKernels(Heads(1, 1, 2), torch.float32, torch.float32)
+
+
+def sample(kernels, logits, sequences):
+    tokens, scored, table = sampler.sample(kernels, logits.to(kernels.device), sequences)
+    lines = zip(scored.items(), [] if table is None else table.tolist(), strict=True)
+    return tokens.tolist(), {row: sampler.entry(line, count) for (row, count), line in lines}
 
 
 def sequence(prompt=(0,), output=(), choice=0, **settings):
@@ -71,7 +77,7 @@ def expected_token(logits, s):
         hf.MinPLogitsWarper(settings.min_p),
     ):
         scores = warp(ids, scores)
-    draw = uniform(settings.seed, s.choice, s.output_length)
+    draw = sampler.uniform(settings.seed, s.choice, s.output_length)
     return int((scores[0].double().softmax(0).cumsum(0) < draw).sum())
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from replica.worker.device import heads_of
 from replica.worker.drafts import Drafter, Lookup
 from replica.worker.runner import Worker
+from replica.worker.shard import Shard
 from tests.replica.test_determinism import PENALTIES, flat
 from tests.support.engines import Harness, prompt_of, spec_of
 from warmroute_kernels.reference import ReferenceKernels
@@ -58,7 +58,9 @@ def test_a_draft_never_runs_past_the_context_or_the_cache(tiny_model):
 
 def test_on_the_reference_kernels(tiny_model):
     spec = spec_of(tiny_model, dtype="float32", kv_cache_tokens=512)
-    harness = eager(spec, ReferenceKernels(heads_of(spec), torch.float32, torch.float32))
+    harness = eager(
+        spec, ReferenceKernels(Shard().heads(spec.architecture), torch.float32, torch.float32)
+    )
     plain = Harness(spec_of(tiny_model, dtype="float32", speculative_tokens=0))
     for side in harness, plain:
         side.add(prompt_of(30), **FEW)

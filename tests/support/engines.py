@@ -104,13 +104,13 @@ class Harness:
     def schedule(self):
         while step := self.engine.schedule():
             self.sent.append(steps.encode(step))
-            self.queue.append(self.sent[-1])
+            self.queue.append(steps.decode_step(self.sent[-1]))
 
     def step(self):
         self.schedule()
         if not self.queue:
             return False
-        result = self.worker.execute(steps.decode_step(self.queue.popleft()))
+        result = self.worker.execute(self.queue.popleft())
         self.now += result.seconds
         self.received.append(steps.encode(result))
         for output in self.engine.commit(steps.decode_result(self.received[-1])):

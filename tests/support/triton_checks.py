@@ -57,9 +57,19 @@ def checked_interpreter():
     patch_tensor = interpreter._patch_lang_tensor
     spans, loaded, tags = {}, Counter(), itertools.cycle(range(1, 128))
 
+    patched = set()
+
+    def call(function, *args, **kwargs):
+        """Triton patches its language anew at every call, which takes most of its time."""
+        if function.fn.__module__ not in patched:
+            patched.add(function.fn.__module__)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*args, **kwargs)
+
     def tag(argument):
         """A pointer's top byte says which argument it came from."""
         value = convert(argument)
+        patched.clear()  # a launch begins
         if isinstance(argument, torch.Tensor):
             last = sum((n - 1) * s for n, s in zip(argument.shape, argument.stride(), strict=True))
             spans[key := next(tags)] = argument.data_ptr(), (last + 1) * argument.element_size()
@@ -94,6 +104,8 @@ def checked_interpreter():
 
     with (
         _real_bfloat16(),
+        np.errstate(all="ignore"),  # rows of padding hold anything
+        patch.object(interpreter.InterpretedFunction, "__call__", call),
         patch.multiple(interpreter, _implicit_cvt=tag, _patch_lang_tensor=patch_index),
         patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store),
     ):
@@ -122,11 +134,17 @@ def compile_only(arch):
         yield kernels
 
 
-def resources(kernel):
+def check_resources(kernel, arch, tuned=True):
     tool, cubin = triton.knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
-    text = subprocess.check_output([tool, "-res-usage", "-sass", cubin], text=True)
-    return SimpleNamespace(
-        spilled=int(re.search(r"STACK:(\d+)", text)[1]),
-        shared=kernel.metadata.shared,
-        tensor_cores=bool(re.search(r"\bHG?MMA\b", text)),
+    text = subprocess.check_output(
+        [tool, "-res-usage", "-sass", cubin], text=True, stderr=subprocess.DEVNULL
     )
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", text).groups())
+    print(f"sm_{arch} {kernel.name}: {registers} registers, {kernel.metadata.shared} bytes shared")
+    # Triton checks these only when it loads a kernel onto a device.
+    assert kernel.metadata.shared <= SHARED_MEMORY[arch]
+    assert registers * 32 * kernel.metadata.num_warps <= 65536
+    assert not (tuned and spilled), f"{kernel.name} spills {spilled} bytes"
+    if tuned and kernel.name == "attend":
+        assert re.search(r"\bHG?MMA\b", text), "no tensor cores"
+        assert re.search(r"\bLDGSTS\S*\.128\b", text), "no wide asynchronous loads"

@@ -1,0 +1,68 @@
+"""Drives any set of kernels through a KV write and attention, on shuffled pages."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from warmroute_kernels.interface import PAGE, Batch, Heads, Kernels
+
+Span: TypeAlias = tuple[int, int]  # a sequence's first position in a step, and its end
+Sharing: TypeAlias = tuple[Sequence[int], int]  # sequences, and the leading tokens that they share
+
+
+def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
+    """A sequence whose span is empty is left out."""
+    pairs = zip(spans, tables, strict=True)
+    kept = [(np.arange(begin, end), table) for (begin, end), table in pairs if begin < end]
+    starts, positions, slots, pages = (
+        array.astype(np.int32)
+        for array in (
+            np.cumsum([0] + [len(positions) for positions, _ in kept]),
+            np.concatenate([positions for positions, _ in kept]),
+            np.concatenate([table[p // PAGE] * PAGE + p % PAGE for p, table in kept]),
+            np.stack([table for _, table in kept]),
+        )
+    )
+    return Batch(starts, positions, slots, pages)
+
+
+def shared_tables(lengths: Sequence[int], *sharing: Sharing) -> NDArray[Any]:
+    width = -(-max(lengths) // PAGE)
+    tables = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
+    for sequences, tokens in sharing:
+        tables[sequences, : tokens // PAGE] = tables[sequences[0], : tokens // PAGE]
+    return tables
+
+
+def attention(
+    kernels: Kernels,
+    heads: Heads,
+    spans: Sequence[Span],
+    window: int = 0,
+    first_page: int = 0,
+    sharing: Sequence[Sharing] = (),
+) -> torch.Tensor:
+    """Store each sequence up to its span, then return the span's attention. Inputs are seeded."""
+    tables = first_page + shared_tables([end for _, end in spans], *sharing)
+    cache = kernels.new_cache(first_page + tables.size)
+    if isinstance(cache, torch.Tensor):
+        cache[first_page:] = torch.nan  # so that a read of what was never stored shows
+    angles = torch.arange(tables.shape[1] * PAGE)[:, None] * 0.9 ** torch.arange(heads.size // 2)
+    rotations = kernels.from_torch(torch.cat([angles.cos(), angles.sin()], 1))
+    width = (heads.query + 2 * heads.kv) * heads.size
+    rows = [
+        torch.from_numpy(np.random.default_rng(seed).normal(size=(end, width))).float()
+        for seed, (_, end) in enumerate(spans)
+    ]
+    unshared = {sequence: tokens for others, tokens in sharing for sequence in others[1:]}
+    earlier = [(unshared.get(n, 0), begin) for n, (begin, _) in enumerate(spans)]
+    for parts in earlier, spans:
+        if any(begin < end for begin, end in parts):
+            plan = kernels.plan(batch_of(parts, tables))
+            qkv = torch.cat([row[begin:end] for row, (begin, end) in zip(rows, parts, strict=True)])
+            qkv = kernels.from_torch(qkv)
+            kernels.rope_write(qkv, rotations, cache, plan)
+    return kernels.to_torch(kernels.attend(qkv, cache, plan, window)).cpu()

@@ -1,0 +1,52 @@
+"""An engine and its worker in this process, on dummy weights, with two steps in flight."""
+
+import json
+import tempfile
+import time
+from collections import defaultdict
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from replica.engine.core import Engine
+from replica.model.spec import ModelSpec, resolve
+from replica.options import Options, make_request
+from replica.protocol import Output
+from replica.settings import Settings
+from replica.worker.runner import Worker
+from warmroute_kernels.interface import Kernels
+
+
+def dummy_spec(config: dict[str, Any], **settings: Any) -> ModelSpec:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        chosen: dict[str, Any] = {"device": "cuda", "load_format": "dummy"} | settings
+        return resolve(Settings(model=folder, **chosen))
+
+
+class Driver:
+    def __init__(self, spec: ModelSpec, kernels: Kernels | None = None) -> None:
+        self.spec, self.worker, self._names = spec, Worker(spec, kernels), count()
+        self.engine = Engine(spec, self.worker.info, time.monotonic)
+        self.outputs: dict[str, list[Output]] = defaultdict(list)
+
+    def add(self, prompt: list[int], **options: Any) -> str:
+        name, chosen = str(next(self._names)), Options(ignore_eos=True, **options)
+        self.engine.add(make_request(self.spec, None, name, prompt, chosen))
+        return name
+
+    def step(self) -> bool:
+        while step := self.engine.schedule():
+            self.worker.send(step)
+        if not self.engine.steps_in_flight:
+            return False
+        for output in self.engine.commit(self.worker.receive()):
+            self.outputs[output.request_id].append(output)
+        return True
+
+    def drain(self) -> None:
+        while self.step():
+            pass
+
+    def tokens(self, name: str) -> list[int]:
+        return [token for output in self.outputs[name] for token in output.tokens]

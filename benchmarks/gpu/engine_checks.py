@@ -1,0 +1,55 @@
+"""The whole engine against the reference kernels, which score the tokens that it has generated."""
+
+from functools import cache, partial
+from random import Random
+from typing import Any
+
+import torch
+
+from benchmarks.gpu.driver import Driver, dummy_spec
+from benchmarks.gpu.scale import Jobs, Scale
+from replica.worker.shard import Shard
+from warmroute_kernels.reference import ReferenceKernels
+
+_TOLERANCE = 0.1  # in a logprob, between bfloat16 and float32
+_SHARED, _REQUESTS = 320, 4
+
+
+def jobs(scale: Scale, device: torch.device) -> Jobs:
+    settings = scale.settings | {"kv_cache_tokens": 1024, "max_step_ms": 1e6}
+
+    @cache
+    def reference() -> Driver:
+        spec = dummy_spec(scale.checked_model, device="cpu", **settings)
+        heads = Shard().heads(spec.architecture)
+        return Driver(spec, ReferenceKernels(heads, torch.float32, torch.float32, device))
+
+    def check(**more: Any) -> str:
+        return _check(Driver(dummy_spec(scale.checked_model, **settings | more)), reference())
+
+    yield "engine with graphs, cold and cached", check
+    yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
+
+
+def _check(driver: Driver, reference: Driver) -> str:
+    """Requests share a prefix long enough for cascade, and a bias makes drafts hold in part."""
+    chance, vocab = Random(0), driver.spec.architecture.vocab_size
+    shared = chance.choices(range(vocab), k=_SHARED)
+    prompts = [shared + chance.choices((7, 8), k=12 + n) for n in range(_REQUESTS)]
+    options = {"max_tokens": 10, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
+    worst = 0.0
+    for least_cached in 0, _SHARED:
+        names = [driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)]
+        driver.drain()
+        for name, prompt in zip(names, prompts, strict=True):
+            outputs = driver.outputs[name]
+            assert outputs[0].cached_tokens >= least_cached
+            scoring = reference.add(prompt + driver.tokens(name), max_tokens=1, prompt_logprobs=0)
+            reference.drain()
+            expected = reference.outputs[scoring][0].prompt_logprobs[len(prompt) - 1 :]
+            got = [entry for output in outputs for entry in output.logprobs]
+            errors = (abs(a.logprob - b.logprob) for a, b in zip(got, expected, strict=True))
+            worst = max(worst, *errors)
+    driver.engine.check()
+    assert worst < _TOLERANCE, f"a logprob is off by {worst}"
+    return f"logprobs within {worst:.3f}, {driver.engine.totals().speculated} drafted tokens held"

@@ -1,0 +1,78 @@
+"""Each Triton kernel against the reference, which runs on the CPU. A mismatch raises."""
+
+from functools import partial
+from itertools import product
+
+import torch
+from torch.testing import assert_close
+
+from benchmarks.batches import attention
+from benchmarks.gpu.scale import Jobs, Scale
+from warmroute_kernels.gpu.kernels import GpuKernels
+from warmroute_kernels.interface import Draw, Heads
+from warmroute_kernels.reference import ReferenceKernels
+
+_TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
+# Prefills, first chunks and later ones, then decodes and drafts: one group nested in another, a
+# second group, and some that share nothing.
+_SPANS = [(0, 1), (0, 37), (15, 16), (16, 17), (520, 560), (600, 601)]
+_SPANS += [(690, 691), (700, 703), (680, 681), (685, 686), (330, 331), (321, 322)]
+_SPANS += [(400, 401), (410, 418), (401, 402), (415, 416)]
+_SHARING = [(range(6, 12), 304), (range(6, 10), 672), (range(12, 16), 400)]
+
+
+def reference_for(kernels: GpuKernels) -> ReferenceKernels:
+    return ReferenceKernels(kernels.heads, kernels.dtype, kernels.kv_dtype)
+
+
+def check_attention(kernels: GpuKernels, window: int) -> None:
+    got, expected = (
+        attention(side, kernels.heads, _SPANS, window, sharing=_SHARING)
+        for side in (kernels, reference_for(kernels))
+    )
+    assert_close(got, expected, atol=_TOLERANCE[kernels.dtype], rtol=0)
+
+
+def check_rows(kernels: GpuKernels, width: int) -> None:
+    def results(side: GpuKernels | ReferenceKernels) -> list[torch.Tensor]:
+        def random(*shape: int) -> torch.Tensor:
+            return side.from_torch(torch.randn(shape, generator=generator))
+
+        generator, heads = torch.Generator().manual_seed(0), side.heads
+        residual, qkv = random(5, width), random(5, (heads.query + 2 * heads.kv) * heads.size)
+        side.norm_heads(qkv, random(heads.query + heads.kv, heads.size), 1e-5)
+        normed = [side.add_norm(residual, x, random(width), 1e-5) for x in (None, random(5, width))]
+        return [x.cpu() for x in (qkv, residual, *normed, side.silu_mul(random(5, 2 * width)))]
+
+    tolerance = _TOLERANCE[kernels.dtype]
+    assert_close(results(kernels), results(reference_for(kernels)), atol=tolerance, rtol=tolerance)
+
+
+def check_draws(kernels: GpuKernels, vocab: int) -> None:
+    """The logits are bfloat16's, so many tie. A few draws may round to a neighbour."""
+    settings = product((0.3, 1.5), (1, min(40, vocab), vocab), (0.0, 0.8, 1.0), (0.0, 0.1))
+    generator = torch.Generator().manual_seed(0)
+    draws = {
+        2 * row: Draw(*rule, float(torch.rand(1, generator=generator)))
+        for row, rule in enumerate(settings)
+    }
+    logits = (3 * torch.randn(2 * len(draws), vocab, generator=generator)).bfloat16().float()
+    logits[:, 1::5] = -torch.inf
+    got = kernels.draw(logits.to(kernels.device, copy=True), draws).cpu()
+    lowest, highest = (
+        reference_for(kernels).draw(
+            logits.clone(), {row: d._replace(uniform=d.uniform + by) for row, d in draws.items()}
+        )
+        for by in (-1e-5, 1e-5)
+    )
+    assert_close(got, got.clamp(lowest, highest))
+
+
+def jobs(scale: Scale, device: torch.device) -> Jobs:
+    for queries, keys, size, name, window in scale.attention_cases:
+        dtype = getattr(torch, name)
+        kernels = GpuKernels(Heads(queries, keys, size), dtype, dtype, device)
+        case = f"{queries}/{keys} heads of {size} in {name}"
+        yield f"attention, {case}, window {window}", partial(check_attention, kernels, window)
+        yield f"fused operations, {case}", partial(check_rows, kernels, queries * size + 2)
+    yield "sampler", partial(check_draws, kernels, scale.model["vocab_size"])

@@ -2,20 +2,23 @@
 
 import operator
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from replica.engine.core import Engine
+from replica.engine.pins import pin_warm_prompts
 from replica.errors import RequestError
 from replica.model.spec import resolve
 from replica.options import Options, make_request
-from replica.protocol import Logprobs
+from replica.protocol import Logprobs, Output
 from replica.settings import Settings
 from replica.text.answer import Answer, Choice
 from replica.text.tokenizer import Message, Tokenizer
+from replica.text.warm import with_warm_prompts
 from replica.worker.blocking import BlockingWorker
 from replica.worker.runner import Worker
 
@@ -40,12 +43,13 @@ class LLM:
     """
 
     def __init__(self, model: str, **settings: Any) -> None:
-        self._spec = resolve(Settings(model=str(model), **settings))
+        self._spec = with_warm_prompts(resolve(Settings(model=str(model), **settings)))
         files = self._spec.files()
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None
         parallel = self._spec.settings.tensor_parallel_size > 1
         self._worker = BlockingWorker(self._spec) if parallel else Worker(self._spec)
-        self._engine = Engine(self._spec, self._worker.info, time.monotonic)
+        self._engine: Engine | None = None
+        self._started()
 
     def generate(
         self,
@@ -78,6 +82,25 @@ class LLM:
         encoded = [self._text().encode_chat(list(messages)) for messages in batch]
         return self._run(encoded, Options(**options), progress, opens_text=True)
 
+    def _started(self) -> Engine:
+        if self._engine is None:
+            while self._worker.busy:  # with the steps of a call that was interrupted
+                self._worker.receive()
+            engine = Engine(self._spec, self._worker.info, time.monotonic)
+            for request in pin_warm_prompts(self._spec, engine.cache):
+                engine.add(request)
+            deque(self._outputs(engine), 0)
+            self._engine = engine
+        return self._engine
+
+    def _outputs(self, engine: Engine) -> Iterator[Output]:
+        while True:
+            while step := engine.schedule():
+                self._worker.send(step)
+            if not engine.steps_in_flight:
+                return
+            yield from engine.commit(self._worker.receive())
+
     def _text(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError("The model has no tokenizer, so it takes and gives only token ids.")
@@ -92,33 +115,27 @@ class LLM:
         for index, prompt in enumerate(prompts):
             request = make_request(self._spec, end_token, str(index), prompt, options)
             answers[request.id] = Answer(request, tokenizer, options.stops, opens_text=opens_text)
+        engine = self._started()
         try:
             for answer in answers.values():
-                self._engine.add(answer.request)
+                engine.add(answer.request)
             with tqdm(total=len(answers), unit="prompt", disable=not progress) as bar:
-                self._drain(answers, bar)
+                self._drain(engine, answers, bar)
         except BaseException:
             # An interrupted step leaves the two out of step, so both start afresh.
-            self._engine = Engine(self._spec, self._worker.info, time.monotonic)
+            self._engine = None
             raise
         return [
             Completion(a.request.prompt, a.prompt_logprobs, a.cached_tokens, a.choices)
             for a in answers.values()
         ]
 
-    def _drain(self, answers: dict[str, Answer], bar: "tqdm[Any]") -> None:
-        engine, worker, tokens = self._engine, self._worker, 0
-        while worker.busy:  # with the steps of a call that was interrupted
-            worker.receive()
-        while True:
-            while step := engine.schedule():
-                worker.send(step)
-            if not engine.steps_in_flight:
-                return
-            for output in engine.commit(worker.receive()):
-                answer = answers[output.request_id]
-                if answer.add(output):
-                    engine.cancel(output.request_id, output.choice)
-                tokens += len(output.tokens)
-                bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
-                bar.update(int(answer.finished))
+    def _drain(self, engine: Engine, answers: dict[str, Answer], bar: "tqdm[Any]") -> None:
+        tokens = 0
+        for output in self._outputs(engine):
+            answer = answers[output.request_id]
+            if answer.add(output):
+                engine.cancel(output.request_id, output.choice)
+            tokens += len(output.tokens)
+            bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
+            bar.update(int(answer.finished))

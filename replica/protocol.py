@@ -1,9 +1,11 @@
 """What passes between a replica and its callers: requests, outputs, stats and block hashes."""
 
 import hashlib
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal, NamedTuple, TypeAlias
 
 from replica.errors import RequestError
@@ -12,6 +14,8 @@ BlockHash: TypeAlias = bytes
 Finish: TypeAlias = Literal["stop", "length", "error"]
 
 TEMPLATE_TOKENS = 40  # what unrelated prompts may share through the chat template alone
+COPY_DELAY_S = 0.1  # of a copy between replicas, whatever its size: both wait for a step to end
+_LANDMARKS = [*range(1, 32), *(n << shift for shift in range(1, 20) for n in range(16, 32))]
 
 
 class Sampling(NamedTuple):
@@ -39,6 +43,16 @@ class Logprobs(NamedTuple):
     top_logprobs: Sequence[float]
 
 
+class Holder(NamedTuple):
+    replica: str
+    blocks: int  # of a prompt
+
+
+class Prefix(NamedTuple):
+    hashes: Sequence[BlockHash]
+    uses: int
+
+
 @dataclass(frozen=True)
 class Request:
     id: str
@@ -52,6 +66,7 @@ class Request:
     # The prompt's block hashes, if the caller has computed them.
     hashes: list[BlockHash] = field(default_factory=list, repr=False)
     suspect: bool = False  # replicas keep dying under it
+    holder: Holder | None = None  # the replica with most of the prompt, to copy it from
 
 
 class Output(NamedTuple):
@@ -76,6 +91,12 @@ class Load(NamedTuple):
     cached_blocks: int
     token_s: float  # the measured time to prefill one token
     placed_at: float  # when it last accepted a new prefix
+    host_blocks: int = 0
+    host_cached_blocks: int = 0
+    prefill_work: float = 0.0  # the same prefill, in tokens at the start of a prompt
+    waiting_blocks: int = 0  # that the sequences which wait will take
+    copy_s: float = math.inf  # the measured time to copy one token from a peer
+    ahead: float = 0.0  # streams that are too far ahead of their readers to feel a delay
 
 
 class Totals(NamedTuple):
@@ -89,6 +110,8 @@ class Totals(NamedTuple):
     evictions: int = 0
     preemptions: int = 0
     speculated: int = 0  # drafted tokens that proved right
+    restored: int = 0  # blocks that came back from the host
+    copied: int = 0  # blocks that came from peers
 
 
 class Stats(NamedTuple):
@@ -99,6 +122,9 @@ class Stats(NamedTuple):
     load: Load
     totals: Totals
     summary: bytes  # sorted uint64 keys of the landmarks that are held, or will be
+    host_summary: bytes = b""
+    fingerprint: str = ""
+    crossover: float = math.inf  # the position at which a token takes twice the time
 
 
 class Update(NamedTuple):
@@ -126,7 +152,12 @@ def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> li
 
 def is_landmark(depth: int) -> bool:
     """Whether summaries list a chain's `depth`th block: the first 32, then 16 per doubling."""
-    return depth % (1 << max(0, depth.bit_length() - 5)) == 0
+    return depth == last_landmark(depth)
+
+
+def last_landmark(depth: int) -> int:
+    """The most that a summary shows of a chain of this depth."""
+    return depth - depth % (1 << max(0, depth.bit_length() - 5))
 
 
 def summary_key(block_hash: BlockHash) -> int:
@@ -135,7 +166,8 @@ def summary_key(block_hash: BlockHash) -> int:
 
 def landmarks(hashes: Sequence[BlockHash]) -> dict[int, int]:
     """Map the summary keys along a chain to their depths."""
-    return {summary_key(h): depth for depth, h in enumerate(hashes, 1) if is_landmark(depth)}
+    depths = takewhile(len(hashes).__ge__, _LANDMARKS)
+    return {summary_key(hashes[depth - 1]): depth for depth in depths}
 
 
 def is_new_prefix(prompt_tokens: int, hit: int) -> bool:

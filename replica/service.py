@@ -1,16 +1,17 @@
 """An engine and its worker process on an event loop, with a stream of updates for each request."""
 
 import asyncio
-import os
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from replica.copies import Copier, Peer
 from replica.engine.core import Engine
+from replica.engine.pins import pin_warm_prompts
 from replica.errors import WorkerError
 from replica.model.spec import ModelSpec
-from replica.protocol import Output, Request, Stats, Update
+from replica.protocol import Output, Request, Update
 from replica.worker.process import WorkerProcess
 
 # Ray's cost is per update, not per token, so a stream's tokens travel in batches. Its first
@@ -18,7 +19,6 @@ from replica.worker.process import WorkerProcess
 _MIN_INTERVAL_S = {"cuda": 0.025, "cpu": 0.05}  # a CPU's model pays for updates with its own cores
 _UPDATES_PER_S = 300  # shared by all streams
 _CPU_UPDATES_PER_S, _CPU_INTERVAL_S = 60, 0.125  # fewer, for as long as streams stay this smooth
-_FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 _ACCEPT_S = 0.15  # a request that starts this soon is accepted and started in one update
 _NOTICE_S = 0.2  # for an update to leave this process
 _WATCH_S = 0.5
@@ -34,9 +34,17 @@ class _Stream:
 
 
 class EngineService:
-    def __init__(self, name: str, spec: ModelSpec, worker: WorkerProcess) -> None:
+    def __init__(
+        self,
+        name: str,
+        spec: ModelSpec,
+        worker: WorkerProcess,
+        peer_named: Callable[[str], Peer] | None = None,
+    ) -> None:
+        self._peer_named, self._copying = peer_named, set[asyncio.Task[None]]()
         self._name, self._spec, self._worker = name, spec, worker
         self.engine = Engine(spec, worker.info, time.time)  # routers compare its times
+        self.copier = Copier(self.engine, spec.fingerprint, self._send_steps)
         self._streams: dict[str, _Stream] = {}
         self._queued: set[str] = set()
         self._trial = asyncio.Lock()
@@ -60,7 +68,13 @@ class EngineService:
 
     async def _updates(self, request: Request) -> AsyncGenerator[Update]:
         self._check_running()
-        self.engine.add(request)
+        if self._peer_named is None or (request.holder and request.holder.replica == self._name):
+            request = replace(request, holder=None)
+        if (copy := self.engine.add(request)) and self._peer_named:
+            # It outlives its request, since others may be waiting for the same blocks.
+            task = asyncio.create_task(self.copier.make(copy, self._peer_named(copy.replica)))
+            self._copying.add(task)
+            task.add_done_callback(self._copying.discard)
         stream = self._streams[request.id] = _Stream(set(request.outputs))
         self._queued.add(request.id)
         accepting = asyncio.get_running_loop().call_later(_ACCEPT_S, stream.ready.set)
@@ -83,12 +97,10 @@ class EngineService:
             self.engine.cancel(request.id)
             self._send_steps()
 
-    def stats(self) -> Stats:
-        settings, engine, summary = self._spec.settings, self.engine, b""
-        if settings.enable_prefix_caching:
-            summary = engine.cache.summary.encode(_FLEET_SUMMARY_BYTES // settings.most_replicas)
-        identity = os.getpid(), self._spec.dialect, self._worker.info.hardware
-        return Stats(*identity, settings.block_size, engine.load(), engine.totals(), summary)
+    async def compute_warm_prompts(self) -> None:
+        for request in pin_warm_prompts(self._spec, self.engine.cache):
+            async for _ in self._updates(request):
+                pass
 
     async def close(self) -> None:
         self.running.cancel()
@@ -117,7 +129,7 @@ class EngineService:
         try:
             await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
+            for task in (*tasks, *self._copying):
                 task.cancel()
             self._worker.close()
             for stream in self._streams.values():

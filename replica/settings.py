@@ -47,6 +47,15 @@ class Settings:
     gpu_memory_utilization: float = _setting(
         0.9, "The share of a GPU's memory that a replica may use.", positive=True
     )
+    host_cache_gb: float = _setting(0.0, "Host memory for each replica's evicted blocks, in GB.")
+    eviction_policy: Literal["reuse", "lru"] = _setting("reuse", "Which block is evicted first.")
+    warm_prompts: tuple[str, ...] = _setting(
+        (), "A system prompt to compute at start-up and keep.", shown=False
+    )
+    enable_peer_copies: bool = _setting(True, "Let replicas copy cached blocks from each other.")
+    handover_timeout_s: float = _setting(
+        15.0, "How long a new or a leaving replica may spend copying prefixes. 0 is off."
+    )
 
     min_replicas: int = _setting(1, "The fewest replicas. It may be 0.")
     max_replicas: int | None = _setting(None, "The most replicas.", positive=True)
@@ -95,8 +104,16 @@ class Settings:
             raise SetupError(f"quantization must be int8 or unset, not {self.quantization!r}")
         if not 0 <= self.speculative_tokens <= 64:
             raise SetupError(f"speculative_tokens must be 0 to 64, not {self.speculative_tokens}")
-        if self.min_replicas < 0:
-            raise SetupError(f"min_replicas must be at least 0, not {self.min_replicas}")
+        for name in "min_replicas", "host_cache_gb", "handover_timeout_s":
+            if not 0 <= getattr(self, name) < float("inf"):
+                raise SetupError(f"{name} must be at least 0, not {getattr(self, name)}")
+        if isinstance(self.warm_prompts, str) or not all(
+            prompt and isinstance(prompt, str) for prompt in self.warm_prompts
+        ):
+            raise SetupError("warm_prompts must be a list of texts, none of them empty")
+        for name in "host_cache_gb", "warm_prompts":
+            if getattr(self, name) and not self.enable_prefix_caching:
+                raise SetupError(f"{name} needs enable_prefix_caching")
         if self.most_replicas < self.min_replicas:
             raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
         if self.most_gateways < self.min_gateways:
@@ -105,6 +122,14 @@ class Settings:
     @property
     def most_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
+
+    @property
+    def has_peers(self) -> bool:
+        return self.enable_peer_copies and self.enable_prefix_caching and self.most_replicas > 1
+
+    @property
+    def hands_over(self) -> bool:
+        return self.has_peers and self.handover_timeout_s > 0
 
     @property
     def most_workers(self) -> int:

@@ -14,6 +14,8 @@ class WorkerInfo(NamedTuple):
     blocks: int
     token_s: float  # the time to prefill one token, measured while warming up
     hardware: str = ""  # equal for workers that should be equally fast
+    host_blocks: int = 0
+    block_bytes: int = 1  # over all ranks
 
 
 class Admission(NamedTuple):
@@ -26,14 +28,23 @@ class Admission(NamedTuple):
     sampling: Sampling
 
 
+class Transfer(NamedTuple):
+    """A copy of blocks. With no targets they go into the result; with no sources, from `data`."""
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    data: bytes = b""
+
+
 class Step(NamedTuple):
-    """Applied in the order of its fields."""
+    """Applied in the order of its fields, but with the runs last."""
 
     released: Sequence[int]
     admitted: Sequence[Admission]
     tables: Sequence[tuple[int, int, Sequence[int]]]  # (slot, i, blocks): table[i:] = blocks
     # (slot, tokens to compute). Reaching the end samples one more. Any beyond it are for a draft.
     runs: Sequence[tuple[int, int]]
+    transfers: Sequence[Transfer] = ()
 
 
 class StepResult(NamedTuple):
@@ -41,6 +52,8 @@ class StepResult(NamedTuple):
     logprobs: Mapping[int, Sequence[Logprobs]]  # by the run's index
     prompt_logprobs: Mapping[int, Sequence[Logprobs]]  # of the prompt token after each one computed
     phases: Sequence[int]  # microseconds in the forward pass, the logits and the sampler
+    contents: Sequence[bytes] = ()  # of the blocks that its transfers have read
+    unfinished_transfers: int = 0  # of this step and earlier ones
 
     @property
     def seconds(self) -> float:
@@ -52,15 +65,15 @@ def encode(message: Step | StepResult) -> bytes:
 
 
 def decode_step(data: bytes) -> Step:
-    released, admitted, tables, runs = msgpack.unpackb(data, use_list=False)
+    released, admitted, tables, runs, transfers = msgpack.unpackb(data, use_list=False)
     admissions = [Admission._make([*fields, Sampling(*sampling)]) for *fields, sampling in admitted]
-    return Step(released, admissions, tables, runs)
+    return Step(released, admissions, tables, runs, [*map(Transfer._make, transfers)])
 
 
 def decode_result(data: bytes) -> StepResult:
-    tokens, *scored, phases = msgpack.unpackb(data, strict_map_key=False)
+    tokens, *scored, phases, contents, unfinished = msgpack.unpackb(data, strict_map_key=False)
     sampled, prompts = (
         {run: [Logprobs(*entry) for entry in entries] for run, entries in by_run.items()}
         for by_run in scored
     )
-    return StepResult(tokens, sampled, prompts, phases)
+    return StepResult(tokens, sampled, prompts, phases, contents, unfinished)

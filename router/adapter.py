@@ -41,6 +41,8 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         # Without this, Serve retries without sleeping while no replica can take the request.
         pending_request.routing_context.should_backoff = True
+        if peer := pending_request.kwargs.get("peer"):  # a call from one replica to another
+            return [[r] for r in candidate_replicas if r.replica_id.unique_id == peer]
         if (request := pending_request.kwargs.get("request")) is None:
             return [candidate_replicas]
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}

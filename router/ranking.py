@@ -1,13 +1,18 @@
 """Ranks replicas for a request by its expected cost in seconds."""
 
 import hashlib
+import math
 from dataclasses import dataclass
 from statistics import median
 
-from replica.protocol import TEMPLATE_TOKENS
+from replica.protocol import COPY_DELAY_S, TEMPLATE_TOKENS
 
 _TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
-_STREAM_DELAY = 0.25  # the weight of delaying one stream, against delaying a first token
+# Weights, against a token of prefill that a request waits behind. `benchmarks simulate` tunes them.
+_OWN_WORK = 4  # it also delays those who come later
+_STREAM_DELAY = 0.5  # for each stream
+_FROM_HOST = 0.15
+_DUPLICATE = 0.5  # a second copy of a token takes the place of some other
 _EVICTED_REUSE = 0.25  # the chance that an evicted token would have been asked for again
 _CLEARLY_FULLER = 0.1  # of a cache's capacity
 
@@ -17,33 +22,51 @@ class Demand:
     prompt_tokens: int
     max_tokens: int | None
     key: int  # names the prefix; the same at every gateway
+    held: int = 0  # tokens that some replica could be asked for
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Candidate:
     """A replica, as one request finds it. Sizes are in tokens."""
 
     id: str
     hit: int
-    queued_prefill: int
-    streams: int
+    queued_prefill: float  # as `prefill_work`
+    streams: float  # that would feel a delay
     held: int
     capacity: int
     hardware: str
     token_s: float
     placed_at: float  # when any gateway last sent it a new prefix
+    on_host: int = 0  # of the hit
+    room: float = math.inf  # on the device, beside the sequences that run and wait
+    copy_s: float = math.inf  # for a token from a peer
+    crossover: float = math.inf
 
 
-def cost(demand: Demand, replica: Candidate) -> float:
-    """The cost in tokens of prefill."""
-    uncached = demand.prompt_tokens - replica.hit
-    added = uncached + min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
-    evicted = min(added, max(0, replica.held + added - replica.capacity))
-    return (
+def prefill_work(start: int, end: int, crossover: float) -> float:
+    """In tokens at the start of a prompt. Later ones take longer, for their attention."""
+    return (end - start) * (1 + (start + end) / 2 / crossover)
+
+
+def cost(demand: Demand, replica: Candidate, token_s: float) -> float:
+    """The cost in seconds."""
+    hit, length = replica.hit, demand.prompt_tokens
+    work, fetching = prefill_work(hit, length, replica.crossover), _FROM_HOST * replica.on_host
+    if demand.held > hit:
+        saved = prefill_work(hit, demand.held, replica.crossover)
+        copying = (COPY_DELAY_S + (demand.held - hit) * replica.copy_s) / token_s
+        if copying < saved:
+            work, fetching = work - saved, fetching + copying + _DUPLICATE * (demand.held - hit)
+    answer = min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
+    added = length - hit + answer
+    return token_s * (
         replica.queued_prefill
-        + 2 * uncached  # once for this request, and once for those that queue behind it
-        + _STREAM_DELAY * replica.streams * added
-        + _EVICTED_REUSE * evicted
+        + _OWN_WORK * work
+        + fetching
+        + _STREAM_DELAY * replica.streams * (work + answer)
+        + _EVICTED_REUSE * min(added, max(0, replica.held + added - replica.capacity))
+        + max(0, added - replica.room)  # it would wait for others to end
     )
 
 
@@ -57,11 +80,11 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
         hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
         for hardware in {replica.hardware for replica in candidates}
     }
-    costs = {r.id: cost(demand, r) * speeds[r.hardware] for r in candidates}
+    costs = {r.id: cost(demand, r, speeds[r.hardware]) for r in candidates}
     ranked = sorted(candidates, key=lambda replica: costs[replica.id])
     # A hit this small decides nothing, or one template block would draw every new tenant.
-    trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 10)
-    limit = costs[ranked[0].id] + 2 * trivial * speeds[ranked[0].hardware]
+    trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 20)
+    limit = costs[ranked[0].id] + _OWN_WORK * trivial * speeds[ranked[0].hardware]
     tied = [replica for replica in ranked if costs[replica.id] <= limit]
     least = min(replica.held / replica.capacity for replica in tied)
 

@@ -1,19 +1,27 @@
 """One gateway's view of the fleet: the replicas' reports, plus its own picks since then."""
 
+import math
 import threading
 import time
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count, islice
 from typing import Literal, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from replica.protocol import TEMPLATE_TOKENS, Load, Request, Stats, is_new_prefix, landmarks
-from router.ranking import Candidate, Demand, rank
+from replica.protocol import (
+    TEMPLATE_TOKENS,
+    BlockHash,
+    Holder,
+    Load,
+    Request,
+    Stats,
+    is_new_prefix,
+)
+from router.index import Index
+from router.ranking import Candidate, Demand, prefill_work, rank
 
 _PICK_LIFETIME_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that name a prefix: past the template, before the question
@@ -29,6 +37,7 @@ class _Pick:
     time: float
     keys: list[int]
     uncached: int
+    work: float
     streams: int
     decision: Decision
     accepted: int | None = None  # the first version of the replica's load that includes it
@@ -38,8 +47,8 @@ class _Pick:
 class _Replica:
     stats: Stats
     load: Load  # the newest known, which may have come on a stream
-    placed_at: float = -np.inf  # by this gateway
-    offered_at: float = -np.inf
+    placed_at: float = -math.inf  # by this gateway
+    offered_at: float = -math.inf
     picks: dict[str, _Pick] = field(default_factory=dict)
     picked_keys: Counter[int] = field(default_factory=Counter)
 
@@ -54,27 +63,37 @@ class _Replica:
         if load.version > self.load.version:
             self.load = load
 
-    def hit_blocks(self, depths: dict[int, int], keys: NDArray[np.uint64]) -> int:
-        summary, deepest = np.frombuffer(self.stats.summary, "<u8"), 0
-        if len(summary):
-            found = keys[summary.take(summary.searchsorted(keys), mode="clip") == keys]
-            deepest = depths[int(found[-1])] if len(found) else 0
-        return max([deepest, *(depths[key] for key in self.picked_keys.keys() & depths.keys())])
+    def picked_blocks(self, keys: list[int], depths: dict[int, int]) -> int:
+        """How far along a chain this gateway's picks reach."""
+        if not self.picks:
+            return 0
+        found = bisect_left(keys, True, key=lambda key: key not in self.picked_keys)
+        return depths[keys[found - 1]] if found else 0
 
-    def as_candidate(self, name: str, hit_blocks: int) -> Candidate:
-        load, size = self.load, self.stats.block_size
-        unseen = [pick for pick in self.picks.values() if pick.accepted is None]
-        coming = sum(pick.uncached for pick in unseen)
+    def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
+        load, stats, size = self.load, self.stats, self.stats.block_size
+        work, streams, coming = load.prefill_work, load.running + load.waiting - load.ahead, 0
+        for pick in self.picks.values():
+            if pick.accepted is None:
+                work, streams, coming = (
+                    work + pick.work,
+                    streams + pick.streams,
+                    coming + pick.uncached,
+                )
         return Candidate(
-            id=name,
-            hit=hit_blocks * size,
-            queued_prefill=load.prefill_tokens + coming,
-            streams=load.running + load.waiting + sum(pick.streams for pick in unseen),
-            held=(load.used_blocks + load.cached_blocks) * size + coming,
-            capacity=load.total_blocks * size,
-            hardware=self.stats.hardware,
+            name,
+            hit=blocks * size,
+            queued_prefill=work,
+            streams=streams,
+            held=(load.used_blocks + load.cached_blocks + load.host_cached_blocks) * size + coming,
+            capacity=(load.total_blocks + load.host_blocks) * size,
+            hardware=stats.hardware,
             token_s=load.token_s,
             placed_at=max(self.placed_at, load.placed_at),
+            on_host=(blocks - device_blocks) * size,
+            room=(load.total_blocks - load.used_blocks - load.waiting_blocks) * size - coming,
+            copy_s=load.copy_s,
+            crossover=stats.crossover,
         )
 
 
@@ -84,7 +103,7 @@ class FleetView:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock, self._lock = clock, threading.Lock()
         self._replicas: dict[str, _Replica] = {}
-        self._turns = count()
+        self._index, self._turns = Index([]), count()
 
     def update(self, reports: Mapping[str, Stats | None]) -> None:
         """Take the stats of all replicas that can be sent requests.
@@ -104,28 +123,48 @@ class FleetView:
                     shown = pick.accepted is not None and pick.accepted <= stats.load.version
                     if shown or pick.time < expired:
                         replica.drop_pick(request_id)
+            self._replicas = dict(sorted(self._replicas.items()))
+            self._index = Index([replica.stats for replica in self._replicas.values()])
+
+    def holder(self, request: Request) -> Holder | None:
+        """The replica that has reported most of a prompt, for another to copy it from."""
+        with self._lock:
+            blocks = self._index.find(request.hashes).blocks
+            holders = [
+                (count, -replica.load.prefill_work, name)
+                for (name, replica), count in zip(self._replicas.items(), blocks, strict=True)
+                if count and replica.stats.fingerprint == request.fingerprint
+            ]
+        return Holder(max(holders)[2], max(holders)[0]) if holders else None
+
+    def holds(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
+        """The leading blocks that each replica has reported."""
+        with self._lock:
+            return dict(zip(self._replicas, self._index.find(hashes).blocks, strict=True))
 
     def choose(
         self, request: Request, among: set[str], policy: str, prefer: str | None = None
     ) -> list[str]:
         """Rank the replicas that can serve a request, and count it against the first."""
-        depths, length = landmarks(request.hashes), _length(request)
-        key = [0, *islice(depths, _KEY_BLOCKS)][-1]
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            candidates = [c for c in self._candidates(request, depths) if c.id in among]
+            depths, length = self._index.find(request.hashes).landmarks, _length(request)
+            key = [0, *islice(depths, _KEY_BLOCKS)][-1]
+            candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
             if policy == "round_robin":
                 turn = next(self._turns) % len(candidates)
                 ranked = candidates[turn:] + candidates[:turn]
             else:
-                ranked = rank(Demand(length, request.sampling.max_tokens, key), candidates)
+                held = self._held(request)
+                ranked = rank(Demand(length, request.sampling.max_tokens, key, held), candidates)
             ranked.sort(key=lambda candidate: candidate.id != prefer)
             best, now, hit = self._replicas[ranked[0].id], self._clock(), ranked[0].hit
             decision: Decision = "round_robin" if policy == "round_robin" else _decision(ranked)
+            work = prefill_work(hit, length, best.stats.crossover)
             best.picks[request.id] = _Pick(
-                now, list(depths), length - hit, len(request.outputs), decision
+                now, list(depths), length - hit, work, len(request.outputs), decision
             )
             best.picked_keys.update(depths.keys())
             if is_new_prefix(length, hit):
@@ -149,7 +188,7 @@ class FleetView:
             }
             if not idle or waited_s < _MOVE_AFTER_S:
                 return None
-            for there in self._candidates(request, landmarks(request.hashes)):
+            for there in self._candidates(request):
                 tokens = there.queued_prefill + 2 * (_length(request) - there.hit)
                 if there.id in idle and tokens * there.token_s < waited_s:
                     self._replicas[there.id].offered_at = now
@@ -179,17 +218,30 @@ class FleetView:
                 if (pick := replica.picks.get(request_id)) and pick.accepted is None:
                     replica.drop_pick(request_id)
 
+    def names(self) -> set[str]:
+        with self._lock:
+            return set(self._replicas)
+
     def snapshot(self) -> dict[str, Stats]:
         with self._lock:
-            return {n: r.stats._replace(load=r.load) for n, r in sorted(self._replicas.items())}
+            return {n: r.stats._replace(load=r.load) for n, r in self._replicas.items()}
 
-    def _candidates(self, request: Request, depths: dict[int, int]) -> list[Candidate]:
-        keys = np.fromiter(depths, np.uint64)
-        return [
-            replica.as_candidate(name, replica.hit_blocks(depths, keys))
-            for name, replica in sorted(self._replicas.items())
-            if replica.stats.dialect == request.dialect
-        ]
+    def _candidates(self, request: Request) -> list[Candidate]:
+        depths, *found = self._index.find(request.hashes)
+        keys, candidates = list(depths), []
+        reported = zip(self._replicas.items(), *found, strict=True)
+        for (name, replica), blocks, on_device in reported:
+            if replica.stats.dialect == request.dialect:
+                picked = replica.picked_blocks(keys, depths)
+                candidates.append(
+                    replica.as_candidate(name, max(blocks, picked), max(on_device, picked))
+                )
+        return candidates
+
+    def _held(self, request: Request) -> int:
+        """The tokens that could be copied."""
+        replica = request.holder and self._replicas.get(request.holder.replica)
+        return request.holder.blocks * replica.stats.block_size if request.holder and replica else 0
 
 
 def _length(request: Request) -> int:

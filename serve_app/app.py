@@ -12,6 +12,7 @@ from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.model.spec import ModelSpec, resolve
 from replica.settings import Settings
+from replica.text.warm import with_warm_prompts
 from router.adapter import PrefixRouter, ScalingPolicy
 from router.scaling import Rules
 from serve_app import ledger
@@ -57,7 +58,7 @@ def fit_to_cluster(settings: Settings) -> Settings:
 
 def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve.Application:
     """`digest` is that of the API key."""
-    settings = spec.settings
+    spec, settings = with_warm_prompts(spec), spec.settings
     # These stand here and not in YAML, where a partial section would silently replace the whole.
     engine = serve.deployment(
         replica,

@@ -55,7 +55,8 @@ def _serve(args: dict[str, Any], unknown: list[str]) -> None:
     if key := args.pop("api_key", None):
         # Ray logs its driver's command line, and `ps` shows it. So start again without the key.
         model = args.pop("model")
-        flags = [f"--{name}={value}" for name, value in (args | address).items()]
+        given = {n: v if isinstance(v, list) else [v] for n, v in (args | address).items()}
+        flags = [f"--{name}={value}" for name, values in given.items() for value in values]
         command = [sys.executable, "-P", "-m", "serve_app", "serve", *flags, "--", model]
         os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key})
     from serve_app.local import serve_locally
@@ -70,12 +71,14 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
         if setting.default is MISSING:
             parser.add_argument(name, help=description)
             continue
-        if setting.default is not None:
+        if setting.default not in (None, ()):
             description += f" Default: {setting.default}."
         flag, unset = name.replace("_", "-"), argparse.SUPPRESS
         extra: dict[str, Any] = {"metavar": "VALUE"}
         if get_origin(setting.type) is Literal:
             extra = {"metavar": "|".join(get_args(setting.type))}
+        elif get_origin(setting.type) is tuple:
+            extra = {"metavar": "TEXT", "action": "append"}
         elif setting.type is bool:
             extra = {"metavar": "true|false", "nargs": "?", "const": True}
             parser.add_argument(f"--no-{flag}", dest=name, action="store_false", default=unset)

@@ -19,6 +19,7 @@ from replica.service import EngineService
 from replica.worker.process import WorkerProcess
 from router.scaling import pressure_of
 from serve_app.access import key_digest
+from serve_app.peers import Peers
 
 logger = logging.getLogger("ray.serve")
 
@@ -28,9 +29,16 @@ class Engine:
 
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         name = serve.get_replica_context().replica_id.unique_id
-        self._service = EngineService(name, spec, await self.start_worker(spec))
-        self._service.running.add_done_callback(_exit_on_failure)
-        self._sampled = time.monotonic(), 0.0  # and the engine's seconds of work by then
+        peers = Peers(name, spec.fingerprint) if spec.settings.has_peers else None
+        worker, limit_s = await self.start_worker(spec), spec.settings.handover_timeout_s
+        self._service = service = EngineService(name, spec, worker, peers.named if peers else None)
+        service.running.add_done_callback(_exit_on_failure)
+        self._leaving = asyncio.Event()
+        if peers and limit_s:
+            await service.copier.warm_up([*peers.alike().values()], limit_s)
+            self._handing_over = asyncio.create_task(self._hand_over(peers, limit_s))
+        await service.compute_warm_prompts()
+        self._sampled = time.monotonic(), service.engine.totals().work_s  # at the last report
 
     async def generate(
         self, *, request: Request, prefer: str | None = None
@@ -43,11 +51,15 @@ class Engine:
         except RequestError as refusal:
             yield refusal
 
+    async def serve_peer(self, method: str, *arguments: Any, peer: str) -> Any:
+        """A call of the `Peer` protocol. `peer` is for the router."""
+        return await getattr(self._service.copier, method)(*arguments)
+
     async def ping(self) -> None:
         """Any call makes the caller's handle create its router."""
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"stats": self._service.stats()}
+        return {"stats": self._service.engine.stats()}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         engine, (then, done_s) = self._service.engine, self._sampled
@@ -55,8 +67,16 @@ class Engine:
         return pressure_of(engine.load(), (work_s - done_s) / max(now - then, 1e-3))._asdict()
 
     async def __del__(self) -> None:
+        if handing_over := getattr(self, "_handing_over", None):
+            self._leaving.set()
+            await handing_over
         if service := getattr(self, "_service", None):
             await service.close()
+
+    async def _hand_over(self, peers: Peers, limit_s: float) -> None:
+        """It begins with the drain, since new requests go to the others from then on."""
+        await peers.until_removed(self._leaving)
+        await self._service.copier.hand_over(peers.alike(), peers.view.holds, limit_s)
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:

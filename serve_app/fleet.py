@@ -5,7 +5,7 @@ import logging
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +21,7 @@ from router.view import gateway_view
 from serve_app.errors import ApiError
 from serve_app.job import Job
 from serve_app.meters import Meters
+from serve_app.peers import prime
 
 logger = logging.getLogger("ray.serve")
 
@@ -56,12 +57,10 @@ class Fleet:
 
         A machine that loses its power or its network closes no connection.
         """
-        # Serve creates its router at the first call. A broadcast wakes no fleet from zero.
-        with suppress(DeploymentUnavailableError, TimeoutError):
-            await self._engines.broadcast("ping").results_async(timeout_s=5, return_exceptions=True)
+        await prime(self._engines)
         known, left_at = set[str](), 0.0
         while True:
-            present = set(self.view.snapshot())
+            present = self.view.names()
             for name in sorted(present ^ known):
                 event = "joined" if name in present else "left"
                 logger.info(f"replica id={name} event={event} replicas={len(present)}")
@@ -141,6 +140,8 @@ class Fleet:
         job, answer = errand.job, errand.job.answers[errand.index]
         suspect = errand.failures >= _SUSPECT_AFTER
         request = replace(answer.remainder(uuid.uuid4().hex), suspect=suspect)
+        if self._spec.settings.has_peers and self._spec.settings.routing_policy == "prefix":
+            request = replace(request, holder=self.view.holder(request))
         stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
         errand.prefer, errand.replica, errand.heard_at = None, None, time.monotonic()
         try:

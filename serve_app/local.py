@@ -68,6 +68,7 @@ def _check_port(host: str, port: int) -> None:
 def _prepare(settings: Settings) -> ModelSpec:
     """Download the model here, where its progress can be seen, and check the device."""
     from replica.text.tokenizer import Tokenizer
+    from replica.text.warm import with_warm_prompts
 
     spec = resolve(settings)
     if spec.settings.device == "cuda":
@@ -79,6 +80,7 @@ def _prepare(settings: Settings) -> ModelSpec:
         spec = replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
     files = spec.files()
     Tokenizer(files)
+    with_warm_prompts(spec)
     if settings.load_format != "dummy":
         files.weights()
     return spec

@@ -102,6 +102,8 @@ def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iter
     preemptions = counter("preemptions", "Sequences that were paused for lack of blocks.")
     steps = counter("steps", "Steps that a worker has run.")
     speculated = counter("speculated_tokens", "Drafted tokens that proved right.")
+    host = gauge("host_blocks", "Blocks of the host tier.", "state")
+    brought = counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
     phases = counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
         load, totals = stats.load, stats.totals
@@ -115,6 +117,11 @@ def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iter
         preemptions.add_metric([name], totals.preemptions)
         steps.add_metric([name], totals.steps)
         speculated.add_metric([name], totals.speculated)
+        host.add_metric([name, "cached"], load.host_cached_blocks)
+        host.add_metric([name, "free"], load.host_blocks - load.host_cached_blocks)
+        brought.add_metric([name, "host"], totals.restored)
+        brought.add_metric([name, "peer"], totals.copied)
         for phase in "forward", "logits", "sample":
             phases.add_metric([name, phase], getattr(totals, f"{phase}_s"))
     yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)
+    yield from (host, brought)

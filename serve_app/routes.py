@@ -160,6 +160,10 @@ def _describe(spec: ModelSpec, fleet: Fleet) -> dict[str, Any]:
                 "in_use": stats.load.used_blocks,
                 "cached": stats.load.cached_blocks,
             },
+            "host_blocks": {
+                "total": stats.load.host_blocks,
+                "cached": stats.load.host_cached_blocks,
+            },
         }
         for name, stats in fleet.view.snapshot().items()
     ]

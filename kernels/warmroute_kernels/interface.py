@@ -1,6 +1,6 @@
 """What the model asks of a set of kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 PAGE = 16  # tokens in a page of the KV cache
+MOST_SHIFT = 64  # of a position, by a draft
 
 # Each implementation keeps these in the form that suits it, and the model only hands them back.
 Array: TypeAlias = Any
@@ -16,6 +17,8 @@ Weight: TypeAlias = Any
 LayerCache: TypeAlias = Any
 Plan: TypeAlias = Any
 Layers: TypeAlias = Callable[[Array, Plan], Array]
+Pool: TypeAlias = torch.Tensor  # int32 [runs, pages, words]: a page is a slice of the second axis
+Pages: TypeAlias = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -57,20 +60,7 @@ class Download(Protocol):
         """Whether `arrays` would return at once."""
 
     def arrays(self) -> list[NDArray[Any]]:
-        """Wait for the tensors' values, which may come as float64."""
-
-
-@dataclass(frozen=True)
-class Arrived:
-    """A download that needs no waiting."""
-
-    tensors: list[torch.Tensor]
-
-    def ready(self) -> bool:
-        return True
-
-    def arrays(self) -> list[NDArray[Any]]:
-        return [tensor.cpu().numpy() for tensor in self.tensors]
+        """Wait for the tensors' values, which come as float64 if there are several tensors."""
 
 
 class Kernels(Protocol):
@@ -80,8 +70,17 @@ class Kernels(Protocol):
     page_bytes: int  # of one page in one layer
     overlaps: bool  # whether operations return before they have run
 
-    def new_cache(self, pages: int) -> LayerCache:
-        """Allocate one layer's pages."""
+    def new_cache(self, pages: int, layers: int = 1) -> Sequence[LayerCache]:
+        """Allocate each layer's pages, in one array."""
+
+    def as_pool(self, caches: Sequence[LayerCache]) -> Pool:
+        """View that array."""
+
+    def new_host_pool(self, shape: tuple[int, int, int]) -> Pool:
+        """Allocate a pool in the host's memory that `copy_pages` can reach."""
+
+    def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
+        """Copy in any order. No target may be listed twice."""
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
         """Prepare an [outputs, inputs] matrix for `linear`."""

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Arrived, Batch, Download, Draw, Heads, Layers
+from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers, Pool
+from warmroute_kernels.plain_copies import PlainCopies
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,13 @@ class TorchKernels:
         self.device = torch.device(device)
         self.page_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
 
-    def new_cache(self, pages: int) -> Tensor:
-        shape = pages, 2, PAGE, self.heads.kv, self.heads.size
+    def new_cache(self, pages: int, layers: int = 1) -> Any:
+        shape = layers, pages, 2, PAGE, self.heads.kv, self.heads.size
         return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
+
+    def as_pool(self, caches: Any) -> Pool:
+        pool: Pool = caches.flatten(2).view(torch.int32)
+        return pool
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         return self.from_torch(weight), None if bias is None else self.from_torch(bias)
@@ -57,15 +61,7 @@ class TorchKernels:
         return rows.argmax(-1)
 
 
-class ReferenceKernels(TorchKernels):
-    overlaps = False
-
-    def upload(self, array: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
-
-    def download(self, tensors: list[Tensor]) -> Download:
-        return Arrived(tensors)
-
+class ReferenceKernels(TorchKernels, PlainCopies):
     def plan(self, batch: Batch) -> DeviceBatch:
         return DeviceBatch(batch, *map(self.upload, (batch.positions, batch.slots, batch.tables)))
 

@@ -1,12 +1,16 @@
 """The engine: requests in, steps out, results in, outputs out."""
 
 import math
+import os
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 
+from replica.engine.backlog import measure
 from replica.engine.cache import BlockCache
+from replica.engine.eviction import LeastRecentlyUsed, LikelyReuse
+from replica.engine.exchange import Copy, Exchange
 from replica.engine.pace import Pace
 from replica.engine.scheduler import Plan, Run, Scheduler
 from replica.engine.sequence import Sequence
@@ -17,6 +21,7 @@ from replica.protocol import (
     Load,
     Output,
     Request,
+    Stats,
     Totals,
     check_request,
     hash_blocks,
@@ -27,6 +32,7 @@ from replica.protocol import (
 from replica.steps import NO_TOKEN, Step, StepResult, WorkerInfo
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
+_FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 
 
 @dataclass
@@ -40,13 +46,18 @@ class Engine:
     """Call `schedule` until it gives None, send the steps, and `commit` their results in order."""
 
     def __init__(self, spec: ModelSpec, worker: WorkerInfo, clock: Callable[[], float]) -> None:
+        self._hardware = worker.hardware
         self._spec, self._clock = spec, clock
         self._block_size = spec.settings.block_size
         self._pace = Pace(
             worker.token_s, spec.architecture.attention_crossover, spec.settings.max_step_ms / 1000
         )
-        self.cache = BlockCache(worker.blocks)
+        rule = LeastRecentlyUsed()
+        if spec.settings.eviction_policy == "reuse":
+            rule = LikelyReuse(worker.blocks + worker.host_blocks, self._block_size)
+        self.cache = BlockCache(worker.blocks, rule, worker.host_blocks, self._block_size)
         self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
+        self.exchange = Exchange(self.cache, self.scheduler.claims, spec, worker.block_bytes)
         self._requests: dict[str, _Accepted] = {}
         self._in_flight: deque[Plan] = deque()
         self._order = count()
@@ -66,8 +77,11 @@ class Engine:
         """For the oldest step in flight."""
         return self._in_flight[0].work * self._pace.token_s if self._in_flight else 0.0
 
-    def add(self, request: Request) -> None:
-        """Accept a request, or raise RequestError and change nothing."""
+    def add(self, request: Request) -> Copy | None:
+        """Accept a request, or raise RequestError and change nothing.
+
+        If a copy from its holder pays, the request waits until the caller ends the copy returned.
+        """
         max_length = self._check(request)
         size, now = self._block_size, self._clock()
         if self._spec.settings.enable_prefix_caching:
@@ -89,6 +103,10 @@ class Engine:
 
         keys = landmarks(hashes)
         expected = max((d for key, d in keys.items() if key in self.cache.summary), default=0)
+        expected, copy = max(expected, self.cache.match(hashes)), None
+        if request.holder and hashes is request.hashes and sequences[0].scores is None:
+            copy = self.exchange.consider(request.holder, hashes, expected, self._pace)
+            expected = len(copy.hashes) if copy else expected
         first = sequences[0]
         first.owed = len(first.tokens) - first.first_position(expected * size)
         if is_new_prefix(len(first.tokens), expected * size):
@@ -96,6 +114,7 @@ class Engine:
         self.cache.summary.add(keys)
         self._requests[request.id] = _Accepted(sequences, {s.choice: s for s in sequences}, [*keys])
         self._version += 1
+        return copy
 
     def cancel(self, request_id: str, choice: int | None = None) -> None:
         """End a request, or one of its choices. One that has already ended is left alone."""
@@ -105,7 +124,7 @@ class Engine:
                     self._end(sequence)
 
     def schedule(self) -> Step | None:
-        if len(self._in_flight) >= STEPS_IN_FLIGHT or not self._requests:
+        if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or self.cache.transfers):
             return None
         self._version += 1
         if (planned := self.scheduler.schedule()) is None:
@@ -115,11 +134,13 @@ class Engine:
 
     def commit(self, result: StepResult) -> list[Output]:
         plan = self._in_flight.popleft()
-        self._pace.observe(plan.prefill_tokens, plan.work, result.seconds)
+        self._pace.observe(sum(tokens for _, tokens in plan.prefills), plan.work, result.seconds)
         work_s = min(result.seconds, plan.work * self._pace.token_s)
         added = 1, *(phase / 1e6 for phase in result.phases), work_s
         self._sums = [total + more for total, more in zip(self._sums, added, strict=True)]
         self._version += 1
+        self.cache.transfers.done = plan.transfers - result.unfinished_transfers
+        self.exchange.deliver(result.contents)
         outputs = []
         for index, run in enumerate(plan.runs):
             sequence = run.sequence
@@ -135,25 +156,42 @@ class Engine:
         return outputs
 
     def load(self) -> Load:
-        running, waiting = self.scheduler.running, self.scheduler.waiting
-        prefill = sum(sequence.owed for sequence in waiting)
-        prefill += sum(max(0, s.seat.prefill_end - s.seat.scheduled) for s in running if s.seat)
+        in_flight = [prefill for plan in self._in_flight for prefill in plan.prefills]
+        queue = measure(self.scheduler, in_flight, self._pace, self._clock())
+        cache = self.cache
         return Load(
             version=self._version,
-            running=len(running),
-            waiting=len(waiting),
-            prefill_tokens=prefill + sum(plan.prefill_tokens for plan in self._in_flight),
-            total_blocks=self.cache.total,
-            used_blocks=self.cache.total - self.cache.available,
-            cached_blocks=self.cache.cached,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            prefill_tokens=queue.tokens,
+            total_blocks=cache.total,
+            used_blocks=cache.total - cache.available,
+            cached_blocks=cache.cached,
             token_s=self._pace.token_s,
             placed_at=self._placed_at,
+            host_blocks=cache.host_total,
+            host_cached_blocks=cache.on_host,
+            prefill_work=queue.work,
+            waiting_blocks=queue.unseated_tokens // self._block_size,
+            copy_s=self.exchange.token_s,
+            ahead=queue.ahead,
         )
+
+    def stats(self) -> Stats:
+        spec, summaries = self._spec, [b"", b""]
+        if spec.settings.enable_prefix_caching:
+            room = _FLEET_SUMMARY_BYTES // spec.settings.most_replicas
+            device = self.cache.summary.encode(room - min(room // 2, self.cache.host_summary.size))
+            summaries = [device, self.cache.host_summary.encode(room - len(device))]
+        identity = os.getpid(), spec.dialect, self._hardware, self._block_size
+        model = spec.fingerprint, spec.architecture.attention_crossover
+        return Stats(*identity, self.load(), self.totals(), summaries[0], summaries[1], *model)
 
     def totals(self) -> Totals:
         steps, forward_s, logits_s, sample_s, work_s = self._sums
         events = self.cache.evictions, self.scheduler.preemptions, self._speculated
-        return Totals(int(steps), forward_s, logits_s, sample_s, work_s, *events)
+        moved = self.cache.restored, self.exchange.copied
+        return Totals(int(steps), forward_s, logits_s, sample_s, work_s, *events, *moved)
 
     def check(self) -> None:
         """Assert that no block and no sequence is lost."""
@@ -190,6 +228,8 @@ class Engine:
         run.seat.scheduled -= run.samples - len(result.tokens[index])
         self._speculated += len(result.tokens[index]) - 1
         before = len(sequence.tokens)
+        if sequence.first_token_at is None:
+            sequence.first_token_at = self._clock()
         finish: Finish | None = None
         for token in result.tokens[index][: sequence.max_length - before]:
             if token == NO_TOKEN:

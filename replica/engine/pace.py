@@ -11,11 +11,7 @@ class Pace:
 
     def __init__(self, token_s: float, crossover: float, step_s: float) -> None:
         self._crossover, self._step_s = crossover, step_s
-        self._seconds, self._work = step_s, step_s / token_s
-
-    @property
-    def token_s(self) -> float:
-        return self._seconds / self._work
+        self._seconds, self._work, self.token_s = step_s, step_s / token_s, token_s
 
     def work(self, position: int, tokens: int) -> float:
         return tokens * (1 + (position + tokens / 2) / self._crossover)
@@ -34,3 +30,4 @@ class Pace:
         if prefill_tokens >= _MIN_CHUNK:
             self._seconds = _MEMORY * self._seconds + seconds
             self._work = _MEMORY * self._work + work
+            self.token_s = self._seconds / self._work

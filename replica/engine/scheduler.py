@@ -3,7 +3,6 @@
 from bisect import insort
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
 
 from replica.engine.cache import BlockCache
 from replica.engine.pace import Pace
@@ -19,7 +18,8 @@ MAX_OVERTAKE_S = 10.0
 _CONSIDERED = 256  # the oldest that wait, so that a long queue does not slow every step
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     sequence: Sequence
     seat: Seat
     start: int
@@ -32,8 +32,9 @@ class Plan:
     runs: list[Run] = field(default_factory=list)
     admitted: list[Admission] = field(default_factory=list)
     tokens: int = 0
-    prefill_tokens: int = 0
+    prefills: list[tuple[int, int]] = field(default_factory=list)  # first position, and length
     work: float = 0.0
+    transfers: int = 0  # asked for, up to this step
 
 
 class Scheduler:
@@ -46,24 +47,29 @@ class Scheduler:
         self._most_drafts = settings.speculative_tokens
         self._free_slots = list(reversed(range(min(settings.max_num_seqs, self._max_tokens))))
         self._released: list[int] = []  # slots that the worker has yet to hear of
-        self._claims: dict[BlockHash, Sequence] = {}  # who is computing which block
+        self.claims: dict[BlockHash, object] = {}  # who is computing, or copying, which block
+        # Evicted ahead of need, so that a step does not wait for their copies to the host.
+        ahead = min(-(-2 * self._max_tokens // self._block_size), cache.total // 32)
+        self._kept_free = ahead if cache.host_total else 0
 
     def schedule(self) -> tuple[Plan, Step] | None:
         plan = Plan()
         self._plan_decodes(plan)
         self._plan_prefills(plan)
-        if not plan.runs:
+        if not (plan.runs or self._cache.transfers):
             return None
-        if not plan.prefill_tokens:  # with a prefill, the step has no arithmetic to spare
+        if plan.runs and not plan.prefills:  # with a prefill, the step has no arithmetic to spare
             self._grant_drafts(plan)
         tables = []
-        for seat in (run.seat for run in plan.runs):
+        for seat in [run.seat for run in plan.runs]:
             if seat.synced < len(seat.blocks):
                 tables.append((seat.slot, seat.synced, [b.id for b in seat.blocks[seat.synced :]]))
                 seat.synced = len(seat.blocks)
         released, self._released = self._released, []
         runs = [(run.seat.slot, run.end - run.start) for run in plan.runs]
-        return plan, Step(released, plan.admitted, tables, runs)
+        self._cache.keep_free(self._kept_free)
+        plan.transfers = self._cache.transfers.asked
+        return plan, Step(released, plan.admitted, tables, runs, self._cache.transfers.take())
 
     def publish(self, sequence: Sequence, seat: Seat, computed: int) -> None:
         """Share the blocks that a committed step has filled."""
@@ -74,7 +80,7 @@ class Scheduler:
             seat.blocks[index] = self._cache.publish(own, block_hash, parent)
             if seat.blocks[index] is not own:
                 seat.synced = min(seat.synced, index)
-            self._claims.pop(block_hash, None)
+            self.claims.pop(block_hash, None)
             seat.published = index + 1
 
     def remove(self, sequence: Sequence) -> None:
@@ -88,8 +94,10 @@ class Scheduler:
             del self.waiting[sequence]
             return
         for block_hash in sequence.hashes[seat.published :]:
-            if self._claims.get(block_hash) is sequence:
-                del self._claims[block_hash]
+            if self.claims.get(block_hash) is sequence:
+                del self.claims[block_hash]
+        prompt_blocks = len(sequence.request.prompt) // self._block_size
+        self._cache.rule.leave(seat.blocks[: seat.published], sequence.visit, prompt_blocks)
         self._cache.release(seat.blocks)
         self.running.remove(sequence)
         self._released.append(seat.slot)
@@ -115,16 +123,20 @@ class Scheduler:
     def _grant_drafts(self, plan: Plan) -> None:
         """Give each decode room for a draft, from blocks that nobody is short of."""
         most, size = min(self._most_drafts, self._max_tokens // plan.tokens - 1), self._block_size
-        for index, (sequence, seat, start, end, _) in enumerate(plan.runs if most else ()):
+        for run in plan.runs if most else ():
+            sequence, seat = run.sequence, run.seat
             # One token is left over, or the next step would have to wait for this one's result.
-            wanted = max(
-                0, min(most, sequence.max_length - len(sequence.tokens) - seat.sampling - 1)
-            )
-            while end + wanted > len(seat.blocks) * size and self._cache.available > len(plan.runs):
-                seat.blocks.append(self._cache.allocate())
-            granted = min(wanted, len(seat.blocks) * size - end)
-            seat.scheduled, seat.sampling = end + granted, seat.sampling + granted
-            plan.runs[index] = Run(sequence, seat, start, end + granted, 1 + granted)
+            granted = sequence.max_length - len(sequence.tokens) - seat.sampling - 1
+            if granted > most:
+                granted = most
+            while granted > (room := len(seat.blocks) * size - run.end):
+                if self._cache.available > len(plan.runs):
+                    seat.blocks.append(self._cache.allocate())
+                else:
+                    granted = room
+            if granted > 0:
+                seat.scheduled = run.end = run.end + granted
+                seat.sampling, run.samples = seat.sampling + granted, 1 + granted
 
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
@@ -134,23 +146,25 @@ class Scheduler:
 
     def _plan_prefills(self, plan: Plan) -> None:
         queue = [s for s in self.running if s.seat and s.seat.scheduled < s.seat.prefill_end]
-        if self._free_slots:
+        if self._free_slots and self._cache.available >= len(self.running):
             queue += islice(self.waiting, _CONSIDERED)
         limit, admitting = plan.work + self._pace.prefill_budget(plan.work), True
+        transfers = self._cache.transfers
         for sequence in sorted(queue, key=self._turn):
             if plan.tokens >= self._max_tokens or plan.work >= limit:
                 return
             if sequence.seat is None and admitting and not self._awaits_block(sequence):
                 # Once one does not fit, those behind it wait too, or they could starve it.
                 admitting = self._admit(plan, sequence)
-            if seat := sequence.seat:
+            # While its blocks come from the host, it would hold up the others in the step.
+            if (seat := sequence.seat) and not (plan.runs and seat.arrives > transfers.done):
                 tokens = min(
                     seat.prefill_end - seat.scheduled,
                     self._max_tokens - plan.tokens,
                     self._pace.chunk(seat.scheduled, limit - plan.work),
                 )
+                plan.prefills.append((seat.scheduled, tokens))
                 self._run(plan, sequence, seat, tokens)
-                plan.prefill_tokens += tokens
                 if seat.scheduled < seat.prefill_end:
                     return
 
@@ -158,18 +172,20 @@ class Scheduler:
         if sequence.seat:
             done = sequence.seat.scheduled
         else:
-            done = sequence.first_position(self._match(sequence) * self._block_size)
+            done = self._match(sequence) * self._block_size if sequence.scores is None else 0
         patience = PATIENCE * (len(sequence.tokens) - done) * self._pace.token_s
-        return sequence.arrival + min(patience, MAX_OVERTAKE_S), sequence.order
+        if patience > MAX_OVERTAKE_S:
+            patience = MAX_OVERTAKE_S
+        return sequence.arrival + patience, sequence.order
 
     def _match(self, sequence: Sequence) -> int:
         sequence.matched = self._cache.match(sequence.hashes, sequence.matched)
         return sequence.matched
 
     def _awaits_block(self, sequence: Sequence) -> bool:
-        """Whether another sequence is computing this one's next block."""
+        """Whether this one's next block is being computed or copied."""
         matched = self._match(sequence)
-        return matched < len(sequence.hashes) and sequence.hashes[matched] in self._claims
+        return matched < len(sequence.hashes) and sequence.hashes[matched] in self.claims
 
     def _admit(self, plan: Plan, sequence: Sequence) -> bool:
         """Seat a sequence with blocks for all of its tokens, if there is room."""
@@ -179,14 +195,17 @@ class Scheduler:
         needed = new + self._cache.unheld(shared) + len(self.running)
         if not self._free_slots or needed > self._cache.available:
             return False
-        blocks = [self._cache.acquire(block_hash) for block_hash in shared]
+        blocks = self._cache.acquire(shared)
+        arrives = max((block.arrives for block in blocks), default=0)
         blocks += [self._cache.allocate() for _ in range(new)]
-        self._claims.update(dict.fromkeys(sequence.hashes[matched:], sequence))
+        self.claims.update(dict.fromkeys(sequence.hashes[matched:], sequence))
 
         shared_tokens, request = matched * self._block_size, sequence.request
         position = sequence.first_position(shared_tokens)
         sequence.seat = Seat(self._free_slots.pop(), blocks, matched, length, position)
+        sequence.seat.arrives = arrives
         if sequence.cached_tokens is None:
+            sequence.visit = self._cache.rule.visit(blocks[:matched], sequence.hashes[matched:])
             sequence.cached_tokens = min(position, len(request.prompt) - 1)
         del self.waiting[sequence]
         insort(self.running, sequence, key=lambda s: s.order)
@@ -208,7 +227,7 @@ class Scheduler:
 
     def _run(self, plan: Plan, sequence: Sequence, seat: Seat, tokens: int) -> None:
         start, seat.scheduled = seat.scheduled, seat.scheduled + tokens
-        samples = int(seat.scheduled >= seat.prefill_end)
+        samples = 1 if seat.scheduled >= seat.prefill_end else 0
         seat.sampling += samples
         plan.runs.append(Run(sequence, seat, start, seat.scheduled, samples))
         plan.tokens += tokens

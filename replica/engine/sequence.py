@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from replica.engine.cache import Block
+from replica.engine.blocks import Block
+from replica.engine.eviction import Visit
 from replica.protocol import BlockHash, Logprobs, Request, hash_blocks
 
 
@@ -17,6 +18,7 @@ class Seat:
     scheduled: int  # tokens computed, or that the steps in flight may compute
     sampling: int = 0  # the most tokens that the steps in flight will bring
     synced: int = 0  # leading blocks that the worker knows
+    arrives: int = 0  # the transfers that must be done for its blocks to be in place
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +34,8 @@ class Sequence:
     seat: Seat | None = None
     matched: int = 0  # leading blocks found in the cache when it was last looked at
     owed: int = 0  # prefill tokens that it adds to the replica's queue
+    visit: Visit = field(default_factory=Visit)
+    first_token_at: float | None = None
     cached_tokens: int | None = None  # reused at its first admission
     # The logprobs so far of a prompt that is being scored.
     scores: list[Logprobs] | None = field(default=None, repr=False)

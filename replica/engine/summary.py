@@ -15,6 +15,10 @@ class Summary:
     def __contains__(self, key: int) -> bool:
         return key in self._counts
 
+    @property
+    def size(self) -> int:
+        return 8 * len(self._counts)
+
     def add(self, keys: Iterable[int]) -> None:
         for key in keys:
             self._counts[key] = self._counts.pop(key, 0) + 1

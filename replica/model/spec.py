@@ -56,6 +56,7 @@ class ModelSpec:
     defaults: dict[str, Any]  # for the fields that a request leaves out
     fingerprint: str  # equal where cached pages are interchangeable
     dialect: str  # equal where token ids are, as between most old and new replicas in an update
+    warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
 
     def files(self) -> ModelFiles:
         return ModelFiles(self.settings.model, self.settings.revision)

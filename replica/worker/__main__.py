@@ -20,7 +20,7 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the engine decides when this process ends
     watcher = threading.Thread(target=_end_with_engine, daemon=True)
     watcher.start()
-    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection = socket.socket(fileno=os.dup(int(sys.argv[1])))  # a number that select can take
 
     def read(size: int) -> bytes:
         data = b""

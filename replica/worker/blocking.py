@@ -16,7 +16,7 @@ class BlockingWorker:
     def __init__(self, spec: ModelSpec) -> None:
         self._loop = loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, daemon=True).start()
-        finalize(self, loop.call_soon_threadsafe, loop.stop)
+        finalize(self, loop.call_soon_threadsafe, loop.call_later, 0.1, loop.stop)
         self._worker = asyncio.run_coroutine_threadsafe(WorkerProcess.start(spec), loop).result()
         finalize(self, loop.call_soon_threadsafe, self._worker.close)
         self._sent = 0

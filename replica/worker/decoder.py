@@ -9,7 +9,7 @@ from replica.model.spec import ModelSpec
 from replica.worker.shard import Shard
 from replica.worker.vocabulary import Vocabulary
 from replica.worker.weights import Checkpoint
-from warmroute_kernels.interface import Array, Batch, Kernels, LayerCache, Layers, Plan, Weight
+from warmroute_kernels.interface import Array, Kernels, LayerCache, Layers, Plan, Pool, Weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,15 +43,16 @@ class Decoder:
         self.caches: list[LayerCache] = []
         self._captured: Layers = self._run_layers
 
-    def allocate_cache(self, pages: int) -> None:
+    def allocate_cache(self, pages: int) -> Pool:
         """Replace the cache, and with it any recording that refers to it."""
-        self.caches = [self._kernels.new_cache(pages) for _ in self._layers]
+        caches = self._kernels.new_cache(pages, len(self._layers))
+        self.caches = list(caches)
         if self._shard.ranks == 1 or self._kernels.overlaps:  # a CPU's recording cannot hold gloo
             self._captured = self._kernels.capture(self._run_layers)
+        return self._kernels.as_pool(caches)
 
-    def forward(self, tokens: torch.Tensor, batch: Batch) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, plan: Plan) -> torch.Tensor:
         """Return each token's final hidden state, and store its keys and values."""
-        plan = self._kernels.plan(batch)
         return torch.as_tensor(self._captured(self._vocabulary.embed(tokens), plan))
 
     def _run_layers(self, residual: Array, plan: Plan) -> Array:

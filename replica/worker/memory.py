@@ -25,6 +25,8 @@ _REMEDIES = {
 def needed_for(purpose: str) -> Iterator[None]:
     try:
         yield
+    except MemoryError as error:
+        raise SetupError(f"lower host_cache_gb: {error}") from None
     except RuntimeError as error:
         # torch's allocator, CUDA itself and Triton use the first words, and cuBLAS the second.
         if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
@@ -72,6 +74,17 @@ class Budget:
                 f"but {max(0, free) / 2**30:.1f} GiB is free"
             )
         return tokens // settings.block_size
+
+
+def host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
+    """`host_cache_gb` is for all of a replica's ranks together."""
+    settings, free = spec.settings, hardware.free_memory()
+    own = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
+    if own > free:
+        size = f"host_cache_gb is {settings.host_cache_gb:g}"
+        raise SetupError(f"{size}, but the host has {free / 1e9:.1f} GB free")
+    page_bytes = len(spec.architecture.windows) * kernels.page_bytes
+    return int(own * PAGE / page_bytes / settings.block_size)
 
 
 def _return_unused() -> None:

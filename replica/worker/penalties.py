@@ -24,7 +24,7 @@ class _Edits:
     def add(self, row: int, tokens: Collection[int], values: ArrayLike) -> None:
         ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
         self._places.append(row * self._vocab + ids)
-        self._values.append(np.broadcast_to(np.asarray(values, np.float32), len(ids)))
+        self._values.append(np.full(len(ids), values, np.float32))
 
     def upload(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Return indices into the flattened logits, and their values."""
@@ -41,8 +41,7 @@ def adjust(kernels: Kernels, logits: torch.Tensor, sequences: list[WorkerSequenc
             tokens, amounts = zip(*sampling.logit_bias, strict=True)
             bias.add(row, tokens, amounts)
         if sampling.repetition_penalty != 1:
-            repeated.add(row, sequence.distinct_prompt_tokens, sampling.repetition_penalty)
-            repeated.add(row, counts, sampling.repetition_penalty)
+            repeated.add(row, sequence.seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             times = np.fromiter(counts.values(), np.float32)
             counted.add(

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from replica.model.spec import ModelSpec
 from replica.protocol import Sampling
-from replica.steps import Admission, Step, StepResult
+from replica.steps import Admission, Step, StepResult, Transfer
 
 _PREFILL_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be bound by arithmetic
 _DRAFT_ROWS = 256  # a step with more is bound by arithmetic, and has no use for drafts
@@ -35,6 +35,11 @@ def largest_step(spec: ModelSpec) -> Step:
 def largest_step_blocks(spec: ModelSpec) -> int:
     longest = min(spec.settings.max_num_batched_tokens, spec.max_length)
     return -(-longest // spec.settings.block_size)
+
+
+def copying_step(host_block: int | None) -> Step:
+    moves = [] if host_block is None else [Transfer([0], [host_block]), Transfer([host_block], [0])]
+    return Step([], [], [], [], [*moves, Transfer([0], [])])
 
 
 def measure_speed(

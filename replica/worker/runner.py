@@ -5,41 +5,27 @@ step's tokens on the host, and they arrive during the forward pass, so the devic
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from replica.model.spec import ModelSpec
-from replica.protocol import Logprobs
 from replica.steps import Step, StepResult, WorkerInfo
 from replica.worker import memory, rehearsal, sampler
 from replica.worker.decoder import Decoder
 from replica.worker.device import describe, open_kernels, thread_governor
-from replica.worker.drafts import Drafter, accepted
+from replica.worker.drafts import Drafter
+from replica.worker.flight import Flight
 from replica.worker.inputs import Awaited, Run, prepare
 from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sequence import WorkerSequence
 from replica.worker.shard import Shard
-from warmroute_kernels.interface import PAGE, Download, Kernels
+from replica.worker.tiers import Tiers
+from warmroute_kernels.interface import PAGE, Kernels
 
 _SCORED_ROWS = 128  # prompt tokens whose logits are held at once
 _WHOLE = Shard()
-
-
-@dataclass
-class _Flight:
-    """A step that has been launched."""
-
-    runs: list[Run]
-    clock: HostClock | DeviceClock
-    download: Download = field(init=False)
-    awaited: dict[WorkerSequence, Awaited] = field(default_factory=dict)
-    picks: Tensor | None = None
-    scored_rows: dict[int, int] = field(default_factory=dict)  # and their numbers of alternatives
-    scored_prompts: list[int] = field(default_factory=list)  # the run of each further table
-    result: StepResult | None = None
 
 
 class Worker:
@@ -49,10 +35,11 @@ class Worker:
         self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _WHOLE
     ) -> None:
         self._kernels = kernels = kernels or open_kernels(spec, shard)
+        self._shard = shard
         self._sequences: dict[int, WorkerSequence] = {}
         self._block_pages = np.arange(spec.settings.block_size // PAGE, dtype=np.int32)
-        self._unreceived: deque[_Flight] = deque()
-        self._unsettled: _Flight | None = None  # its tokens are not yet in its sequences
+        self._unreceived: deque[Flight] = deque()
+        self._unsettled: Flight | None = None  # its tokens are not yet in its sequences
         self._most_rows = rehearsal.most_rows(spec)
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
         hardware, self._govern = describe(kernels), thread_governor(spec, kernels)
@@ -65,13 +52,14 @@ class Worker:
                 self._allocate(blocks := rehearsal.largest_step_blocks(spec))
                 self._rehearse(rehearsal.largest_step(spec))
             budget.note_peak(blocks)
-            self._allocate(0)
+            self._allocate(1)  # which lets go of the rest
         blocks = int(shard.least(budget.cache_blocks(), kernels.device))
         with memory.needed_for("cache"):
-            self._allocate(blocks)
+            self._allocate(blocks, host_blocks := memory.host_blocks(spec, kernels))
+            self._rehearse(rehearsal.copying_step(blocks if host_blocks else None))
             token_s, fixed_cost = rehearsal.measure_speed(spec, blocks, self._rehearse)
         self._fixed_cost = shard.least(fixed_cost, kernels.device)
-        self.info = WorkerInfo(blocks, token_s, hardware)
+        self.info = WorkerInfo(blocks, token_s, hardware, host_blocks, self._tiers.block_bytes)
 
     @property
     def busy(self) -> bool:
@@ -86,33 +74,30 @@ class Worker:
         self._govern()
         self._apply(step)
         kernels, ahead = self._kernels, self._unsettled
-        awaited, picks = (ahead.awaited, ahead.picks) if ahead else ({}, None)
-        flight = _Flight(
-            self._runs(step, awaited), DeviceClock() if kernels.overlaps else HostClock()
-        )
-        tokens, batch = prepare(kernels, flight.runs, awaited, picks)
-        with flight.clock.phase("forward"):
-            hidden = self._decoder.forward(tokens, batch)
-        with flight.clock.phase("logits"):
-            logits, prompt_tables = self._logits(flight, hidden)
-        self._settle()
-        with flight.clock.phase("sample"):
-            tables = [tokens[:1]] if logits is None else self._sample(flight, logits)
-        flight.download = kernels.download(tables + prompt_tables)
+        runs = self._runs(step, ahead.awaited if ahead else {})
+        clock = DeviceClock() if kernels.overlaps else HostClock()
+        flight = Flight(runs, clock, *self._tiers.make(step.transfers))
+        if runs:
+            flight.download = kernels.download(self._launch(flight, ahead))
+        else:
+            self._settle()
+            flight.download = kernels.download([torch.zeros(1, device=kernels.device)])
         self._unreceived.append(flight)
         self._unsettled = flight
         if not kernels.overlaps:
             self._settle()
 
     def receive(self) -> StepResult:
-        return _result(self._unreceived.popleft())
+        return self._unreceived.popleft().result
 
     def execute(self, step: Step) -> StepResult:
         self.send(step)
         return self.receive()
 
-    def _allocate(self, blocks: int) -> None:
-        self._decoder.allocate_cache(blocks * len(self._block_pages))
+    def _allocate(self, blocks: int, host_blocks: int = 0) -> None:
+        pages = len(self._block_pages)
+        pool = self._decoder.allocate_cache(blocks * pages)
+        self._tiers = Tiers(self._kernels, self._shard, pool, host_blocks, pages)
 
     def _rehearse(self, step: Step) -> StepResult:
         result = self.execute(step)
@@ -146,7 +131,21 @@ class Worker:
             room -= len(draft)
         return runs
 
-    def _logits(self, flight: _Flight, hidden: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+    def _launch(self, flight: Flight, ahead: Flight | None) -> list[Tensor]:
+        awaited, picks = (ahead.awaited, ahead.picks) if ahead else ({}, None)
+        tokens, batch = prepare(self._kernels, flight.runs, awaited, picks)
+        plan = self._kernels.plan(batch)
+        self._tiers.prepare_for(batch)
+        with flight.clock.phase("forward"):
+            hidden = self._decoder.forward(tokens, plan)
+        with flight.clock.phase("logits"):
+            logits, prompt_tables = self._logits(flight, hidden)
+        self._settle()
+        with flight.clock.phase("sample"):
+            tables = [tokens[:1]] if logits is None else self._sample(flight, logits)
+        return tables + prompt_tables
+
+    def _logits(self, flight: Flight, hidden: Tensor) -> tuple[Tensor | None, list[Tensor]]:
         """Advance the sequences. Return the logits to sample from, and the prompts' scores."""
         kernels, rows, tables, end = self._kernels, list[int](), [], 0
         for index, (sequence, tokens, draft) in enumerate(flight.runs):
@@ -167,7 +166,7 @@ class Worker:
             hidden = hidden.index_select(0, kernels.upload(np.array(rows)))
         return self._decoder.logits(hidden) if rows else None, tables
 
-    def _sample(self, flight: _Flight, logits: Tensor) -> list[Tensor]:
+    def _sample(self, flight: Flight, logits: Tensor) -> list[Tensor]:
         rows = list[WorkerSequence]()
         for sequence, (_, draft) in flight.awaited.items():
             rows += [sequence, *(sequence.supposing(draft[: n + 1]) for n in range(len(draft)))]
@@ -179,32 +178,8 @@ class Worker:
         flight, self._unsettled = self._unsettled, None
         if flight is None:
             return
-        for run, tokens in zip(flight.runs, _result(flight).tokens, strict=True):
+        for run, tokens in zip(flight.runs, flight.result.tokens, strict=True):
             # A rejected token's keys and values lie past the position, and are written over.
             run.sequence.position += max(0, len(tokens) - 1)
             for token in tokens:
                 run.sequence.append(max(token, 0))
-
-
-def _result(flight: _Flight) -> StepResult:
-    """This is a step's one wait for the device."""
-    if flight.result:
-        return flight.result
-    first, *tables = flight.download.arrays()
-    picks, entries = first.astype(np.int64).tolist(), {}
-    if flight.scored_rows:
-        lines = zip(flight.scored_rows.items(), tables.pop(0).tolist(), strict=True)
-        entries = {row: sampler.entry(line, alternatives) for (row, alternatives), line in lines}
-    tokens, logprobs, prompts = [], {}, dict[int, list[Logprobs]]()
-    for index, run in enumerate(flight.runs):
-        rows = range(0)
-        if run.sequence in flight.awaited:
-            row, draft = flight.awaited[run.sequence]
-            rows = range(row, row + accepted(draft, picks[row : row + len(draft)]))
-        tokens.append(picks[rows.start : rows.stop])
-        if rows and rows.start in entries:
-            logprobs[index] = [entries[row] for row in rows]
-    for index, table in zip(flight.scored_prompts, tables, strict=True):
-        prompts.setdefault(index, []).extend(map(sampler.entry, table.tolist()))
-    flight.result = StepResult(tokens, logprobs, prompts, flight.clock.microseconds())
-    return flight.result

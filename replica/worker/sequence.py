@@ -2,14 +2,14 @@
 
 from collections import Counter
 from copy import copy
-from functools import cached_property
 from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from replica.steps import Admission
 from replica.worker.drafts import Lookup
+
+_NONE = np.empty(0, np.int64)
 
 
 class WorkerSequence:
@@ -22,12 +22,12 @@ class WorkerSequence:
         self.output_counts = Counter(self.tokens[self.prompt_length :])
         self.output_length = len(self.tokens) - self.prompt_length
         self.lookup = Lookup()
-
-    @cached_property
-    def distinct_prompt_tokens(self) -> NDArray[np.int64]:
-        return np.unique(self.tokens[: self.prompt_length])
+        # The tokens so far, for the repetition penalty. Some may be listed twice.
+        self.seen = np.unique(self.tokens) if self.sampling.repetition_penalty != 1 else _NONE
 
     def append(self, token: int) -> None:
+        if len(self.seen) and token not in self.output_counts:
+            self.seen = np.append(self.seen, token)
         self.tokens.append(token)
         self.output_counts[token] += 1
         self.output_length += 1
@@ -36,11 +36,9 @@ class WorkerSequence:
         """What the sampler would see after these tokens."""
         later, sampling = copy(self), self.sampling
         later.output_length += len(tokens)
-        if (
-            sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        ):
+        if len(self.seen):
+            later.seen = np.append(self.seen, tokens)
+        if sampling.presence_penalty or sampling.frequency_penalty:
             later.output_counts = self.output_counts.copy()
             later.output_counts.update(tokens)
         return later

@@ -51,10 +51,17 @@ class Shard:
             dist.all_reduce(torch.as_tensor(x))
         return x
 
+    def parts(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor."""
+        if self.ranks == 1:
+            return [own]
+        parts = [torch.empty_like(own) for _ in range(self.ranks)]
+        dist.all_gather(parts, own)
+        return parts
+
     def gather(self, columns: torch.Tensor, count: int) -> torch.Tensor:
         """Join each rank's `part` of `count` columns, which it has padded to the widest."""
-        parts = [torch.empty_like(columns) for _ in range(self.ranks)]
-        dist.all_gather(parts, columns)
+        parts = self.parts(columns)
         spans = (Shard(rank, self.ranks).part(count) for rank in range(self.ranks))
         return torch.cat([p[:, : s.stop - s.start] for p, s in zip(parts, spans, strict=True)], 1)
 

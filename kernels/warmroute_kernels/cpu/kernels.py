@@ -16,7 +16,8 @@ from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.interface import PAGE, Arrived, Batch, Download, Draw, Heads, Layers
+from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers, Pool
+from warmroute_kernels.plain_copies import PlainCopies
 
 Floats: TypeAlias = NDArray[np.float32]
 Step: TypeAlias = NDArray[np.int32]
@@ -31,11 +32,10 @@ class PackedWeight:
     bias: Floats
 
 
-class CpuKernels:
+class CpuKernels(PlainCopies):
     """Activations are float32 NumPy arrays, which cost far less per call than tensors."""
 
     device = torch.device("cpu")
-    overlaps = False
 
     def __init__(
         self, heads: Heads, kv_dtype: torch.dtype, threads: int, quantized: bool = False
@@ -56,8 +56,12 @@ class CpuKernels:
         )
         self._recording: Program | None = None
 
-    def new_cache(self, pages: int) -> NDArray[Any]:
-        return aligned(pages * self.page_bytes).view(self._kv).reshape(self.heads.kv, pages, -1)
+    def new_cache(self, pages: int, layers: int = 1) -> Any:
+        memory = aligned(layers * pages * self.page_bytes).view(self._kv)
+        return memory.reshape(layers, self.heads.kv, pages, -1)
+
+    def as_pool(self, caches: Any) -> Pool:
+        return torch.from_numpy(caches.view(np.int32)).flatten(0, 1)
 
     def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
@@ -69,12 +73,6 @@ class CpuKernels:
 
     def to_torch(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
-
-    def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        return torch.from_numpy(array)
-
-    def download(self, tensors: list[torch.Tensor]) -> Download:
-        return Arrived(tensors)
 
     def plan(self, batch: Batch) -> Step:
         return step.of_batch(batch, self.heads)

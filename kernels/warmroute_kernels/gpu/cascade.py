@@ -28,8 +28,10 @@ def find_groups(batch: Batch, tiles: Tiles, group_size: int) -> list[Group]:
     short = np.flatnonzero(2 * counts <= tiles.wide.tokens).tolist()
     if len(short) < 2:
         return []
-    order = sorted(short, key=lambda sequence: batch.tables[sequence].tobytes())
-    tables, stored = batch.tables[order], batch.positions[batch.starts[order]] // PAGE
+    stored = batch.positions[batch.starts[:-1]] // PAGE
+    tables = batch.tables[:, : np.sort(stored[short])[-2] + 1]  # sharing takes two
+    order = sorted(short, key=lambda sequence: tables[sequence].tobytes())
+    tables, stored = tables[order], stored[order]
     differs = tables[1:] != tables[:-1]
     equal = np.where(differs.any(1), differs.argmax(1), tables.shape[1])
     shared = (PAGE * np.minimum(equal, np.minimum(stored[1:], stored[:-1]))).tolist()  # with next

@@ -9,11 +9,11 @@ import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.gpu import attention, rowwise, sampling, schedule, transfers
+from warmroute_kernels.gpu import attention, pages, rowwise, sampling, schedule, transfers
 from warmroute_kernels.gpu.cascade import find_groups
 from warmroute_kernels.gpu.graphs import GpuPlan, Graphs, graph_sizes
 from warmroute_kernels.gpu.tiles import choose_tiles, padded_size
-from warmroute_kernels.interface import Batch, Download, Draw, Heads, Layers
+from warmroute_kernels.interface import Batch, Download, Draw, Heads, Layers, Pages, Pool
 from warmroute_kernels.reference import TorchKernels
 
 _ROW_VALUES = 2048  # for a program of a row-wise kernel
@@ -45,6 +45,14 @@ class GpuKernels(TorchKernels):
     def download(self, tensors: list[Tensor]) -> Download:
         return transfers.PinnedDownload(tensors)
 
+    def new_host_pool(self, shape: tuple[int, int, int]) -> Pool:
+        if (pool := torch.empty(shape, dtype=torch.int32)).numel():
+            pages.pin(pool)
+        return pool
+
+    def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
+        pages.copy_pages(source, target, self.upload(np.stack([sources, targets], 1)))
+
     def plan(self, batch: Batch) -> GpuPlan:
         tokens = len(batch.positions)
         size = next((size for size in self._sizes if size >= tokens), tokens)
@@ -59,7 +67,10 @@ class GpuKernels(TorchKernels):
     def capture(self, layers: Layers) -> Layers:
         def idle(size: int) -> GpuPlan:
             narrow, wide = self._tiles
-            programs = min(size, 256) + narrow.programs, max(wide.programs, size // wide.tokens)
+            programs = (
+                min(size, 256) + min(size, schedule.WAVES) * narrow.programs,
+                max(wide.programs, size // wide.tokens),
+            )
             step = self.upload(schedule.empty_step(size))
             return GpuPlan(step, size, (*programs, min(size, _MERGE_PROGRAMS)))
 

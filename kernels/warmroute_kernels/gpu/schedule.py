@@ -19,12 +19,13 @@ from numpy.typing import NDArray
 
 from warmroute_kernels.gpu.cascade import LEVELS, Group
 from warmroute_kernels.gpu.tiles import Tile, Tiles
-from warmroute_kernels.interface import Batch
+from warmroute_kernels.interface import MOST_SHIFT, PAGE, Batch
 
 Integers: TypeAlias = NDArray[np.int64]
 
 HEADER = 8
 NARROW, WIDE, MERGES = 0, 2, 4  # places in the header
+WAVES = 3  # of programs, so that the last of them leave little of the card idle
 _NO_END = 1 << 30
 
 
@@ -40,7 +41,9 @@ class _Spans(NamedTuple):
 
 
 def most_partials(tokens: int, tiles: Tiles) -> int:
-    return (1 + LEVELS) * tokens + sum(tile.programs * min(tile.tokens, tokens) for tile in tiles)
+    return (1 + LEVELS) * tokens + WAVES * sum(
+        tile.programs * min(tile.tokens, tokens) for tile in tiles
+    )
 
 
 def empty_step(size: int) -> NDArray[np.int32]:
@@ -69,7 +72,10 @@ def lay_out(batch: Batch, groups: list[Group], tiles: Tiles, size: int) -> NDArr
     merges = np.stack([np.arange(tokens), _offsets(results), results], 1)[results > 0]
 
     head = empty_step(size)
-    tables_at = len(head) + members.size + batch.tables.shape[1] * np.arange(len(counts))
+    reach = (batch.positions[batch.starts[1:] - 1] + MOST_SHIFT) // PAGE + 1
+    widths = np.minimum(reach, batch.tables.shape[1], dtype=np.int64)
+    tables = [table[:width] for table, width in zip(batch.tables, widths.tolist(), strict=True)]
+    tables_at = len(head) + members.size + _offsets(widths)
     head[HEADER::2][:tokens] = batch.positions
     head[HEADER + 1 :: 2][:tokens] = np.where(batch.slots < 0, -1, np.repeat(tables_at, counts))
 
@@ -80,11 +86,11 @@ def lay_out(batch: Batch, groups: list[Group], tiles: Tiles, size: int) -> NDArr
     fields = members_at, spans.members, tables_at[spans.sequence], spans.begin, spans.end
     tasks = np.stack([*(field[span] for field in fields), part, parts[span]], 1)
     narrow = int(parts[spans.wide == 0].sum())
-    lists, at = (tasks[:narrow], tasks[narrow:], merges), tables_at[0] + batch.tables.size
+    lists, at = (tasks[:narrow], tasks[narrow:], merges), tables_at[-1] + widths[-1]
     for place, entries in zip((NARROW, WIDE, MERGES), lists, strict=True):
         head[place : place + 2] = len(entries), at
         at += entries.size
-    return np.concatenate([head, members, batch.tables, *lists], axis=None, dtype=np.int32)
+    return np.concatenate([head, members, *tables, *lists], axis=None, dtype=np.int32)
 
 
 def _spans(batch: Batch, groups: list[Group], tiles: Tiles) -> tuple[Integers, _Spans]:
@@ -112,7 +118,8 @@ def _spans(batch: Batch, groups: list[Group], tiles: Tiles) -> tuple[Integers, _
 
 def _parts(lengths: Integers, tile: Tile) -> Integers:
     """Split long reads until there are enough to fill the card."""
-    shares = lengths * tile.programs // max(1, int(lengths.sum()))
+    waves = 1 if 4 * len(lengths) <= tile.programs else WAVES  # a few reads fill one wave well
+    shares = lengths * waves * tile.programs // max(1, int(lengths.sum()))
     return np.maximum(1, np.minimum(shares, lengths // tile.least_part))
 
 

@@ -7,8 +7,6 @@ import triton
 
 from warmroute_kernels.interface import Heads
 
-_NARROW_WAVES = 3  # short programs, so that the last of them leave little of the card idle
-
 
 class Tile(NamedTuple):
     rows: int  # a row is one query head of one token
@@ -16,7 +14,7 @@ class Tile(NamedTuple):
     keys: int  # read in one turn of the loop
     warps: int
     stages: int
-    programs: int  # for each KV head, that fill the card
+    programs: int  # for each KV head, that the card runs at once
     least_part: int  # keys; a shorter part would cost more to merge than it saves
 
 
@@ -38,7 +36,7 @@ def choose_tiles(heads: Heads, value_bytes: int, device: torch.device) -> Tiles:
     # Triton shares the stages between a page's number and the page, so 5 keeps two loads ahead.
     rows, keys = max(16, group_rows), min(64, max(16, (16384 if roomy else 8192) // key_bytes))
     resident = 2  # programs on a multiprocessor, by their registers
-    programs = max(1, _NARROW_WAVES * resident * card.multi_processor_count // heads.kv)
+    programs = max(1, resident * card.multi_processor_count // heads.kv)
     narrow = Tile(rows, rows // heads.group, keys, 4 if rows <= 32 else 8, 5, programs, 128)
 
     rows = max(128 if slim else 64 if key_bytes <= 512 else 32, group_rows)

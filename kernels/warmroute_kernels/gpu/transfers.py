@@ -23,8 +23,9 @@ class PinnedDownload:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._shapes = [tensor.shape for tensor in tensors]
-        joined = torch.cat([tensor.double().flatten() for tensor in tensors])
-        self._host = torch.empty(len(joined), dtype=torch.float64, pin_memory=True)
+        parts = [tensor.flatten() for tensor in tensors]
+        joined = torch.cat([part.double() for part in parts]) if parts[1:] else parts[0]
+        self._host = torch.empty(len(joined), dtype=joined.dtype, pin_memory=True)
         self._host.copy_(joined, non_blocking=True)
         self._done = torch.cuda.Event()
         self._done.record()

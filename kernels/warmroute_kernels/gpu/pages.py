@@ -1,0 +1,46 @@
+"""Copies pages between pools, on the device or in the host's pinned memory."""
+
+import weakref
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_PROGRAMS = 32  # enough to fill PCIe, and few enough to leave the card to the step
+_WORDS = 4096
+
+
+def pin(pool: Tensor) -> None:
+    """Pin in place, since torch would round its own pinned memory up to a power of two."""
+    runtime, address = torch.cuda.cudart(), pool.data_ptr()
+    if int(runtime.cudaHostRegister(address, pool.nbytes, 0)):
+        raise MemoryError("the memory cannot be pinned")
+    weakref.finalize(pool.untyped_storage(), runtime.cudaHostUnregister, address).atexit = False
+
+
+def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+    runs, _, words = source.shape
+    sizes = len(pairs), source.shape[1], target.shape[1]
+    _copy[(_PROGRAMS,)](source, target, pairs, *sizes, runs, words, _WORDS, num_warps=8)
+
+
+@triton.jit(do_not_specialize=["count", "source_pages", "target_pages"])
+def _copy(
+    source: tl.tensor,
+    target: tl.tensor,
+    pairs: tl.tensor,
+    count: tl.tensor,
+    source_pages: tl.tensor,
+    target_pages: tl.tensor,
+    RUNS: tl.constexpr,
+    WORDS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    for item in range(tl.program_id(0), count * RUNS, tl.num_programs(0)):
+        pair, run = pairs + 2 * (item // RUNS), tl.cast(item % RUNS, tl.int64)
+        origin = source + (run * source_pages + tl.load(pair)) * WORDS
+        place = target + (run * target_pages + tl.load(pair + 1)) * WORDS
+        for start in range(0, WORDS, BLOCK):
+            word = start + tl.arange(0, BLOCK)
+            tl.store(place + word, tl.load(origin + word, mask=word < WORDS), mask=word < WORDS)

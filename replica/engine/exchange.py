@@ -1,0 +1,139 @@
+"""Blocks on their way to and from other replicas. To the engine their contents are opaque bytes."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from replica.engine.blocks import Block
+from replica.engine.cache import BlockCache
+from replica.engine.eviction import Visit
+from replica.engine.pace import Pace
+from replica.model.spec import ModelSpec
+from replica.protocol import COPY_DELAY_S, BlockHash, Holder, Prefix
+
+HANDOVER_SHARE = 0.5  # of a replica's device, that others' prefixes may fill unasked
+_SPARE_SHARE = 0.05  # of the device's blocks, that a copy leaves to running sequences
+_BYTES_PER_S = 5e9  # until it is measured; hopeful, since only a copy measures it
+_LEARNING, _FORGIVING = 0.3, 0.005
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    replica: str
+    hashes: Sequence[BlockHash]  # from the root
+    start: int  # the first that is missing
+    compute_s: float  # that it should save
+
+
+class Exchange:
+    def __init__(
+        self, cache: BlockCache, claims: dict[BlockHash, object], spec: ModelSpec, block_bytes: int
+    ) -> None:
+        self._cache, self._claims, self.block_bytes = cache, claims, block_bytes
+        self._block_size = spec.settings.block_size
+        copies = spec.settings.enable_peer_copies
+        self.assume(block_bytes / self._block_size / _BYTES_PER_S if copies else math.inf)
+        self.copied = 0  # blocks that came from peers
+        self._readers: deque[Callable[[bytes], None]] = deque()
+
+    def assume(self, token_s: float) -> None:
+        """The time to copy a token, until it is measured."""
+        self.token_s = self._first_guess_s = token_s
+
+    def consider(
+        self, holder: Holder, hashes: Sequence[BlockHash], expected: int, pace: Pace
+    ) -> Copy | None:
+        """Claim the blocks past `expected` if copying them is cheaper than computing them."""
+        start, end, size = (
+            self._cache.match(hashes),
+            min(holder.blocks, len(hashes)),
+            self._block_size,
+        )
+        if end <= expected or hashes[start] in self._claims or self.token_s == math.inf:
+            return None
+        compute_s = pace.work(expected * size, (end - expected) * size) * pace.token_s
+        if compute_s <= COPY_DELAY_S + (end - start) * size * self.token_s:
+            # Or one slow copy would be the last that is ever measured.
+            self.token_s += _FORGIVING * min(0.0, self._first_guess_s - self.token_s)
+            return None
+        copy = Copy(holder.replica, hashes[:end], start, compute_s)
+        for block_hash in hashes[start:end]:
+            self._claims.setdefault(block_hash, copy)
+        return copy
+
+    def end(self, copy: Copy, blocks: int, seconds: float) -> None:
+        """Whatever has not come of it is left to be computed."""
+        for block_hash in copy.hashes[copy.start :]:
+            if self._claims.get(block_hash) is copy:
+                del self._claims[block_hash]
+        if blocks:
+            took_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
+            self.token_s += _LEARNING * (took_s - self.token_s)
+
+    def read(self, hashes: Sequence[BlockHash], reader: Callable[[bytes], None]) -> None:
+        """Give `reader` the first of these blocks, as far as they are stored in one tier."""
+        cache = self._cache
+        ids = [cache.tree[block_hash].id for block_hash in hashes[: cache.match(hashes)]]
+        if not ids:
+            return reader(b"")
+        cache.transfers.read(
+            [*takewhile(lambda n: (n < cache.total) == (ids[0] < cache.total), ids)]
+        )
+        self._readers.append(reader)
+
+    def deliver(self, contents: Sequence[bytes]) -> None:
+        """What a step has read."""
+        for data in contents:
+            self._readers.popleft()(data)
+
+    def write(self, prefix: Prefix, start: int, data: bytes) -> int:
+        """Store the blocks of `prefix` from `start` on. Return how many it now has in all."""
+        cache, (hashes, uses), size = self._cache, prefix, self.block_bytes
+        have, end = cache.match(hashes, start), start + len(data) // size
+        if len(data) % size or not start <= have < end <= len(hashes):
+            return have
+        needed = cache.unheld(hashes[:have]) + end - have
+        if needed > cache.available - _SPARE_SHARE * cache.total:
+            return have
+        blocks = cache.acquire(hashes[:have])
+        new = [cache.allocate() for _ in range(end - have)]
+        cache.transfers.write([block.id for block in new], data[(have - start) * size :])
+        for block, block_hash in zip(new, hashes[have:end], strict=True):
+            block.uses = uses
+            blocks.append(cache.publish(block, block_hash, blocks[-1] if blocks else None))
+        cache.rule.leave(new, Visit(), len(new))
+        cache.release(blocks)
+        self.copied += len(new)
+        return end
+
+    def valuable(self, most_blocks: int) -> list[Prefix]:
+        """The prefixes that have been reused, likeliest first, up to `most_blocks` in all."""
+        cache = self._cache
+        reused = [b for b in cache.tree.values() if b.uses or b.hash in cache.pinned]
+        inner = {block.parent for block in reused if block.parent and _alike(block, block.parent)}
+        newest = max((block.last_used for block in reused), default=0)
+
+        def worth(block: Block) -> float:
+            age = 0 if block.refs else (newest - block.last_used) / (cache.total + cache.host_total)
+            return math.inf if block.hash in cache.pinned else math.log(block.uses) - age
+
+        prefixes = []
+        for tip in sorted((b for b in reused if b not in inner), key=worth, reverse=True):
+            if tip.depth <= most_blocks:
+                most_blocks -= tip.depth
+                prefixes.append(Prefix(_chain(tip), tip.uses))
+        return prefixes
+
+
+def _alike(block: Block, parent: Block) -> bool:
+    """Whether a prefix goes on through `block`, and its parent is no prefix of its own."""
+    return 2 * block.uses > parent.uses or not parent.uses
+
+
+def _chain(tip: Block) -> list[BlockHash]:
+    blocks = [tip]
+    while parent := blocks[-1].parent:
+        blocks.append(parent)
+    return [block.hash or b"" for block in reversed(blocks)]

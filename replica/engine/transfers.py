@@ -1,0 +1,56 @@
+"""The copies of blocks that the worker has yet to hear of.
+
+The worker behaves as if it made them in order, before its next step. So a block's place can be
+given away as soon as its copy is asked for.
+"""
+
+from collections.abc import Sequence
+
+from replica.steps import Transfer
+
+_MOST_TOKENS = 2048  # in one transfer, so that a step which needs the first need not wait for all
+
+
+class Transfers:
+    def __init__(self, device_blocks: int, block_size: int) -> None:
+        self.asked = self.done = 0  # counts of transfers
+        self._device_blocks, self._most_moves = device_blocks, max(1, _MOST_TOKENS // block_size)
+        self._unsent: list[Transfer] = []
+        # The last transfer, while it may grow. A worker makes its moves in any order, so they are
+        # kept by target, where a later one replaces an earlier.
+        self._moves: dict[int, int] = {}
+        self._to_device = False
+
+    def __bool__(self) -> bool:
+        return bool(self._unsent or self._moves)
+
+    def move(self, source: int, target: int) -> int:
+        """Between the tiers. Return the count of transfers at which it is done."""
+        to_device = target < self._device_blocks
+        if to_device != self._to_device or len(self._moves) == self._most_moves:
+            self._close()
+        self.asked += not self._moves
+        self._moves[target], self._to_device = source, to_device
+        return self.asked
+
+    def read(self, blocks: Sequence[int]) -> None:
+        """All from one tier."""
+        self._add(Transfer(blocks, ()))
+
+    def write(self, blocks: Sequence[int], data: bytes) -> None:
+        self._add(Transfer((), blocks, data))
+
+    def take(self) -> list[Transfer]:
+        self._close()
+        unsent, self._unsent = self._unsent, []
+        return unsent
+
+    def _add(self, transfer: Transfer) -> None:
+        self._close()
+        self._unsent.append(transfer)
+        self.asked += 1
+
+    def _close(self) -> None:
+        if self._moves:
+            self._unsent.append(Transfer([*self._moves.values()], [*self._moves]))
+            self._moves = {}

@@ -1,0 +1,71 @@
+"""An engine replica's calls to the others, which go through a Serve handle of its own."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from ray import serve
+from ray.serve.exceptions import DeploymentUnavailableError
+
+from replica.protocol import BlockHash, Prefix
+from router.view import gateway_view
+
+_POLL_S = 0.1
+
+
+class RemotePeer:
+    def __init__(self, handle: Any, name: str) -> None:
+        self._handle, self._name = handle, name
+
+    async def valuable(self, fingerprint: str, most_blocks: int) -> list[Prefix]:
+        return list(await self._call("valuable", fingerprint, most_blocks))
+
+    async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
+        return bytes(await self._call("read", fingerprint, hashes))
+
+    async def write(self, fingerprint: str, prefix: Prefix, start: int, data: bytes) -> int:
+        return int(await self._call("write", fingerprint, prefix, start, data))
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        if self._name not in gateway_view().names():
+            raise ConnectionError(f"the replica {self._name} has left")
+        response = self._handle.remote(method, *arguments, peer=self._name)
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()
+            raise
+
+
+class Peers:
+    def __init__(self, name: str, fingerprint: str) -> None:
+        context = serve.get_replica_context()
+        engines = serve.get_deployment_handle(context.deployment, context.app_name)
+        self._handle = engines.options(method_name="serve_peer")
+        self._name, self._fingerprint, self.view = name, fingerprint, gateway_view()
+        self._priming = asyncio.create_task(prime(engines))
+
+    def named(self, name: str) -> RemotePeer:
+        return RemotePeer(self._handle, name)
+
+    def alike(self) -> dict[str, RemotePeer]:
+        """The others whose pages are interchangeable with this one's, the emptiest first."""
+        others = [
+            (stats.load.used_blocks + stats.load.cached_blocks, name)
+            for name, stats in self.view.snapshot().items()
+            if name != self._name and stats.fingerprint == self._fingerprint
+        ]
+        return {name: self.named(name) for _, name in sorted(others)}
+
+    async def until_removed(self, leaving: asyncio.Event) -> None:
+        """Serve has no hook for the start of a drain, but the replica then leaves the routers."""
+        for present in True, False:
+            while (self._name in self.view.names()) != present and not leaving.is_set():
+                await asyncio.sleep(_POLL_S)
+
+
+async def prime(engines: Any) -> None:
+    """Serve creates a handle's router at its first call. A broadcast wakes no fleet from zero."""
+    with suppress(DeploymentUnavailableError, TimeoutError):
+        await engines.broadcast("ping").results_async(timeout_s=5, return_exceptions=True)

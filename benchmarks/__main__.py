@@ -7,6 +7,9 @@ import sys
 # Only the chosen one is imported, since some must run where the others' libraries are missing.
 BENCHMARKS = {
     "load": "Drives OpenAI-compatible servers with the same requests, in turns.",
+    "simulate": "Replays a trace on a simulated fleet, under our routing and its rivals'.",
+    "calibrate": "How far the simulator is from a real run on two CPU replicas.",
+    "control": "The time to rank replicas, to take in their reports, and to schedule a step.",
     "engine": "The engine's decode and prefill speed, beside transformers.",
     "repeat": "How much sooner a running server answers a long prompt the second time.",
     "gpu": "Checks the GPU path against the reference, then measures it. Try --tiny without one.",

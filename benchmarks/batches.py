@@ -47,7 +47,7 @@ def attention(
 ) -> torch.Tensor:
     """Store each sequence up to its span, then return the span's attention. Inputs are seeded."""
     tables = first_page + shared_tables([end for _, end in spans], *sharing)
-    cache = kernels.new_cache(first_page + tables.size)
+    cache = kernels.new_cache(first_page + tables.size)[0]
     if isinstance(cache, torch.Tensor):
         cache[first_page:] = torch.nan  # so that a read of what was never stored shows
     angles = torch.arange(tables.shape[1] * PAGE)[:, None] * 0.9 ** torch.arange(heads.size // 2)

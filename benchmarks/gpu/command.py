@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_all(scale: Scale) -> list[str]:
-    """Go on after a failure, since time on a GPU may be hard to come by."""
+    """Go on after a mismatch, since time on a GPU may be hard to come by."""
     import torch
 
     from replica.worker import device

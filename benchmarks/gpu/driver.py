@@ -41,6 +41,7 @@ class Driver:
         if not self.engine.steps_in_flight:
             return False
         for output in self.engine.commit(self.worker.receive()):
+            assert output.finish != "error", "the logits are not finite"
             self.outputs[output.request_id].append(output)
         return True
 

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import Jobs, Scale
+from replica.protocol import Output, Prefix, hash_blocks, root_hash
 from replica.worker.shard import Shard
 from warmroute_kernels.reference import ReferenceKernels
 
@@ -29,6 +30,38 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
 
     yield "engine with graphs, cold and cached", check
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
+    yield "host tier and peer copies", lambda: _check_copies(scale, settings)
+
+
+def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
+    """Blocks go to the host and back, and then to a peer. They must not change by a bit."""
+    small = settings | {"kv_cache_tokens": 128, "host_cache_gb": 0.01, "enforce_eager": True}
+    spec = dummy_spec(scale.checked_model, **small)
+    source, peer = Driver(spec), Driver(spec)
+    prompt, other = (Random(seed).choices(range(99), k=100) for seed in range(2))
+    hashes = hash_blocks(root_hash(spec.fingerprint, ""), prompt, spec.settings.block_size)
+
+    def answer(driver: Driver, tokens: list[int]) -> list[Output]:
+        name = driver.add(tokens, max_tokens=2, temperature=0, logprobs=1)
+        driver.drain()
+        return [output._replace(request_id="") for output in driver.outputs[name]]
+
+    def contents(driver: Driver) -> bytes:
+        read: list[bytes] = []
+        driver.engine.exchange.read(hashes, read.append)
+        driver.drain()
+        return read[0]
+
+    answer(source, prompt)
+    expected, stored = answer(source, prompt), contents(source)
+    answer(source, other)
+    assert answer(source, prompt) == expected
+    assert source.engine.totals().restored
+    assert peer.engine.exchange.write(Prefix(hashes, 0), 0, stored) == len(hashes)
+    assert answer(peer, prompt) == expected
+    while source.engine.cache.cached:
+        source.engine.cache.evict()
+    assert contents(source) == contents(peer) == stored
 
 
 def _check(driver: Driver, reference: Driver) -> str:

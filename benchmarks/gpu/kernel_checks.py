@@ -8,8 +8,9 @@ from torch.testing import assert_close
 
 from benchmarks.batches import attention
 from benchmarks.gpu.scale import Jobs, Scale
+from warmroute_kernels.gpu.graphs import GpuPlan
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import Draw, Heads
+from warmroute_kernels.interface import Batch, Draw, Heads
 from warmroute_kernels.reference import ReferenceKernels
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -17,12 +18,19 @@ _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
 # second group, and some that share nothing.
 _SPANS = [(0, 1), (0, 37), (15, 16), (16, 17), (520, 560), (600, 601)]
 _SPANS += [(690, 691), (700, 703), (680, 681), (685, 686), (330, 331), (321, 322)]
-_SPANS += [(400, 401), (410, 418), (401, 402), (415, 416)]
+_SPANS += [(400, 401), (410, 418), (401, 402), (415, 416), (2400, 2401)]
 _SHARING = [(range(6, 12), 304), (range(6, 10), 672), (range(12, 16), 400)]
 
 
 def reference_for(kernels: GpuKernels) -> ReferenceKernels:
     return ReferenceKernels(kernels.heads, kernels.dtype, kernels.kv_dtype)
+
+
+class FewPrograms(GpuKernels):
+    """As in a graph, a program takes several tasks in turn."""
+
+    def plan(self, batch: Batch) -> GpuPlan:
+        return super().plan(batch)._replace(programs=(3, 2, 3))
 
 
 def check_attention(kernels: GpuKernels, window: int) -> None:
@@ -74,5 +82,7 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
         kernels = GpuKernels(Heads(queries, keys, size), dtype, dtype, device)
         case = f"{queries}/{keys} heads of {size} in {name}"
         yield f"attention, {case}, window {window}", partial(check_attention, kernels, window)
+        few = FewPrograms(kernels.heads, dtype, dtype, device)
+        yield "the same, on few programs", partial(check_attention, few, window)
         yield f"fused operations, {case}", partial(check_rows, kernels, queries * size + 2)
     yield "sampler", partial(check_draws, kernels, scale.model["vocab_size"])

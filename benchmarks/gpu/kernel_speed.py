@@ -31,7 +31,7 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
         pages, numbers = np.unique(tables, return_inverse=True)
         plan = kernels.plan(batch_of(spans, numbers.reshape(tables.shape)))
         qkv = random(plan.size, (heads.query + 2 * heads.kv) * heads.size)
-        caches = (kernels.new_cache(len(pages)).normal_() for _ in range(scale.repeats))
+        caches = (kernels.new_cache(len(pages))[0].normal_() for _ in range(scale.repeats))
         return seconds_each([partial(kernels.attend, qkv, cache, plan, 0) for cache in caches])
 
     def decode(sequences: int, length: int) -> str:

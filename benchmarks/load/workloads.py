@@ -67,6 +67,14 @@ def _questions(chance: Random, tenants: list[str]) -> Workload:
     return Workload(asked, 8)
 
 
+def crowd(chance: Random) -> Workload:
+    """8 known tenants with 1,000-token prompts; 64 requests of 30 tokens more, and 16 out."""
+    tenants = [text(chance, 1000) for _ in range(8)]
+    asked = [Chat(system, [Turn(text(chance, 30), 16)]) for system in 8 * tenants]
+    chance.shuffle(asked)
+    return Workload(asked, 4, [Chat(system, [Turn("Hello", 1)]) for system in tenants])
+
+
 def unshared(chance: Random) -> Workload:
     """16 unrelated prompts of 128 tokens, 64 out."""
     return Workload([Chat(text(chance, 98), [Turn(text(chance, 30), 64)]) for _ in range(16)], 8)
@@ -109,5 +117,5 @@ def chats(chance: Random) -> Workload:
 
 NAMED: dict[str, Callable[[Random], Workload]] = {
     make.__name__: make
-    for make in (shared, warm, unshared, single, sampled, copy, assistant, chats)
+    for make in (shared, warm, crowd, unshared, single, sampled, copy, assistant, chats)
 }

@@ -37,17 +37,17 @@ def gpu(heads, dtype=torch.float16, **options):
 @pytest.mark.parametrize(
     ("heads", "dtype", "window"),
     [
-        (Heads(9, 3, 64), torch.bfloat16, 0),
+        (Heads(6, 2, 64), torch.bfloat16, 0),
         (Heads(2, 2, 96), torch.float16, 20),
-        (Heads(8, 1, 128), torch.bfloat16, 300),
-        (Heads(4, 1, 128), torch.float16, 0),
+        (Heads(4, 1, 128), torch.bfloat16, 300),
         (Heads(2, 1, 256), torch.float16, 0),
         (Heads(20, 1, 8), torch.float32, 77),
     ],
     ids=str,
 )
 def test_attention_matches_the_reference(heads, dtype, window):
-    kernel_checks.check_attention(gpu(heads, dtype), window)
+    kind = kernel_checks.FewPrograms if window else GpuKernels
+    kernel_checks.check_attention(kind(heads, dtype, dtype, DEVICE), window)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -81,7 +81,7 @@ def test_a_page_past_two_to_the_31_elements():
 def tokens_read(loaded, kernels, lengths, tables, window=0):
     """Decode once. Return the tokens' worth of keys and values that were loaded, and the plan."""
     heads = kernels.heads
-    cache = kernels.new_cache(tables.max() + 1).normal_()
+    cache = kernels.new_cache(tables.max() + 1)[0].normal_()
     qkv = torch.randn(len(lengths), (heads.query + 2 * heads.kv) * heads.size).half()
     plan = kernels.plan(batch_of([(n - 1, n) for n in lengths], tables))
     loaded.clear()
@@ -119,4 +119,4 @@ def test_the_bounds_check_works():
     kernels = gpu(Heads(1, 1, 16))
     plan = kernels.plan(batch_of([(99, 100)], np.arange(8)[None] + 4))
     with pytest.raises(triton.TritonError, match="access to bytes"):
-        kernels.attend(torch.zeros(1, 48).half(), kernels.new_cache(8).zero_(), plan, 0)
+        kernels.attend(torch.zeros(1, 48).half(), kernels.new_cache(8)[0].zero_(), plan, 0)

@@ -108,7 +108,7 @@ def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(windo
         tables[6, :40],
     )
     kernels, batch = cpu(), batch_of(spans, tables)
-    cache, qkv = kernels.new_cache(tables.size), random(len(batch.slots), 960).numpy()
+    cache, qkv = kernels.new_cache(tables.size)[0], random(len(batch.slots), 960).numpy()
     cache[:] = random(*cache.shape)
     plan = kernels.plan(batch)
     assert {256, 512} <= set(split_into_tasks(batch, HEADS)[1][2::3])
@@ -122,7 +122,7 @@ def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(windo
 
 def test_attention_ignores_what_a_page_held_before():
     class Dirty(CpuKernels):
-        def new_cache(self, pages):
+        def new_cache(self, pages, layers=1):
             return np.full_like(super().new_cache(pages), np.nan)
 
     got = attention(Dirty(HEADS, torch.float32, 2), HEADS, RAGGED)
@@ -132,14 +132,14 @@ def test_attention_ignores_what_a_page_held_before():
 def test_a_token_without_a_slot_is_not_stored():
     kernels, batch = cpu(), batch_of([(0, 3)], np.array([[0]]))
     batch.slots[:] = -1
-    cache = kernels.new_cache(1)
+    cache = kernels.new_cache(1)[0]
     kernels.rope_write(random(3, 960).numpy(), random(3, 64).numpy(), cache, kernels.plan(batch))
     assert not cache.any()
 
 
 def test_a_value_too_large_for_float16_stays_finite():
     kernels = cpu(kv_dtype=torch.float16)
-    cache, plan = kernels.new_cache(1), kernels.plan(batch_of([(0, 1)], np.array([[0]])))
+    cache, plan = kernels.new_cache(1)[0], kernels.plan(batch_of([(0, 1)], np.array([[0]])))
     qkv = np.full((1, 960), 1e6, np.float32)
     kernels.rope_write(qkv, random(1, 64).numpy(), cache, plan)
     assert (kernels.attend(qkv, cache, plan, 0) == (65504 if HAS_FLOAT16 else 1e6)).all()

@@ -72,7 +72,7 @@ def brief_interruptions():
 def test_threads_that_are_put_aside_in_an_item_change_nothing(quantized, disturbance):
     kernels = CpuKernels(Heads(12, 2, 64), torch.float32, 2, quantized)
     weight, scale = kernels.pack(random(1024, 768)), random(768).numpy()
-    cache, rotations = kernels.new_cache(40), random(640, 64).numpy()
+    cache, rotations = kernels.new_cache(40)[0], random(640, 64).numpy()
 
     def layers(x, plan):  # with every operation that has scratch memory
         for _ in range(20):

@@ -58,7 +58,7 @@ def test_attention_compiles_for_other_shapes(arch, heads, dtype, window):
         qkv = torch.empty(
             plan.size, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype, device="meta"
         )
-        kernels.attend(qkv, kernels.new_cache(100), plan, window)
+        kernels.attend(qkv, kernels.new_cache(100)[0], plan, window)
     assert sorted(kernel.name for kernel in compiled.values()) == ["attend", "attend", "merge"]
     for kernel in compiled.values():
         check_resources(kernel, arch, tuned=dtype != torch.float32)

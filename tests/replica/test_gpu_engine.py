@@ -65,7 +65,7 @@ def test_launches_fit_the_card_and_steps_neither_compile_nor_wait(config, arch, 
     assert card.log.count("download") == card.log.count("wait") == steps
     assert card.log.count("replay") == 0 if settings else card.log.count("replay") >= steps - 6
     assert card.reserved <= 0.901 * card.properties.total_memory
-    names = {"add_norm", "rope_write", "attend", "merge", "silu_mul", "draw"}
+    names = {"add_norm", "rope_write", "attend", "merge", "silu_mul", "draw", "_copy"}
     assert {kernel.name for kernel in compiled.values()} - {"norm_heads"} == names
     for kernel in compiled.values():
         check_resources(kernel, arch)
@@ -79,6 +79,27 @@ def test_a_step_is_launched_before_the_one_ahead_is_waited_for():
         card.log.clear()
         driver.drain()
     assert card.log == ["replay", "wait", "download"] * 6 + ["wait"]
+
+
+def test_moves_between_tiers_hold_up_neither_the_host_nor_other_sequences():
+    settings = {"kv_cache_tokens": 4096, "host_cache_gb": 0.1, "max_num_batched_tokens": 512}
+    with card_with(LLAMA, speculative_tokens=0, **settings) as (card, compiled, driver):
+        at_ready, card.strict = set(compiled), True
+        for token in 1, 2, 3:
+            driver.add([token] * 3000, max_tokens=1)
+            driver.drain()
+        stream = driver.add([9], max_tokens=200)
+        for _ in range(70):
+            driver.step()
+        card.log.clear()
+        returning = driver.add([1] * 3000, max_tokens=1)
+        while not driver.outputs[returning]:
+            driver.step()
+    assert driver.outputs[returning][0].cached_tokens == 2992
+    assert card.log.count("wait") == card.log.count("replay") > 2
+    assert "device waits" not in card.log
+    assert len(driver.tokens(stream)) > 70
+    assert set(compiled) == at_ready
 
 
 def test_the_cache_takes_what_the_weights_and_the_largest_step_leave():

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from replica.engine.cache import BlockCache
+from replica.engine.eviction import LeastRecentlyUsed, Visit
 from replica.engine.scheduler import MAX_OVERTAKE_S
 from replica.errors import RequestError
 from replica.options import Options, make_request
@@ -196,14 +197,21 @@ def test_a_refused_request_changes_nothing(start):
     assert (len(h.tokens(name)), h.finished[name, 0]) == (54, "length")
 
 
-@pytest.mark.parametrize(
-    ("rule", "order"), [(None, "bac"), (lambda block: -block.last_used, "cba")], ids=["lru", "mru"]
-)
+class MostRecentlyUsed(LeastRecentlyUsed):
+    def rank(self, block):
+        return -block.last_used
+
+
+@pytest.mark.parametrize(("rule", "order"), [(LeastRecentlyUsed, "bac"), (MostRecentlyUsed, "cba")])
 def test_leaves_are_evicted_before_parents_in_the_order_of_the_rule(rule, order):
-    cache = BlockCache(3, *filter(None, [rule]))
+    cache = BlockCache(3, rule())
     a = cache.publish(cache.allocate(), b"a", None)
-    cache.release([a, cache.publish(cache.allocate(), b"b", a)])
-    cache.release([cache.publish(cache.allocate(), b"c", None)])
+    for blocks in (
+        [a, cache.publish(cache.allocate(), b"b", a)],
+        [cache.publish(cache.allocate(), b"c", None)],
+    ):
+        cache.rule.leave(blocks, Visit(), 0)
+        cache.release(blocks)
     for name in order:
         assert cache.match([name.encode()]) == 1
         cache.evict()

@@ -13,11 +13,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from replica.protocol import Prefix, hash_blocks, root_hash
 from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
 
 
 def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
-    base, preemptions = spec_of(tiny_model), []
+    base, totals = spec_of(tiny_model), []
 
     @seed(0)
     class Machine(RuleBasedStateMachine):
@@ -27,8 +28,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             seats=st.sampled_from([2, 256]),
             caching=st.sampled_from([True, True, False]),
             drafts=st.sampled_from([0, 0, 3, 20]),
+            host=st.sampled_from([0, 0, 1, 4, 30]),
         )
-        def start(self, blocks, budget, seats, caching, drafts):
+        def start(self, blocks, budget, seats, caching, drafts, host):
             tight = replace(
                 base.settings,
                 kv_cache_tokens=16 * blocks,
@@ -38,7 +40,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 speculative_tokens=drafts,
             )
             spec = replace(base, settings=tight)
-            self.harness, self.expected = Harness(spec, PaperWorker(spec, drafts=True)), {}
+            worker = PaperWorker(spec, drafts=True, host_blocks=host * caching)
+            self.harness, self.expected = Harness(spec, worker), {}
+            self.peer = Harness(spec, PaperWorker(spec))
 
         @rule(
             pieces=st.lists(st.integers(0, 2), max_size=3),
@@ -78,6 +82,21 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         def evict(self):
             self.harness.engine.cache.evict()
 
+        @precondition(lambda self: self.harness.spec.settings.enable_prefix_caching)
+        @rule(pieces=st.lists(st.integers(0, 2), min_size=1, max_size=3), outward=st.booleans())
+        def copy(self, pieces, outward):
+            prompt = [token for piece in pieces for token in prompt_of(16, piece)]
+            hashes = hash_blocks(root_hash(base.fingerprint, ""), prompt, 16)
+            source, target = (self.harness, self.peer) if outward else (self.peer, self.harness)
+            if not outward:
+                name = self.peer.add(prompt, max_tokens=1)
+                self.peer.drain()
+                assert self.peer.tokens(name) == continuation(prompt, 1)
+            source.engine.exchange.read(
+                hashes, lambda data: target.engine.exchange.write(Prefix(hashes, 1), 0, data)
+            )
+            self.peer.drain()
+
         @invariant()
         def nothing_is_lost(self):
             self.harness.engine.check()
@@ -90,9 +109,11 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             assert self.expected.keys() <= harness.finished.keys()
             assert {key: harness.tokens(*key) for key in self.expected} == self.expected
             assert len(cache.summary.encode(10**6)) == 8 * cache.cached
+            assert len(cache.host_summary.encode(10**6)) == 8 * cache.on_host
+            totals.append(harness.engine.totals())
             assert harness.spec.settings.enable_prefix_caching or not cache.cached
-            preemptions.append(harness.engine.scheduler.preemptions)
 
     chosen = settings(max_examples=300, stateful_step_count=40, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)
-    assert sum(map(bool, preemptions)) > 30, "memory should be tight enough to preempt often"
+    for event in "preemptions", "restored", "copied":
+        assert sum(bool(getattr(run, event)) for run in totals) > 15, f"too few runs have {event}"

@@ -50,7 +50,7 @@ def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
             updates = service.generate(request(spec, "b", max_tokens=900))
             await anext(updates), await anext(updates)
             await updates.aclose()
-            assert service.stats().load.used_blocks == 0
+            assert service.engine.load().used_blocks == 0
 
             updates = service.generate(request(spec, "c", max_tokens=900))
             await anext(updates)

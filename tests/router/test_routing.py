@@ -7,7 +7,7 @@ from itertools import count, pairwise
 import pytest
 
 from replica.options import Options, make_request
-from replica.protocol import Stats, is_landmark
+from replica.protocol import is_landmark
 from router.ranking import Candidate, Demand, rank
 from router.view import FleetView
 from tests.support.engines import Harness, PaperWorker, prompt_of, spec_of
@@ -26,11 +26,7 @@ class Fleet:
         return self.now
 
     def stats(self):
-        def of(engine):
-            summary = engine.cache.summary.encode(1 << 20)
-            return Stats(0, self.spec.dialect, "", 16, engine.load(), engine.totals(), summary)
-
-        return {name: of(harness.engine) for name, harness in self.replicas.items()}
+        return {name: harness.engine.stats() for name, harness in self.replicas.items()}
 
     def report(self):
         self.view.update(self.stats())
@@ -175,6 +171,43 @@ def test_round_robin_takes_turns(spec):
     assert [fleet.send(prompt_of(200)) for _ in range(6)] == ["r0", "r1", "r2"] * 2
 
 
+def test_the_holder_is_named_and_a_tier_is_known(tiny_model):
+    spec = spec_of(tiny_model, kv_cache_tokens=1024, max_replicas=3)
+    fleet, prompt = Fleet(spec, 3), prompt_of(500)
+    fleet.replicas["r1"] = Harness(spec, PaperWorker(spec, host_blocks=64))
+    for name, length in ("r0", 200), ("r1", 500), ("r2", 500):
+        fleet.replicas[name].add(prompt[:length], max_tokens=1)
+        fleet.replicas[name].drain()
+    for _ in range(20):
+        fleet.replicas["r1"].engine.cache.evict()
+    fleet.report()
+    request = fleet.request(prompt)
+    found = [(c.hit, c.on_host) for c in fleet.view._candidates(request)]
+    assert found == [(192, 0), (496, 320), (496, 0)]
+    stats = fleet.stats()
+    fleet.view.update(stats | {"r2": stats["r2"]._replace(fingerprint="older")})
+    assert fleet.view.holder(request) == ("r1", 31)
+
+
+def test_a_busy_holders_prefix_is_copied_sooner_than_it_would_be_recomputed():
+    busy, idle = replace(IDLE, hit=4000, queued_prefill=5000), replace(IDLE, id="b", copy_s=1e-5)
+    assert rank(Demand(4100, 16, 0), [busy, idle])[0].id == "a"
+    assert rank(Demand(4100, 16, 0, held=4000), [busy, idle])[0].id == "b"
+    assert (
+        rank(Demand(4100, 16, 0, held=4000), [replace(busy, queued_prefill=500), idle])[0].id == "a"
+    )
+
+
+def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
+    slow, fast = (Harness(spec, PaperWorker(spec, token_s=seconds)) for seconds in (0.06, 1e-3))
+    for harness in slow, fast:
+        name = harness.add(prompt_of(9), max_tokens=900)
+        while len(harness.tokens(name)) < 300:
+            harness.step()
+    assert slow.engine.load().ahead == 0
+    assert fast.engine.load().ahead > 0.9
+
+
 IDLE = Candidate("a", 0, 0, 0, 0, 100_000, "fast", 1e-3, 0.0)
 
 
@@ -184,6 +217,7 @@ IDLE = Candidate("a", 0, 0, 0, 0, 100_000, "fast", 1e-3, 0.0)
         {"queued_prefill": 500},
         {"streams": 3},
         {"held": 100_000},
+        {"room": 0},
         {"hardware": "slow", "token_s": 1e-2},
     ],
     ids=lambda change: next(iter(change)),

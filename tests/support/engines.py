@@ -1,6 +1,7 @@
 """Drives an engine as the server does, with two steps in flight and every message encoded."""
 
 import random
+from array import array
 from collections import defaultdict, deque
 from dataclasses import replace
 from itertools import count
@@ -39,9 +40,10 @@ def continuation(prompt, length):
 class PaperWorker:
     """Stores in each KV slot the prefix that it was computed from, and checks every read."""
 
-    def __init__(self, spec, token_s=1e-3, drafts=False):
+    def __init__(self, spec, token_s=1e-3, drafts=False, host_blocks=0):
         self.size, self.drafts = spec.settings.block_size, drafts and random.Random(0)
-        self.info = WorkerInfo(spec.settings.kv_cache_tokens // self.size, token_s)
+        blocks = spec.settings.kv_cache_tokens // self.size
+        self.info = WorkerInfo(blocks, token_s, "", host_blocks, 8 * self.size)
         self.kv, self.sequences = {}, {}
         self.computed = []  # the prefix that ends at each token computed
 
@@ -53,10 +55,20 @@ class PaperWorker:
             self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
         for slot, index, blocks in step.tables:
             self.sequences[slot]["table"][index:] = blocks
+        contents = [data for transfer in step.transfers if (data := self.transfer(*transfer))]
         before = len(self.computed)
         results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
         seconds = self.info.token_s * (len(self.computed) - before)
-        return StepResult(results, {}, {}, [int(1e6 * seconds), 0, 0])
+        return StepResult(results, {}, {}, [int(1e6 * seconds), 0, 0], contents)
+
+    def transfer(self, sources, targets, data):
+        assert len(set(targets)) == len(targets)
+        values = [self.kv[block, slot] for block in sources for slot in range(self.size)]
+        if not targets:
+            return array("q", values).tobytes()
+        places = [(block, slot) for block in targets for slot in range(self.size)]
+        self.kv.update(zip(places, values or array("q", data), strict=True))
+        return None
 
     def run(self, sequence, granted):
         spare = sequence["position"] + granted - len(sequence["tokens"])

@@ -104,6 +104,9 @@ class Card:
             def wait_stream(self, other):
                 assert isinstance(other, Stream)
 
+            def wait_event(self, event):
+                card.log.append("device waits")
+
         class Graph:
             def replay(self):
                 card.log.append("replay")
@@ -133,6 +136,7 @@ class Card:
             "synchronize": card._wait,
             "empty_cache": empty_cache,
             "mem_get_info": lambda: (total - card.reserved, total),
+            "cudart": lambda: SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=id),
             "get_device_name": lambda: "no GPU",
             "get_device_properties": lambda _: card.properties,
         }

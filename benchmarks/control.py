@@ -1,0 +1,97 @@
+"""The time to rank replicas, to take in their reports, and to schedule a step."""
+
+import argparse
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, cycle
+from random import Random
+from statistics import median
+
+from benchmarks.gpu.driver import dummy_spec
+from benchmarks.gpu.scale import LLAMA_3_8B
+from benchmarks.idle_worker import IdleWorker
+from replica.engine.core import Engine
+from replica.model.spec import ModelSpec
+from replica.options import Options, make_request
+from replica.protocol import Request, landmarks
+from replica.steps import WorkerInfo
+from router.view import FleetView
+
+_REPLICAS, _PROMPT, _RUNNING, _WAITING = 64, 32_000, 256, 2000
+_BROADCASTS_PER_S = 10  # Serve's controller makes one in each round, by default
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--repeats", type=int, default=200, choices=range(1, 301), metavar="N")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    spec, chance, names = dummy_spec(LLAMA_3_8B, max_replicas=_REPLICAS), Random(0), count()
+
+    def request(shared: list[int], own: int) -> Request:
+        prompt = shared + chance.choices(range(1000), k=own)
+        return make_request(spec, None, str(next(names)), prompt, Options(max_tokens=700))
+
+    def report(name: str, times: Iterator[float]) -> float:
+        seconds = median(next(times) for _ in range(arguments.repeats))
+        print(f"{name:62}{1000 * seconds:6.2f} ms")
+        return seconds
+
+    system = chance.choices(range(1000), k=_PROMPT // 2)
+    view, probe, reports = FleetView(), request(system, _PROMPT // 2), {}
+    for number in range(_REPLICAS):  # each is full, and has half of the prompt
+        engine = Engine(spec, WorkerInfo(26_250, 33e-6), time.time)
+        engine.cache.summary.add(chance.getrandbits(64) for _ in range(4000))
+        engine.cache.summary.add(landmarks(probe.hashes[: len(system) // 16]))
+        reports[str(number)] = engine.stats()
+    message = pickle.dumps(reports)
+    taking = _timed(lambda: view.update(pickle.loads(message)))
+    share = _BROADCASTS_PER_S * report(f"Taking in {len(message)} bytes of reports", taking)
+    print(f"{f'  as a share of a core, {_BROADCASTS_PER_S} times a second':62}{share:6.1%}")
+
+    for _ in range(2 * _REPLICAS):  # picks that no report shows yet
+        view.choose(request(system[:4000], 100), {*reports}, "prefix")
+    probes = cycle([probe, replace(probe, hashes=[*probe.hashes])])  # so that neither is remembered
+
+    def route() -> None:
+        asked = next(probes)
+        view.choose(replace(asked, holder=view.holder(asked)), {*reports}, "prefix")
+
+    report(f"Ranking {_REPLICAS} replicas for {_PROMPT} tokens", _timed(route))
+
+    for limit, seats in ("seats", _RUNNING), ("blocks", 2 * _RUNNING):
+        limited = replace(spec, settings=replace(spec.settings, max_num_seqs=seats))
+        requests = [request(system[:2000], 200) for _ in range(_RUNNING + _WAITING)]
+        name = f"Scheduling {_RUNNING} running, with {_WAITING} that wait for {limit}"
+        report(name, _scheduling(limited, limit == "blocks", requests))
+
+
+def _timed(work: Callable[[], object]) -> Iterator[float]:
+    while True:
+        began = time.perf_counter()
+        work()
+        yield time.perf_counter() - began
+
+
+def _scheduling(spec: ModelSpec, scarce: bool, requests: list[Request]) -> Iterator[float]:
+    worker, engine = IdleWorker(spec), Engine(spec, WorkerInfo(9000, 1e-6), time.time)
+    for request in requests[:_RUNNING]:
+        engine.add(request)
+    while engine.load().prefill_tokens and (step := engine.schedule()):
+        engine.commit(worker.execute(step))
+    for request in requests[_RUNNING:]:
+        engine.add(request)
+    while True:
+        # Blocks are held back, so that there is room to decode and none to admit.
+        held = [
+            engine.cache.allocate() for _ in range(scarce * engine.cache.available - _RUNNING - 8)
+        ]
+        began = time.perf_counter()
+        step = engine.schedule()
+        yield time.perf_counter() - began
+        engine.cache.release(held)
+        assert step is not None
+        assert len(step.runs) == _RUNNING
+        engine.commit(worker.execute(step))

@@ -1,0 +1,99 @@
+"""The real scaling rule, with replicas that take time to start, warm up and hand over."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain, zip_longest
+
+from benchmarks.simulate.events import Events
+from benchmarks.simulate.hardware import Hardware
+from benchmarks.simulate.replica import Replica
+from replica.engine.exchange import HANDOVER_SHARE
+from replica.model.spec import ModelSpec
+from replica.protocol import Prefix
+from router.scaling import History, Pressure, Rules, decide, pressure_of
+
+
+class Autoscaler:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        hardware: Hardware,
+        events: Events,
+        fleet: list[Replica],
+        new_replica: Callable[[], Replica],
+    ) -> None:
+        """It changes `fleet`, which starts at its most."""
+        self._settings = settings = spec.settings
+        self._start_s, self._events = hardware.start_s, events
+        self._fleet, self._new_replica = fleet, new_replica
+        times = settings.target_ttft_ms / 1000, settings.max_num_seqs, settings.scale_down_delay_s
+        self._rules, self._history = Rules(1, len(fleet), *times), History()
+        self._starting: list[Replica] = []
+        self._work_s: dict[Replica, float] = {}
+        self._decided_at = self._replica_s = 0.0
+
+    def mean_replicas(self) -> float:
+        return self._replica_s / self._decided_at if self._decided_at else len(self._fleet)
+
+    def decide(self) -> None:
+        now, fleet, pressures = self._events.now, self._fleet, []
+        elapsed, self._decided_at, target = (
+            now - self._decided_at,
+            now,
+            len(fleet) + len(self._starting),
+        )
+        self._replica_s += elapsed * target
+        for replica in fleet:
+            before, self._work_s[replica] = (
+                self._work_s.get(replica, 0.0),
+                replica.engine.totals().work_s,
+            )
+            pressures.append(
+                pressure_of(replica.engine.load(), (self._work_s[replica] - before) / elapsed)
+            )
+        pressure = Pressure(*map(sum, zip(*pressures, strict=True)))
+        wanted = decide(self._rules, self._history, now, len(fleet), target, pressure)
+        for _ in range(target, wanted):
+            self._starting.append(replica := self._new_replica())
+            self._events.after(self._start_s, partial(self._warm_up, replica))
+        for _ in range(wanted, target):  # Serve removes the newest
+            self._starting.pop() if self._starting else self._hand_over(fleet.pop())
+
+    def _warm_up(self, replica: Replica) -> None:
+        room = int(HANDOVER_SHARE * replica.engine.cache.total / len(self._fleet))
+        offers = ([(replica, peer, p) for p in self._valuable(peer, room)] for peer in self._fleet)
+        copies = [offer for offer in chain(*zip_longest(*offers)) if offer]
+        self._copy(copies, partial(self._join, replica))
+
+    def _join(self, replica: Replica) -> None:
+        if replica in self._starting:
+            self._starting.remove(replica)
+            self._fleet.append(replica)
+
+    def _hand_over(self, leaving: Replica) -> None:
+        room = int(HANDOVER_SHARE * leaving.engine.cache.total * len(self._fleet))
+        caches = [replica.engine.cache for replica in self._fleet]
+        own = [
+            prefix
+            for prefix in self._valuable(leaving, room)
+            if all(cache.match(prefix.hashes) < len(prefix.hashes) for cache in caches)
+        ]
+        heirs = self._fleet
+        self._copy([(heirs[n % len(heirs)], leaving, p) for n, p in enumerate(own)], lambda: None)
+
+    def _valuable(self, replica: Replica, room: int) -> list[Prefix]:
+        return replica.engine.exchange.valuable(room) if self._settings.hands_over else []
+
+    def _copy(
+        self, copies: list[tuple[Replica, Replica, Prefix]], then: Callable[[], None]
+    ) -> None:
+        """Each is a target, a source and a prefix. They go one by one, until the time is up."""
+        deadline, left = self._events.now + self._settings.handover_timeout_s, iter(copies)
+
+        def go_on(_: int = 0) -> None:
+            if self._events.now < deadline and (copy := next(left, None)):
+                copy[0].copy_from(copy[1], copy[2], go_on)
+            else:
+                then()
+
+        go_on()

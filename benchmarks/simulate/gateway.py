@@ -1,0 +1,45 @@
+"""Our own routing, on what a gateway would know."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.simulate.events import Events
+from benchmarks.simulate.replica import Replica
+from replica.protocol import Request, Sampling
+from router.view import FleetView
+
+REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
+_ACCEPT_S = 0.15  # at the most
+
+
+class Gateway:
+    def __init__(self, events: Events, copies: bool) -> None:
+        self._events, self._copies = events, copies
+        self.view = FleetView(events.clock)
+
+    def report(self, fleet: Sequence[Replica], next_arrival: float) -> None:
+        """Call it every REPORT_S. Reports that no request would see are left out."""
+        if next_arrival < self._events.now + REPORT_S + _REPORT_AGE_S:
+            stats = {replica.name: replica.engine.stats() for replica in fleet}
+            self._events.after(_REPORT_AGE_S, partial(self.view.update, stats))
+
+    def route(self, request: Request, fleet: Sequence[Replica]) -> tuple[Request, Replica]:
+        by_name = {replica.name: replica for replica in fleet}
+        if self._copies:
+            request = replace(request, holder=self.view.holder(request))
+        # A real request's max_tokens would not give away the length of its answer.
+        ranked = self.view.choose(replace(request, sampling=Sampling()), {*by_name}, "prefix")
+        return request, by_name[ranked[0]] if ranked else fleet[0]
+
+    def accepted(self, request: Request, replica: Replica) -> None:
+        def answer() -> None:
+            self.view.accept(request.id, replica.name, replica.engine.load())
+
+        self._events.after(_ACCEPT_S, answer)
+
+    def hear_streams(self, fleet: Sequence[Replica]) -> None:
+        """A stream's every update carries its replica's load."""
+        for replica in fleet:
+            if replica.streamed:
+                self.view.observe(replica.name, replica.streamed)

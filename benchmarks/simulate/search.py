@@ -1,0 +1,33 @@
+"""The most traffic that a fleet can take, and the fewest replicas for given traffic."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from benchmarks.simulate.fleet import Setup
+
+_PRECISION = 1.02
+_SLOWEST, _FASTEST, _MOST_REPLICAS = 1 / 64, 1024.0, 256
+
+
+def capacity(passes: Callable[[Setup], bool], setup: Setup) -> float:
+    """The largest speed-up that passes, to 2%. It is 0 if none does, and stops at _FASTEST."""
+    low, high, speed, stride = 0.0, float("inf"), setup.speed, 1.08
+    while high > low * _PRECISION and _SLOWEST <= speed <= _FASTEST:
+        low, high = (speed, high) if passes(replace(setup, speed=speed)) else (low, speed)
+        if low and high < float("inf"):
+            speed = (low * high) ** 0.5
+        else:
+            speed, stride = (speed * stride if low else speed / stride), min(2.0, stride**2)
+    return low
+
+
+def fewest_replicas(passes: Callable[[Setup], bool], setup: Setup) -> int | None:
+    low, high = 0, setup.replicas
+    while not passes(replace(setup, replicas=high)):
+        if high >= _MOST_REPLICAS:
+            return None
+        low, high = high, min(2 * high, _MOST_REPLICAS)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if passes(replace(setup, replicas=middle)) else (middle, high)
+    return high

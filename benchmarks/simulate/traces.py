@@ -1,0 +1,80 @@
+"""Traces in Mooncake's format, read or generated."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+BLOCK = 512  # tokens for each of a line's hash_ids
+_TENANTS, _SYSTEM_TOKENS, _REQUESTS, _PER_S = 150, 6000, 5000, 50
+
+
+class Arrival(NamedTuple):
+    time: float  # in seconds from the first
+    prompt_tokens: int
+    output_tokens: int
+    blocks: Sequence[int]  # equal ids mean an equal prefix
+
+
+class TraceError(ValueError):
+    pass
+
+
+def load(name: str) -> list[Arrival]:
+    """A file, or else `tenants` or `hot-tenant`."""
+    if name in ("tenants", "hot-tenant") and not Path(name).exists():
+        return tenants(0.5 if name == "hot-tenant" else 0.0)
+    try:
+        raw = Path(name).read_bytes()
+    except OSError as error:
+        raise TraceError(f"cannot read {name}: {error.strerror}") from error
+    arrivals = []
+    for number, line in enumerate(raw.decode(json.detect_encoding(raw), "replace").split("\n"), 1):
+        try:
+            arrivals += [_parse(json.loads(line))] if line.strip() else []
+        except (ValueError, OverflowError, RecursionError) as error:
+            reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
+            raise TraceError(f"{name}, line {number}: {reason}") from error
+    if not arrivals:
+        raise TraceError(f"{name} has no requests")
+    return from_zero(sorted(arrivals, key=lambda arrival: arrival.time))
+
+
+def from_zero(arrivals: Sequence[Arrival]) -> list[Arrival]:
+    return [arrival._replace(time=arrival.time - arrivals[0].time) for arrival in arrivals]
+
+
+def tenants(hot_share: float) -> list[Arrival]:
+    """Poisson arrivals, with questions and answers of 200 tokens on average."""
+    chance, now, arrivals, whole = Random(0), 0.0, [], _SYSTEM_TOKENS // BLOCK
+    fresh = count(_TENANTS * whole)
+    for _ in range(_REQUESTS):
+        tenant = 0 if chance.random() < hot_share else chance.randrange(_TENANTS)
+        question, answer = (20 + int(chance.expovariate(1 / 180)) for _ in range(2))
+        length, blocks = _SYSTEM_TOKENS + question, [*range(tenant * whole, (tenant + 1) * whole)]
+        blocks += (next(fresh) for _ in range(-(-length // BLOCK) - whole))
+        arrivals.append(Arrival(now, length, answer, blocks))
+        now += chance.expovariate(_PER_S)
+    return arrivals
+
+
+def _parse(line: Any) -> Arrival:
+    if not isinstance(line, dict):
+        raise ValueError("not a JSON object")
+    time, blocks = line.get("timestamp"), line.get("hash_ids")
+    if type(time) not in (int, float) or not math.isfinite(line["timestamp"]):
+        raise ValueError("timestamp must be a number of milliseconds")
+    for key, least in ("input_length", 1), ("output_length", 0):
+        if type(line.get(key)) is not int or not least <= line[key] < 2**24:
+            raise ValueError(f"{key} must be a whole number from {least} to {2**24 - 1}")
+    if not isinstance(blocks, list) or any(type(block) is not int for block in blocks):
+        raise ValueError("hash_ids must be a list of whole numbers")
+    length = line["input_length"]
+    if not length // BLOCK <= len(blocks) <= length // BLOCK + 1:
+        raise ValueError(
+            f"{length} tokens need {-(-length // BLOCK)} hash_ids, one for each {BLOCK}"
+        )
+    return Arrival(line["timestamp"] / 1000, length, max(1, line["output_length"]), blocks)

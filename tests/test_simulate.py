@@ -1,0 +1,146 @@
+"""The simulator: its timings against arithmetic done by hand, its rules, and its command."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks.simulate import rivals, search, traces
+from benchmarks.simulate.fleet import Replay, Setup
+from benchmarks.simulate.replica import Replica
+from benchmarks.simulate.traces import Arrival, TraceError
+from tests.support.children import ROOT
+
+LINE = {"timestamp": 0, "input_length": 1100, "output_length": 5, "hash_ids": [1, 2, 3]}
+
+
+def replay(trace, policy="prefix", replicas=8, speed=1.0, autoscale=False, **settings):
+    return Replay(
+        trace, Setup(policy, replicas, speed, settings=settings, autoscale=autoscale)
+    ).run(lambda: None)
+
+
+def simulate(*arguments):
+    command = [sys.executable, "-m", "benchmarks", "simulate", *map(str, arguments)]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+
+def finish_times(trace, monkeypatch):
+    ends, take = [], Replay._take
+
+    def note(self, output):
+        take(self, output)
+        ends.extend([self._events.now] if output.finish else [])
+
+    monkeypatch.setattr(Replay, "_take", note)
+    return replay(trace, replicas=1), ends
+
+
+def test_a_lone_request_takes_what_the_formula_says(monkeypatch):
+    trace = [Arrival(0, 10_240, 300, range(20)), Arrival(100, 10_752, 1, range(21))]
+    result, ends = finish_times(trace, monkeypatch)
+    first, second = 10_240 * 33e-6 + 10_240**2 / 2 * 1.09e-9, 512 * (33e-6 + 10_496 * 1.09e-9)
+    assert ends == pytest.approx([first + 299 * (6.2e-3 + 10_390 * 50e-9), 100 + second], rel=2e-3)
+    assert result["ttft_mean_s"] == pytest.approx((first + second) / 2, rel=0.01)
+    assert result["hit_rate"] == 10_240 / (10_240 + 10_752)
+
+
+def test_jumping_over_decode_steps_changes_next_to_nothing(monkeypatch):
+    trace = [a._replace(time=a.time * 8) for a in traces.tenants(0.5)[:60]]
+    jumping, ends = finish_times(trace, monkeypatch)
+    jumped, end_after = list(ends), Replica._end_after
+    ends.clear()
+    monkeypatch.setattr(Replica, "_end_after", lambda self, _: end_after(self, 1))
+    assert replay(trace, replicas=1) == pytest.approx(jumping, rel=0.03)
+    assert ends == pytest.approx(jumped, abs=0.15)
+
+
+@pytest.fixture(scope="module")
+def conversations(shared_data):
+    return traces.load(str(shared_data("mooncake_conversation_trace.jsonl")))[:1500]
+
+
+@pytest.mark.slow
+def test_each_part_adds_on_real_traffic(conversations):
+    def run(policy="prefix", **settings):
+        return replay(conversations, policy, speed=2.5, **settings)
+
+    ours, rival, tiered = run(), run("dynamo"), run(host_cache_gb=128)
+    assert tiered["hit_rate"] > ours["hit_rate"] > rival["hit_rate"]
+    assert ours["slo_attainment"] > rival["slo_attainment"] > run("round_robin")["slo_attainment"]
+
+
+def test_rules_that_see_prefixes_reuse_more_than_those_that_do_not():
+    trace = [arrival for arrival in traces.tenants(0.0) if arrival.blocks[0] < 11 * 12][:96]
+    hits = {name: replay(trace, name, speed=0.5)["hit_rate"] for name in ("prefix", *rivals.NAMES)}
+    blind = max(hits.pop("round_robin"), hits.pop("power_of_two"))
+    assert min(hits.values()) > blind
+
+
+def test_an_autoscaled_fleet_shrinks_grows_and_stays_warm():
+    busy = [a for a in traces.tenants(0.0) if a.blocks[0] < 11 * 45]
+    quiet = [a._replace(time=n * 2.0, output_tokens=5) for n, a in enumerate(busy[:150])]
+    trace = quiet + [a._replace(time=300 + n / 14) for n, a in enumerate(busy[150:1400])]
+    warm, cold = (
+        replay(trace, replicas=3, autoscale=True, enable_peer_copies=on) for on in (True, False)
+    )
+    assert 1.2 < warm["mean_replicas"] < 2.5
+    assert warm["hit_rate"] > cold["hit_rate"]
+
+
+@pytest.mark.parametrize("limit", [0.001, 0.3, 1.0, 2.7, 1e9])
+def test_the_search_finds_the_largest_speed_that_passes(limit):
+    found = search.capacity(lambda setup: setup.speed <= limit, Setup())
+    assert found == 0 if limit < 0.01 else min(limit, 512) / 1.021 <= found <= limit
+
+
+@pytest.mark.parametrize(("needed", "found"), [(1, 1), (8, 8), (21, 21), (999, None)])
+def test_the_planner_finds_the_fewest_replicas(needed, found):
+    assert search.fewest_replicas(lambda setup: setup.replicas >= needed, Setup()) == found
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_trace_is_read_as_people_save_it(tmp_path, encoding):
+    text = (
+        f"{json.dumps(LINE | {'timestamp': 9000})}\r\n\r\n{json.dumps(LINE | {'timestamp': 7000})}"
+    )
+    (tmp_path / "t").write_bytes(text.encode(encoding))
+    assert [arrival.time for arrival in traces.load(str(tmp_path / "t"))] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("{", "not JSON"),
+        ("[]", "not a JSON object"),
+        (json.dumps(LINE | {"timestamp": float("nan")}), "timestamp"),
+        (json.dumps(LINE | {"input_length": "9"}), "input_length"),
+        (json.dumps(LINE | {"output_length": -1}), "output_length"),
+        (json.dumps(LINE | {"hash_ids": [1]}), "1100 tokens need 3 hash_ids"),
+    ],
+)
+def test_a_malformed_line_is_named_by_its_number(tmp_path, line, said):
+    (tmp_path / "t").write_text(f"{json.dumps(LINE)}\n\n{line}\n")
+    with pytest.raises(TraceError, match=f"line 3: {said}"):
+        traces.load(str(tmp_path / "t"))
+
+
+def test_the_command(tmp_path):
+    giant = LINE | {"input_length": 512_000, "hash_ids": [*range(1000)]}
+    lines = [LINE | {"timestamp": 1000 * n} for n in range(19)] + [giant]
+    (tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
+    ended = simulate(tmp_path / "t", "--json", "--capacity", "--plan", "--plot", tmp_path / "p.png")
+    results = json.loads(ended.stdout)
+    assert list(results) == ["prefix", *rivals.NAMES]
+    assert results["prefix"]["hit_rate"] == 18 * 1024 / (19 * 1100 + 512_000)
+    for result in results.values():
+        assert (result["slo_attainment"], result["refused"], result["replicas_needed"]) == (
+            0.95,
+            1,
+            1,
+        )
+        assert 0 < result["ttft_mean_s"] <= result["ttft_p99_s"] < result["capacity"]
+    assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+    ended = simulate(tmp_path / "none")
+    assert (ended.returncode, len(ended.stderr.splitlines())) == (1, 1)

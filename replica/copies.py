@@ -15,7 +15,7 @@ from replica.protocol import BlockHash, Prefix, last_landmark
 
 logger = logging.getLogger("ray.serve")
 
-_PIECE_BYTES = 3 << 20  # within gRPC's default limit, or else one block
+_PIECE_BYTES = 16 << 20  # or else one block
 _PIECES_IN_FLIGHT = 8
 _GRACE_S = 1.0  # that a copy may take beyond the time to compute its blocks
 _CALL_S = 5.0  # for a peer to answer a call in a warm-up or a hand-over

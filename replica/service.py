@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing, suppress
+from contextvars import Context
 from dataclasses import dataclass, field, replace
 
 from replica.copies import Copier, Peer
@@ -72,7 +73,9 @@ class EngineService:
             request = replace(request, holder=None)
         if (copy := self.engine.add(request)) and self._peer_named:
             # It outlives its request, since others may be waiting for the same blocks.
-            task = asyncio.create_task(self.copier.make(copy, self._peer_named(copy.replica)))
+            # In its request's context, Serve could not tell its calls apart, and would cancel them.
+            copying = self.copier.make(copy, self._peer_named(copy.replica))
+            task = asyncio.create_task(copying, context=Context())
             self._copying.add(task)
             task.add_done_callback(self._copying.discard)
         stream = self._streams[request.id] = _Stream(set(request.outputs))

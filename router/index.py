@@ -27,6 +27,10 @@ class Index:
         self._replicas = len(replicas)
         self._last: tuple[Sequence[BlockHash], Found] | None = None
 
+    @property
+    def used(self) -> bool:
+        return self._last is not None
+
     def find(self, hashes: Sequence[BlockHash]) -> Found:
         """A request is looked up for its holder and then for its route, so the last is kept."""
         if self._last is None or self._last[0] is not hashes:

@@ -49,8 +49,8 @@ def prefill_work(start: int, end: int, crossover: float) -> float:
     return (end - start) * (1 + (start + end) / 2 / crossover)
 
 
-def cost(demand: Demand, replica: Candidate, token_s: float) -> float:
-    """The cost in seconds."""
+def cost(demand: Demand, replica: Candidate, token_s: float, answer: int) -> float:
+    """The cost in seconds, for an answer of that many tokens."""
     hit, length = replica.hit, demand.prompt_tokens
     work, fetching = prefill_work(hit, length, replica.crossover), _FROM_HOST * replica.on_host
     if demand.held > hit:
@@ -58,15 +58,15 @@ def cost(demand: Demand, replica: Candidate, token_s: float) -> float:
         copying = (COPY_DELAY_S + (demand.held - hit) * replica.copy_s) / token_s
         if copying < saved:
             work, fetching = work - saved, fetching + copying + _DUPLICATE * (demand.held - hit)
-    answer = min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
     added = length - hit + answer
+    spilled = replica.held + added - replica.capacity
     return token_s * (
         replica.queued_prefill
         + _OWN_WORK * work
         + fetching
         + _STREAM_DELAY * replica.streams * (work + answer)
-        + _EVICTED_REUSE * min(added, max(0, replica.held + added - replica.capacity))
-        + max(0, added - replica.room)  # it would wait for others to end
+        + _EVICTED_REUSE * (added if spilled > added else spilled if spilled > 0 else 0)
+        + (added - replica.room if added > replica.room else 0)  # it would wait for others to end
     )
 
 
@@ -80,7 +80,8 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
         hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
         for hardware in {replica.hardware for replica in candidates}
     }
-    costs = {r.id: cost(demand, r, speeds[r.hardware]) for r in candidates}
+    answer = min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
+    costs = {r.id: cost(demand, r, speeds[r.hardware], answer) for r in candidates}
     ranked = sorted(candidates, key=lambda replica: costs[replica.id])
     # A hit this small decides nothing, or one template block would draw every new tenant.
     trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 20)

@@ -65,10 +65,11 @@ class _Replica:
 
     def picked_blocks(self, keys: list[int], depths: dict[int, int]) -> int:
         """How far along a chain this gateway's picks reach."""
-        if not self.picks:
+        picked = self.picked_keys
+        if not keys or keys[0] not in picked:
             return 0
-        found = bisect_left(keys, True, key=lambda key: key not in self.picked_keys)
-        return depths[keys[found - 1]] if found else 0
+        found = bisect_left(keys, True, key=lambda key: key not in picked)
+        return depths[keys[found - 1]]
 
     def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
         load, stats, size = self.load, self.stats, self.stats.block_size
@@ -103,7 +104,8 @@ class FleetView:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock, self._lock = clock, threading.Lock()
         self._replicas: dict[str, _Replica] = {}
-        self._index, self._turns = Index([]), count()
+        self._turns = count()
+        self._indexed: Index | None = None
 
     def update(self, reports: Mapping[str, Stats | None]) -> None:
         """Take the stats of all replicas that can be sent requests.
@@ -124,12 +126,15 @@ class FleetView:
                     if shown or pick.time < expired:
                         replica.drop_pick(request_id)
             self._replicas = dict(sorted(self._replicas.items()))
-            self._index = Index([replica.stats for replica in self._replicas.values()])
+            # Now if requests are being routed, so that none waits for it.
+            routing, self._indexed = self._indexed and self._indexed.used, None
+            if routing:
+                self._index()
 
     def holder(self, request: Request) -> Holder | None:
         """The replica that has reported most of a prompt, for another to copy it from."""
         with self._lock:
-            blocks = self._index.find(request.hashes).blocks
+            blocks = self._index().find(request.hashes).blocks
             holders = [
                 (count, -replica.load.prefill_work, name)
                 for (name, replica), count in zip(self._replicas.items(), blocks, strict=True)
@@ -140,7 +145,7 @@ class FleetView:
     def holds(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
         """The leading blocks that each replica has reported."""
         with self._lock:
-            return dict(zip(self._replicas, self._index.find(hashes).blocks, strict=True))
+            return dict(zip(self._replicas, self._index().find(hashes).blocks, strict=True))
 
     def choose(
         self, request: Request, among: set[str], policy: str, prefer: str | None = None
@@ -148,7 +153,7 @@ class FleetView:
         """Rank the replicas that can serve a request, and count it against the first."""
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            depths, length = self._index.find(request.hashes).landmarks, _length(request)
+            depths, length = self._index().find(request.hashes).landmarks, _length(request)
             key = [0, *islice(depths, _KEY_BLOCKS)][-1]
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
@@ -159,7 +164,8 @@ class FleetView:
             else:
                 held = self._held(request)
                 ranked = rank(Demand(length, request.sampling.max_tokens, key, held), candidates)
-            ranked.sort(key=lambda candidate: candidate.id != prefer)
+            if prefer:
+                ranked.sort(key=lambda candidate: candidate.id != prefer)
             best, now, hit = self._replicas[ranked[0].id], self._clock(), ranked[0].hit
             decision: Decision = "round_robin" if policy == "round_robin" else _decision(ranked)
             work = prefill_work(hit, length, best.stats.crossover)
@@ -226,8 +232,12 @@ class FleetView:
         with self._lock:
             return {n: r.stats._replace(load=r.load) for n, r in self._replicas.items()}
 
+    def _index(self) -> Index:
+        self._indexed = self._indexed or Index([r.stats for r in self._replicas.values()])
+        return self._indexed
+
     def _candidates(self, request: Request) -> list[Candidate]:
-        depths, *found = self._index.find(request.hashes)
+        depths, *found = self._index().find(request.hashes)
         keys, candidates = list(depths), []
         reported = zip(self._replicas.items(), *found, strict=True)
         for (name, replica), blocks, on_device in reported:

@@ -74,9 +74,14 @@ class Engine:
             await service.close()
 
     async def _hand_over(self, peers: Peers, limit_s: float) -> None:
-        """It begins with the drain, since new requests go to the others from then on."""
-        await peers.until_removed(self._leaving)
-        await self._service.copier.hand_over(peers.alike(), peers.view.holds, limit_s)
+        """It begins with the drain, since new requests go to the others from then on.
+
+        Serve has no hook for that, but the replica leaves the routers, as it does for a moment
+        when it is reconfigured.
+        """
+        while await peers.until_listed(self._leaving):
+            await peers.until_listed(self._leaving, listed=False)
+            await self._service.copier.hand_over(peers.alike(), peers.view.holds, limit_s)
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:

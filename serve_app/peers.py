@@ -58,11 +58,11 @@ class Peers:
         ]
         return {name: self.named(name) for _, name in sorted(others)}
 
-    async def until_removed(self, leaving: asyncio.Event) -> None:
-        """Serve has no hook for the start of a drain, but the replica then leaves the routers."""
-        for present in True, False:
-            while (self._name in self.view.names()) != present and not leaving.is_set():
-                await asyncio.sleep(_POLL_S)
+    async def until_listed(self, leaving: asyncio.Event, listed: bool = True) -> bool:
+        """Wait until routers list this replica, or do not. Return False if it is `leaving`."""
+        while (self._name in self.view.names()) != listed and not leaving.is_set():
+            await asyncio.sleep(_POLL_S)
+        return not leaving.is_set()
 
 
 async def prime(engines: Any) -> None:

@@ -89,6 +89,11 @@ def test_an_autoscaled_fleet_shrinks_grows_and_stays_warm():
     assert warm["hit_rate"] > cold["hit_rate"]
 
 
+def test_a_replay_that_gives_up_does_not_pass():
+    hopeless = Replay(traces.tenants(0.0)[:100], Setup("round_robin", 1, 0.25))
+    assert hopeless.run(lambda: None, give_up=True)["slo_attainment"] < 0.9
+
+
 @pytest.mark.parametrize("limit", [0.001, 0.3, 1.0, 2.7, 1e9])
 def test_the_search_finds_the_largest_speed_that_passes(limit):
     found = search.capacity(lambda setup: setup.speed <= limit, Setup())

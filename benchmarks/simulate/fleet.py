@@ -67,8 +67,8 @@ class Replay:
             events.run_until(due)
             self._arrive(index, arrival)
             progress()
-            if give_up and self._missed > (1 - OBJECTIVE) * total:
-                return {"slo_attainment": 1 - self._missed / total}
+            if give_up and (best := (total - self._missed) / total) < OBJECTIVE:
+                return {"slo_attainment": best}
         mean_replicas = self._scaler.mean_replicas()
         events.run_until(math.inf)
         assert self._met + self._missed == total, "a request was lost"

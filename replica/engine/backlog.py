@@ -22,10 +22,9 @@ def measure(
     scheduler: Scheduler, in_flight: list[tuple[int, int]], pace: Pace, now: float
 ) -> Backlog:
     """A prefill is its first position and its length."""
-    prefills = [
-        (len(sequence.tokens) - sequence.owed, sequence.owed) for sequence in scheduler.waiting
-    ]
-    unseated, ahead = sum(tokens for _, tokens in prefills), 0.0
+    unseated = sum([sequence.owed for sequence in scheduler.waiting])
+    work = sum([sequence.owed_work for sequence in scheduler.waiting])
+    prefills, ahead = list(in_flight), 0.0
     for sequence in scheduler.running:
         if (seat := sequence.seat) and seat.scheduled < seat.prefill_end:
             prefills.append((seat.scheduled, seat.prefill_end - seat.scheduled))
@@ -33,6 +32,5 @@ def measure(
             answered = len(sequence.tokens) - len(sequence.request.prompt)
             lead_s = _READING_S * answered - (now - sequence.first_token_at)
             ahead += 1 - math.exp(-max(0.0, lead_s) / _SAFE_LEAD_S)
-    prefills += in_flight
-    tokens = sum(tokens for _, tokens in prefills)
-    return Backlog(tokens, sum(starmap(pace.work, prefills)), unseated, ahead)
+    tokens = unseated + sum(tokens for _, tokens in prefills)
+    return Backlog(tokens, work + sum(starmap(pace.work, prefills)), unseated, ahead)

@@ -57,7 +57,7 @@ class Engine:
             rule = LikelyReuse(worker.blocks + worker.host_blocks, self._block_size)
         self.cache = BlockCache(worker.blocks, rule, worker.host_blocks, self._block_size)
         self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
-        self.exchange = Exchange(self.cache, self.scheduler.claims, spec, worker.block_bytes)
+        self.exchange = Exchange(self.cache, self.scheduler.claims, spec, worker.block_bytes, clock)
         self._requests: dict[str, _Accepted] = {}
         self._in_flight: deque[Plan] = deque()
         self._order = count()
@@ -109,6 +109,7 @@ class Engine:
             expected = len(copy.hashes) if copy else expected
         first = sequences[0]
         first.owed = len(first.tokens) - first.first_position(expected * size)
+        first.owed_work = self._pace.work(len(first.tokens) - first.owed, first.owed)
         if is_new_prefix(len(first.tokens), expected * size):
             self._placed_at = now
         self.cache.summary.add(keys)

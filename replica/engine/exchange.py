@@ -16,7 +16,9 @@ from replica.protocol import COPY_DELAY_S, BlockHash, Holder, Prefix
 HANDOVER_SHARE = 0.5  # of a replica's device, that others' prefixes may fill unasked
 _SPARE_SHARE = 0.05  # of the device's blocks, that a copy leaves to running sequences
 _BYTES_PER_S = 5e9  # until it is measured; hopeful, since only a copy measures it
-_LEARNING, _FORGIVING = 0.3, 0.005
+_LEARNING, _MOST_SURPRISE = 0.3, 8  # the most times the estimate that one copy counts for
+_MEMORY_S = 120.0  # or one slow spell would be the last that is ever measured
+_SHUNNED_S = 10.0  # a peer that has given nothing
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,10 +31,16 @@ class Copy:
 
 class Exchange:
     def __init__(
-        self, cache: BlockCache, claims: dict[BlockHash, object], spec: ModelSpec, block_bytes: int
+        self,
+        cache: BlockCache,
+        claims: dict[BlockHash, object],
+        spec: ModelSpec,
+        block_bytes: int,
+        clock: Callable[[], float],
     ) -> None:
         self._cache, self._claims, self.block_bytes = cache, claims, block_bytes
         self._block_size = spec.settings.block_size
+        self._clock, self._failed_at = clock, dict[str, float]()
         copies = spec.settings.enable_peer_copies
         self.assume(block_bytes / self._block_size / _BYTES_PER_S if copies else math.inf)
         self.copied = 0  # blocks that came from peers
@@ -40,7 +48,12 @@ class Exchange:
 
     def assume(self, token_s: float) -> None:
         """The time to copy a token, until it is measured."""
-        self.token_s = self._first_guess_s = token_s
+        self._guess_s, self._excess_s, self._measured_at = token_s, 0.0, self._clock()
+
+    @property
+    def token_s(self) -> float:
+        age_s = self._clock() - self._measured_at
+        return self._guess_s + self._excess_s * math.exp(-max(0.0, age_s) / _MEMORY_S)
 
     def consider(
         self, holder: Holder, hashes: Sequence[BlockHash], expected: int, pace: Pace
@@ -51,12 +64,10 @@ class Exchange:
             min(holder.blocks, len(hashes)),
             self._block_size,
         )
-        if end <= expected or hashes[start] in self._claims or self.token_s == math.inf:
+        if end <= expected or hashes[start] in self._claims or holder.replica in self._shunned():
             return None
         compute_s = pace.work(expected * size, (end - expected) * size) * pace.token_s
         if compute_s <= COPY_DELAY_S + (end - start) * size * self.token_s:
-            # Or one slow copy would be the last that is ever measured.
-            self.token_s += _FORGIVING * min(0.0, self._first_guess_s - self.token_s)
             return None
         copy = Copy(holder.replica, hashes[:end], start, compute_s)
         for block_hash in hashes[start:end]:
@@ -70,7 +81,16 @@ class Exchange:
                 del self._claims[block_hash]
         if blocks:
             took_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
-            self.token_s += _LEARNING * (took_s - self.token_s)
+            took_s, old_s = min(took_s, _MOST_SURPRISE * self.token_s), self.token_s
+            self._excess_s = old_s + _LEARNING * (took_s - old_s) - self._guess_s
+            self._measured_at = self._clock()
+        elif seconds > copy.compute_s:
+            self._failed_at[copy.replica] = self._clock()
+
+    def _shunned(self) -> dict[str, float]:
+        since = self._clock() - _SHUNNED_S
+        self._failed_at = {name: at for name, at in self._failed_at.items() if at > since}
+        return self._failed_at
 
     def read(self, hashes: Sequence[BlockHash], reader: Callable[[bytes], None]) -> None:
         """Give `reader` the first of these blocks, as far as they are stored in one tier."""

@@ -34,6 +34,7 @@ class Sequence:
     seat: Seat | None = None
     matched: int = 0  # leading blocks found in the cache when it was last looked at
     owed: int = 0  # prefill tokens that it adds to the replica's queue
+    owed_work: float = 0.0
     visit: Visit = field(default_factory=Visit)
     first_token_at: float | None = None
     cached_tokens: int | None = None  # reused at its first admission

@@ -80,8 +80,9 @@ def host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
     """`host_cache_gb` is for all of a replica's ranks together."""
     settings, free = spec.settings, hardware.free_memory()
     own = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
-    if own > free:
-        size = f"host_cache_gb is {settings.host_cache_gb:g}"
+    # Pinned memory is taken at once. A CPU's is taken as it fills, so other replicas' may not show.
+    if 1e9 * settings.host_cache_gb * (1 if kernels.overlaps else settings.most_replicas) > free:
+        size = f"host_cache_gb is {settings.host_cache_gb:g} for each replica"
         raise SetupError(f"{size}, but the host has {free / 1e9:.1f} GB free")
     page_bytes = len(spec.architecture.windows) * kernels.page_bytes
     return int(own * PAGE / page_bytes / settings.block_size)

@@ -44,7 +44,7 @@ class Worker:
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
         hardware, self._govern = describe(kernels), thread_governor(spec, kernels)
 
-        budget = memory.Budget(spec, kernels)
+        budget, host_blocks = memory.Budget(spec, kernels), memory.host_blocks(spec, kernels)
         with memory.needed_for("weights"):
             self._decoder = Decoder(spec, kernels, shard)
         if spec.settings.device == "cuda":
@@ -55,7 +55,7 @@ class Worker:
             self._allocate(1)  # which lets go of the rest
         blocks = int(shard.least(budget.cache_blocks(), kernels.device))
         with memory.needed_for("cache"):
-            self._allocate(blocks, host_blocks := memory.host_blocks(spec, kernels))
+            self._allocate(blocks, host_blocks)
             self._rehearse(rehearsal.copying_step(blocks if host_blocks else None))
             token_s, fixed_cost = rehearsal.measure_speed(spec, blocks, self._rehearse)
         self._fixed_cost = shard.least(fixed_cost, kernels.device)

@@ -123,6 +123,19 @@ def test_what_a_bad_peer_does_not_give_is_computed(spec, fault):
     asyncio.run(main())
 
 
+def test_a_peer_that_gave_nothing_is_left_alone_for_a_while(spec):
+    async def main():
+        async with fleet(spec, spec) as (peers, _, b):
+            asked = []
+            peers["a"].read = lambda *_: asked.append(1) or asyncio.sleep(60)
+            await ask(b, PROMPT, AT_A)
+            calls = len(asked)
+            await ask(b, prompt_of(410, 1), AT_A)
+            assert len(asked) == calls > 0
+
+    asyncio.run(main())
+
+
 def test_a_short_prefix_is_cheaper_to_compute(spec):
     async def main():
         async with fleet(spec, spec) as (_, a, b):

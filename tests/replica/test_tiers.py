@@ -68,7 +68,9 @@ def test_others_go_on_stepping_while_blocks_come_from_the_host(tiny_model):
 
 
 def test_more_host_memory_than_there_is_names_the_setting(tiny_model):
-    with pytest.raises(SetupError, match="host_cache_gb is 1e\\+06, but the host has"):
+    with pytest.raises(
+        SetupError, match="host_cache_gb is 1e\\+06 for each replica, but the host has"
+    ):
         LLM(tiny_model, device="cpu", host_cache_gb=1e6)
 
 

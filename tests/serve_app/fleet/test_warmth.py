@@ -1,5 +1,7 @@
 """The real model's hot prefixes, as the fleet grows and shrinks."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.models import REAL_MODEL
@@ -16,9 +18,9 @@ ARGS |= {"max_replicas": 2, "max_gateways": 1, "kv_cache_tokens": 8192}
 ARGS |= {"routing_policy": "round_robin", "warm_prompts": TENANTS[:1], "host_cache_gb": 0.05}
 
 
-def resize(cluster, replicas):
+def resize(cluster, replicas, **args):
     engine = {"name": "Engine", "num_replicas": replicas, "autoscaling_config": None}
-    application = {"name": "warmroute", "import_path": "serve_app:build_app", "args": ARGS}
+    application = {"name": "warmroute", "import_path": "serve_app:build_app", "args": ARGS | args}
     cluster.put({"applications": [application | {"deployments": [engine]}]})
 
     def settled():
@@ -71,3 +73,15 @@ def test_hot_tenants_stay_warm_through_a_scale_up_and_a_scale_down(cluster, serv
     print(f"reused at the survivor: {answers}")
     assert all(replica == first and share >= 0.9 for replica, share in answers)
     assert server.metric("brought_blocks_total", source="peer") >= 3 * 25
+
+
+def test_a_burst_spills_to_a_replica_that_copies_the_prefix_in_several_pieces(cluster, server):
+    resize(cluster, 2, routing_policy="prefix", warm_prompts=[], handover_timeout_s=0)
+    system = "Rule 1: be brief and be kind. " * 160  # 37 MB of KV
+    home, _ = ask(server, system)
+    eventually(lambda: max(replica["blocks"]["cached"] for replica in server.replicas()) > 90)
+    with ThreadPoolExecutor(24) as pool:
+        answers = list(pool.map(lambda n: ask(server, system + f"Case {n}. " * 20), range(24)))
+    away = [share for replica, share in answers if replica != home]
+    assert min(away) > 0.9
+    assert server.metric("brought_blocks_total", source="peer") >= 90

@@ -47,7 +47,12 @@ def run(arguments: argparse.Namespace) -> None:
         engine.cache.summary.add(landmarks(probe.hashes[: len(system) // 16]))
         reports[str(number)] = engine.stats()
     message = pickle.dumps(reports)
-    taking = _timed(lambda: (view.update(pickle.loads(message)), view.holds([])))
+
+    def take_in() -> None:
+        view.update(pickle.loads(message))
+        view.holds([])  # as a request would, so that the index is kept up
+
+    taking = _timed(take_in)
     share = _BROADCASTS_PER_S * report(f"Taking in {len(message)} bytes of reports", taking)
     print(f"{f'  as a share of a core, {_BROADCASTS_PER_S} times a second':62}{share:6.1%}")
 

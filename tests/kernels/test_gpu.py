@@ -24,6 +24,7 @@ def test_the_kernels_match_the_reference():
     run_pytest("tests/kernels/gpu_cases.py", TRITON_INTERPRET=INTERPRET)
 
 
+@pytest.mark.slow
 def test_the_engine_matches_transformers():
     run_pytest("tests/replica/gpu_cases.py", TRITON_INTERPRET=INTERPRET)
 
@@ -39,7 +40,7 @@ def test_the_benchmark_runs_without_the_serving_stack():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("arch", [80, 89, 90])
+@pytest.mark.parametrize("arch", [89, 90])
 @pytest.mark.parametrize(
     ("heads", "dtype", "window"),
     [

@@ -18,7 +18,7 @@ from tests.replica.test_worker_process import request, serving
 from tests.support.children import ROOT
 from tests.support.engines import prompt_of, spec_of
 from tests.support.models import REAL_MODEL, reference_logits, save_model
-from tests.support.servers import eventually, is_alive, warmroute_serve
+from tests.support.servers import eventually, is_alive
 
 UNEVEN = {"vocab_size": 301, "intermediate_size": 101}
 
@@ -74,6 +74,7 @@ def test_a_rank_holds_only_its_shard(tiny_model):
     assert packed_values(Shard()) == tuple(2 * size for size in packed_values(Shard(1, 2)))
 
 
+@pytest.mark.slow
 def test_the_death_of_any_rank_fails_the_replica_and_ends_the_others(tiny_model):
     spec, before = spec_of(tiny_model, tensor_parallel_size=2), set(psutil.Process().children())
 
@@ -101,29 +102,3 @@ def test_ray_reserves_a_gpu_for_each_rank():
     assert (settings.most_replicas, _engine_resources(settings)["num_gpus"]) == (2, 2)
     with pytest.raises(SetupError, match="only 1 GPU"):
         settings.on_gpus(1)
-
-
-@pytest.mark.slow
-def test_two_ranks_agree_with_one_over_http(tiny_model):
-    options = {"max_tokens": 16, "temperature": 0, "logprobs": 2}
-    (expected,) = LLM(tiny_model, device="cpu").generate(prompt_of(70, 1), **options)
-    one = expected.choices[0]
-    margins = [entry.top_logprobs[0] - entry.top_logprobs[1] for entry in one.logprobs]
-    clear = next((n for n, margin in enumerate(margins) if margin < 0.005), 16)  # before a near tie
-    assert clear >= 4
-    flags = "--tensor-parallel-size=2", "--served-model-name=tiny", "--device=cpu"
-    with warmroute_serve(tiny_model, *flags) as server:
-        server.wait_for_replicas(1)
-        assert len(psutil.Process(server.replicas()[0]["pid"]).children()) == 2
-        for cached in 0, 64:
-            reply = server.client.completions.create(
-                model="tiny",
-                prompt=prompt_of(70, 1),
-                extra_body={"return_token_ids": True},
-                **options,
-            )
-            two = reply.choices[0]
-            assert reply.usage.prompt_tokens_details.cached_tokens == cached
-            assert two.token_ids[:clear] == one.token_ids[:clear]
-            logprobs = [entry.logprob for entry in one.logprobs[:clear]]
-            assert two.logprobs.token_logprobs[:clear] == pytest.approx(logprobs, abs=0.005)

@@ -49,7 +49,7 @@ def attention(
     tables = first_page + shared_tables([end for _, end in spans], *sharing)
     cache = kernels.new_cache(first_page + tables.size)[0]
     if isinstance(cache, torch.Tensor):
-        cache[first_page:] = torch.nan  # so that a read of what was never stored shows
+        cache[first_page:] = torch.nan if cache.is_floating_point() else 255  # a stray read shows
     angles = torch.arange(tables.shape[1] * PAGE)[:, None] * 0.9 ** torch.arange(heads.size // 2)
     rotations = kernels.from_torch(torch.cat([angles.cos(), angles.sin()], 1))
     width = (heads.query + 2 * heads.kv) * heads.size

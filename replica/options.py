@@ -7,7 +7,7 @@ from numbers import Integral, Real
 
 from replica.errors import RequestError
 from replica.model.spec import ModelSpec
-from replica.protocol import Request, Sampling, check_request, hash_blocks, root_hash
+from replica.protocol import Request, Sampling, check_request, hash_request, root_hash
 
 _INT_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -20,11 +20,15 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "prompt_logprobs": (Integral, 0, 20),
     "temperature": (Real, 0, 2),
     "top_p": (Real, 0, 1),
+    "length_penalty": (Real, -10, 10),
     "min_p": (Real, 0, 1),
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 0.01, 100),
 }
+# Beams are ranked by the model's own logprobs.
+_NOT_FOR_BEAMS = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
+_NOT_FOR_BEAMS |= {"min_tokens": 0, "logit_bias": 0}
 _MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS, _LONGEST_SALT = 64, 1024, 1024, 1024
 
 
@@ -50,6 +54,8 @@ class Options:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
 
     def __post_init__(self) -> None:
         for name, limits in _RANGES.items():
@@ -59,6 +65,11 @@ class Options:
             _check_range("logit_bias", bias, Real, -100, 100)
         if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens.", "min_tokens")
+        if self.length_penalty not in (None, 1) and not self.use_beam_search:
+            raise RequestError("length_penalty needs use_beam_search.", "length_penalty")
+        for name, neutral in _NOT_FOR_BEAMS.items() if self.use_beam_search else ():
+            if getattr(self, name) and getattr(self, name) != neutral:
+                raise RequestError(f"{name} cannot be used with use_beam_search.", name)
         check_count("stop", len(self.stops), _MOST_STOPS, "strings")
         longest = max(map(len, self.stops), default=0)
         check_count("stop", longest, _LONGEST_STOP, "characters in a string")
@@ -83,13 +94,23 @@ def _check_range(name: str, value: float, kind: type, low: float, high: float) -
 
 
 def make_request(
-    spec: ModelSpec, end_token: int | None, request_id: str, prompt: list[int], options: Options
+    spec: ModelSpec,
+    end_token: int | None,
+    request_id: str,
+    prompt: list[int] | bytes,
+    options: Options,
 ) -> Request:
-    """`end_token` is the tokenizer's, which ends an answer as the model's own do."""
+    """A prompt is tokens, or embeddings. The tokenizer's `end_token` also ends an answer."""
+    embeds = b""
+    if isinstance(prompt, bytes):
+        embeds, prompt = prompt, [0] * (len(prompt) // 4 // spec.architecture.hidden_size)
     given = {f.name: v for f in fields(options) if (v := getattr(options, f.name)) is not None}
     defaults, vocab_size = dict(spec.defaults), spec.architecture.vocab_size
     if "max_tokens" in defaults:  # a default must not make a long prompt an error
         defaults["max_tokens"] = max(1, min(defaults["max_tokens"], spec.max_length - len(prompt)))
+    length_penalty = float(given.get("length_penalty", 1)) if options.use_beam_search else None
+    if options.use_beam_search:
+        defaults = {name: value for name, value in defaults.items() if name not in _NOT_FOR_BEAMS}
     chosen = defaults | given
     ends = () if options.ignore_eos else (*spec.end_tokens, end_token)
     stop_ids = {token for token in ends if token is not None and 0 <= token < vocab_size}
@@ -110,8 +131,9 @@ def make_request(
     outputs: dict[int, list[int]] = {choice: [] for choice in range(options.n or 1)}
     salt = options.cache_salt or ""
     request = Request(request_id, spec.dialect, spec.fingerprint, prompt, sampling, outputs, salt)
+    request = replace(request, embeds=embeds, length_penalty=length_penalty)
     check_request(request, vocab_size, spec.max_length, "The model's maximum context length")
     if not spec.settings.enable_prefix_caching:
         return request
     root = root_hash(spec.fingerprint, salt)
-    return replace(request, hashes=hash_blocks(root, prompt, spec.settings.block_size))
+    return replace(request, hashes=hash_request(request, prompt, root, 0, spec.settings.block_size))

@@ -67,6 +67,9 @@ class Request:
     hashes: list[BlockHash] = field(default_factory=list, repr=False)
     suspect: bool = False  # replicas keep dying under it
     holder: Holder | None = None  # the replica with most of the prompt, to copy it from
+    # float32 [tokens, hidden size] in place of the prompt's tokens, which are then all 0.
+    embeds: bytes = field(default=b"", repr=False)
+    length_penalty: float | None = None  # with one, the choices are the best of a beam search
 
 
 class Output(NamedTuple):
@@ -153,6 +156,21 @@ def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> li
 def is_landmark(depth: int) -> bool:
     """Whether summaries list a chain's `depth`th block: the first 32, then 16 per doubling."""
     return depth == last_landmark(depth)
+
+
+def hash_request(
+    request: Request, tokens: Sequence[int], parent: BlockHash, start: int, block_size: int
+) -> list[BlockHash]:
+    """Hash the blocks of `tokens`, which are a request's from the position `start` on."""
+    hashes, row = [], len(request.embeds) // len(request.prompt)
+    embedded = len(request.prompt) - start if request.embeds else 0
+    for first in range(0, min(embedded, len(tokens) - block_size + 1), block_size):
+        # Such a block has a hash function of its own, so that it can never equal one of tokens.
+        digest = hashlib.blake2b(parent, digest_size=16, person=b"embeds")
+        digest.update(array("I", tokens[first : first + block_size]))
+        digest.update(request.embeds[(start + first) * row : (start + first + block_size) * row])
+        hashes.append(parent := digest.digest())
+    return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
 
 
 def last_landmark(depth: int) -> int:

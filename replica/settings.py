@@ -20,15 +20,16 @@ class Settings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
         "auto", "The type of the weights."
     )
-    kv_cache_dtype: Literal["auto", "float16", "float32"] = _setting(
+    kv_cache_dtype: Literal["auto", "float16", "float32", "int8", "int4"] = _setting(
         "auto", "The type of cached keys and values."
     )
-    quantization: Literal["int8"] | None = _setting(
-        None, "With int8, weights are quantized at load."
+    quantization: Literal["int8", "awq"] | None = _setting(
+        None, "With int8, weights are quantized at load. AWQ is found by itself."
     )
     load_format: Literal["auto", "safetensors", "dummy"] = _setting(
         "auto", "With dummy, the weights are random."
     )
+    trust_remote_code: bool = _setting(False, "Run modelling code that comes with the model.")
     max_model_len: int | None = _setting(
         None, "The most tokens in a prompt and its answer.", positive=True
     )
@@ -100,8 +101,8 @@ class Settings:
             raise SetupError(f"kv_cache_tokens must be at least block_size ({self.block_size})")
         if self.gpu_memory_utilization > 1:
             raise SetupError("gpu_memory_utilization must be at most 1")
-        if self.quantization not in (None, "int8"):
-            raise SetupError(f"quantization must be int8 or unset, not {self.quantization!r}")
+        if self.quantization not in (None, "int8", "awq"):
+            raise SetupError(f"quantization must be int8, awq or unset, not {self.quantization!r}")
         if not 0 <= self.speculative_tokens <= 64:
             raise SetupError(f"speculative_tokens must be 0 to 64, not {self.speculative_tokens}")
         for name in "min_replicas", "host_cache_gb", "handover_timeout_s":

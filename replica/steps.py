@@ -26,6 +26,7 @@ class Admission(NamedTuple):
     shared: int  # tokens in shared blocks, which are never written
     choice: int
     sampling: Sampling
+    embeds: bytes = b""  # as in a Request
 
 
 class Transfer(NamedTuple):
@@ -37,7 +38,7 @@ class Transfer(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Applied in the order of its fields, but with the runs last."""
+    """Applied in the order of its fields, but with the forks second and the runs last."""
 
     released: Sequence[int]
     admitted: Sequence[Admission]
@@ -45,6 +46,8 @@ class Step(NamedTuple):
     # (slot, tokens to compute). Reaching the end samples one more. Any beyond it are for a draft.
     runs: Sequence[tuple[int, int]]
     transfers: Sequence[Transfer] = ()
+    # (slot, the parent's slot before this step, the token in place of the parent's last)
+    forks: Sequence[tuple[int, int, int]] = ()
 
 
 class StepResult(NamedTuple):
@@ -65,9 +68,11 @@ def encode(message: Step | StepResult) -> bytes:
 
 
 def decode_step(data: bytes) -> Step:
-    released, admitted, tables, runs, transfers = msgpack.unpackb(data, use_list=False)
-    admissions = [Admission._make([*fields, Sampling(*sampling)]) for *fields, sampling in admitted]
-    return Step(released, admissions, tables, runs, [*map(Transfer._make, transfers)])
+    released, admitted, tables, runs, transfers, forks = msgpack.unpackb(data, use_list=False)
+    admissions = [
+        Admission._make([*head, Sampling(*rule), embeds]) for *head, rule, embeds in admitted
+    ]
+    return Step(released, admissions, tables, runs, [*map(Transfer._make, transfers)], forks)
 
 
 def decode_result(data: bytes) -> StepResult:

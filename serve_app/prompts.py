@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+from replica.embeds import read_embeds
 from replica.errors import RequestError
 from replica.model.spec import ModelSpec
 from replica.options import Options, check_count, make_request
@@ -33,23 +34,25 @@ class Prompts:
     def complete(self, raw: bytes) -> Reply:
         body = self._parse(schemas.CompletionBody, raw)
         options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
-        check_count("prompt", len(prompts), limits.PROMPTS, "prompts")
-        check_count(
-            "n", len(prompts) * (options.n or 1), limits.CHOICES, "choices over all prompts"
-        )
+        count = len(body.prompt_embeds) + len(prompts)
+        check_count("prompt", count, limits.PROMPTS, "prompts")
+        check_count("n", count * (options.n or 1), limits.CHOICES, "choices over all prompts")
+        shape = self._spec.architecture.hidden_size, self._spec.max_length
+        embeds = [read_embeds(text, *shape) for text in body.prompt_embeds]
         longest = max((len(p) for p in prompts if isinstance(p, str)), default=0)
         limits.check_characters("prompt", longest, *self._room)
         encoded = (
             tokenizer.encode(p, body.add_special_tokens) if isinstance(p, str) else p
             for p in prompts
         )
-        answers = [self._answer(prompt, options, opens_text=False) for prompt in encoded]
+        answers = [self._answer(prompt, options, opens_text=False) for prompt in embeds]
+        answers += [self._answer(prompt, options, opens_text=False) for prompt in encoded]
         if body.echo:
             echoed = sum(len(answer.request.prompt) * len(answer.choices) for answer in answers)
             limits.check_entries("echo", echoed * (1 + (body.logprobs or 0)))
-        texts = []
+        texts = [""] * len(embeds)
         if body.echo or body.logprobs is not None:
-            texts = [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
+            texts += [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
         form = CompletionFormat(tokenizer, body, answers, texts)
         return Reply(answers, body, form, self._spec.name)
 
@@ -81,6 +84,6 @@ class Prompts:
         self.check_model(body.model)
         return body
 
-    def _answer(self, prompt: list[int], options: Options, opens_text: bool) -> Answer:
+    def _answer(self, prompt: list[int] | bytes, options: Options, opens_text: bool) -> Answer:
         request = make_request(self._spec, self._tokenizer.end_token, "", prompt, options)
         return Answer(request, self._tokenizer, options.stops, opens_text=opens_text)

@@ -112,6 +112,8 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     logit_bias: dict[str, float] = {}
     cache_salt: str | None = None
+    use_beam_search: bool | None = None
+    length_penalty: float | None = None
 
     def _options(self, **particular: Any) -> Options:
         if self.best_of not in (None, self.n or 1):
@@ -144,12 +146,15 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Any
+    prompt: Any = None
+    prompt_embeds: Annotated[list[str], BeforeValidator(_listed)] = []
     max_tokens: Int | None = 16
     logprobs: Int | None = None
     add_special_tokens: bool = True
 
     def options(self) -> Options:
+        if self.echo and self.prompt_embeds:
+            raise RequestError("echo needs tokens, and prompt_embeds has none.", "echo")
         prompt_logprobs = self.logprobs if self.echo else None
         return self._options(logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
@@ -158,6 +163,10 @@ class CompletionBody(GenerationBody):
             is_ids = isinstance(value, list) and all(type(token) is int for token in value)
             return is_ids or isinstance(value, str)
 
+        if self.prompt_embeds and self.prompt in (None, "", []):
+            return []
+        if self.prompt is None:
+            raise RequestError("prompt or prompt_embeds is required.", "prompt")
         if is_prompt(self.prompt):
             return [self.prompt]
         if isinstance(self.prompt, list) and all(map(is_prompt, self.prompt)):

@@ -24,8 +24,7 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "verbosity": ("medium",),
     "suffix": ("",),
     # vLLM's
-    "use_beam_search": (False,),
-    "length_penalty": (1,),
+    "early_stopping": (False,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "chat_template": (),

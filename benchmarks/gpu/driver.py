@@ -30,7 +30,7 @@ class Driver:
         self.engine = Engine(spec, self.worker.info, time.monotonic)
         self.outputs: dict[str, list[Output]] = defaultdict(list)
 
-    def add(self, prompt: list[int], **options: Any) -> str:
+    def add(self, prompt: list[int] | bytes, **options: Any) -> str:
         name, chosen = str(next(self._names)), Options(ignore_eos=True, **options)
         self.engine.add(make_request(self.spec, None, name, prompt, chosen))
         return name

@@ -10,7 +10,8 @@ from benchmarks.batches import attention
 from benchmarks.gpu.scale import Jobs, Scale
 from warmroute_kernels.gpu.graphs import GpuPlan
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import Batch, Draw, Heads
+from warmroute_kernels.interface import Batch, Draw, FourBits, Heads
+from warmroute_kernels.quantized_kv import BITS
 from warmroute_kernels.reference import ReferenceKernels
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 3e-2}
@@ -38,7 +39,11 @@ def check_attention(kernels: GpuKernels, window: int) -> None:
         attention(side, kernels.heads, _SPANS, window, sharing=_SHARING)
         for side in (kernels, reference_for(kernels))
     )
-    assert_close(got, expected, atol=_TOLERANCE[kernels.dtype], rtol=0)
+    tolerance = _TOLERANCE[kernels.dtype]
+    if kernels.format:  # a value on the edge between two codes may fall to either
+        assert_close((got - expected).abs().mean(), torch.tensor(0.0), atol=tolerance / 8, rtol=0)
+        tolerance += 4 / 2**kernels.format.bits
+    assert_close(got, expected, atol=tolerance, rtol=0)
 
 
 def check_rows(kernels: GpuKernels, width: int) -> None:
@@ -54,6 +59,22 @@ def check_rows(kernels: GpuKernels, width: int) -> None:
 
     tolerance = _TOLERANCE[kernels.dtype]
     assert_close(results(kernels), results(reference_for(kernels)), atol=tolerance, rtol=tolerance)
+
+
+def check_awq(kernels: GpuKernels, outputs: int, inputs: int, group: int) -> None:
+    generator, groups = torch.Generator().manual_seed(0), inputs // group
+    codes, zeros = (
+        torch.randint(16, (outputs, n), generator=generator, dtype=torch.uint8)
+        for n in (inputs, groups)
+    )
+    scales = (torch.rand(outputs, groups, generator=generator) / (8 * inputs**0.5)).half()
+    for tokens, bias in (1, None), (70, torch.randn(outputs, generator=generator)):
+        x = torch.randn(tokens, inputs, generator=generator)
+        got, expected = (
+            side.linear(side.from_torch(x), side.pack(FourBits(codes, zeros, scales), bias)).cpu()
+            for side in (kernels, reference_for(kernels))
+        )
+        assert_close(got, expected, atol=_TOLERANCE[kernels.dtype], rtol=_TOLERANCE[kernels.dtype])
 
 
 def check_draws(kernels: GpuKernels, vocab: int) -> None:
@@ -85,4 +106,10 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
         few = FewPrograms(kernels.heads, dtype, dtype, device)
         yield "the same, on few programs", partial(check_attention, few, window)
         yield f"fused operations, {case}", partial(check_rows, kernels, queries * size + 2)
+    heads = Heads(*scale.attention_cases[0][:3])
+    for kv_dtype in BITS:
+        kernels = GpuKernels(heads, torch.bfloat16, kv_dtype, device)
+        yield f"attention on pages of {kv_dtype}", partial(check_attention, kernels, 0)
+    sizes = scale.model["intermediate_size"] + 8, max(128, scale.model["hidden_size"])
+    yield "AWQ", partial(check_awq, kernels, *sizes, 128)
     yield "sampler", partial(check_draws, kernels, scale.model["vocab_size"])

@@ -45,6 +45,19 @@ class Batch:
     shifts: torch.Tensor | None = None
 
 
+class FourBits(NamedTuple):
+    """A matrix of (code - zero) * scale, with a zero and a scale for each group of inputs."""
+
+    codes: torch.Tensor  # uint8 [outputs, inputs]
+    zeros: torch.Tensor  # uint8 [outputs, groups]
+    scales: torch.Tensor  # float16 [outputs, groups]
+
+    @property
+    def group(self) -> int:
+        """A multiple of 32."""
+        return self.codes.shape[1] // self.scales.shape[1]
+
+
 class Draw(NamedTuple):
     """The filters apply in this order. Tokens that tie with the last one kept are kept too."""
 
@@ -82,7 +95,7 @@ class Kernels(Protocol):
     def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
         """Copy in any order. No target may be listed twice."""
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Weight:
+    def pack(self, weight: torch.Tensor | FourBits, bias: torch.Tensor | None = None) -> Weight:
         """Prepare an [outputs, inputs] matrix for `linear`."""
 
     def from_torch(self, tensor: torch.Tensor) -> Array:

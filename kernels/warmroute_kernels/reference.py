@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers, Pool
+from warmroute_kernels.interface import PAGE, Batch, Draw, FourBits, Heads, Layers, Pool, Weight
 from warmroute_kernels.plain_copies import PlainCopies
+from warmroute_kernels.quantized_kv import Format
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class DeviceBatch:
 class TorchKernels:
     """What the reference and the Triton kernels have in common.
 
-    A layer's cache is [pages, keys or values, PAGE, KV heads, head size].
+    A layer's cache is [pages, keys or values, PAGE, KV heads, head size], unless it is quantized.
     """
 
     def __init__(
@@ -35,9 +36,15 @@ class TorchKernels:
     ) -> None:
         self.heads, self.dtype, self.kv_dtype = heads, dtype, kv_dtype
         self.device = torch.device(device)
-        self.page_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
+        self.format = Format.of(heads, kv_dtype)
+        plain = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
+        self.page_bytes = self.format.page_bytes(heads) if self.format else plain
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
+        if self.format:
+            return torch.empty(
+                layers, pages, self.page_bytes, dtype=torch.uint8, device=self.device
+            )
         shape = layers, pages, 2, PAGE, self.heads.kv, self.heads.size
         return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
 
@@ -45,17 +52,11 @@ class TorchKernels:
         pool: Pool = caches.flatten(2).view(torch.int32)
         return pool
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        return self.from_torch(weight), None if bias is None else self.from_torch(bias)
-
     def from_torch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device, self.dtype)
 
     def to_torch(self, array: Tensor) -> Tensor:
         return array.float()
-
-    def linear(self, x: Tensor, weight: tuple[Tensor, Tensor | None]) -> Tensor:
-        return F.linear(x, *weight)
 
     def argmax(self, rows: Tensor) -> Tensor:
         return rows.argmax(-1)
@@ -67,6 +68,18 @@ class ReferenceKernels(TorchKernels, PlainCopies):
 
     def capture(self, layers: Layers) -> Layers:
         return layers
+
+    def pack(self, weight: Tensor | FourBits, bias: Tensor | None = None) -> Weight:
+        kept = weight if isinstance(weight, FourBits) else self.from_torch(weight)
+        return kept, None if bias is None else self.from_torch(bias)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        matrix, bias = weight
+        if isinstance(matrix, FourBits):
+            codes, zeros, scales = (part.float() for part in matrix)
+            groups = codes.unflatten(1, (-1, matrix.group)) - zeros[..., None]
+            matrix = self.from_torch((groups * scales[..., None]).flatten(1))
+        return F.linear(x, matrix, bias)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
         return _rms_norm(residual if delta is None else residual.add_(delta), eps) * scale
@@ -82,15 +95,19 @@ class ReferenceKernels(TorchKernels, PlainCopies):
         rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
         slots = plan.slots[plan.slots >= 0]
         new = self._by_head(qkv)[plan.slots >= 0, self.heads.query :].unflatten(1, (2, -1))
-        cache[slots // PAGE, :, slots % PAGE] = new.to(cache.dtype)
+        if self.format:
+            self.format.write(self.heads, cache, slots, new)
+        else:
+            cache[slots // PAGE, :, slots % PAGE] = new.to(cache.dtype)
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
         queries = self._by_head(qkv)[:, : self.heads.query].float()
         outputs = []
         for table, (start, stop) in zip(plan.tables, pairwise(plan.host.starts), strict=True):
             length = int(plan.host.positions[stop - 1]) + 1
-            pages = cache[table[: -(-length // PAGE)]].transpose(0, 1)
-            stored = pages.flatten(1, 2)[:, :length].float()
+            pages = cache[table[: -(-length // PAGE)]]
+            pages = self.format.read(self.heads, pages) if self.format else pages
+            stored = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             keys, values = stored.repeat_interleave(self.heads.group, 2)
             scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) / self.heads.size**0.5
             distance = plan.positions[start:stop, None] - torch.arange(length, device=self.device)

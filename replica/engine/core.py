@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from replica.engine.backlog import measure
+from replica.engine.beams import Beams
 from replica.engine.cache import BlockCache
 from replica.engine.eviction import LeastRecentlyUsed, LikelyReuse
 from replica.engine.exchange import Copy, Exchange
@@ -24,7 +25,7 @@ from replica.protocol import (
     Stats,
     Totals,
     check_request,
-    hash_blocks,
+    hash_request,
     is_new_prefix,
     landmarks,
     root_hash,
@@ -58,6 +59,9 @@ class Engine:
         self.cache = BlockCache(worker.blocks, rule, worker.host_blocks, self._block_size)
         self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
         self.exchange = Exchange(self.cache, self.scheduler.claims, spec, worker.block_bytes, clock)
+        self.beams = Beams(
+            self.scheduler, self.cache, self._block_size, spec.settings.enable_prefix_caching
+        )
         self._requests: dict[str, _Accepted] = {}
         self._in_flight: deque[Plan] = deque()
         self._order = count()
@@ -89,10 +93,11 @@ class Engine:
             hashes = request.hashes if request.fingerprint == self._spec.fingerprint else []
         else:  # A root of its own: its choices still share the prompt, and nobody else can.
             root, hashes = root_hash("", str(next(self._order))), []
-        hashes = hashes or hash_blocks(root, request.prompt, size)
+        hashes = hashes or hash_request(request, request.prompt, root, 0, size)
 
         sequences = []
-        for choice, output in request.outputs.items():
+        searches = request.length_penalty is not None and max_length > len(request.prompt)
+        for choice, output in {0: []}.items() if searches else request.outputs.items():
             tokens, order = request.prompt + output, next(self._order)
             sequence = Sequence(request, choice, order, now, tokens, max_length, root, list(hashes))
             sequence.hash_up_to(len(tokens), size)
@@ -113,13 +118,19 @@ class Engine:
         if is_new_prefix(len(first.tokens), expected * size):
             self._placed_at = now
         self.cache.summary.add(keys)
-        self._requests[request.id] = _Accepted(sequences, {s.choice: s for s in sequences}, [*keys])
+        unfinished = {} if searches else {s.choice: s for s in sequences}
+        self._requests[request.id] = _Accepted(sequences, unfinished, [*keys])
+        if searches:
+            self.beams.begin(first)
         self._version += 1
         return copy
 
     def cancel(self, request_id: str, choice: int | None = None) -> None:
         """End a request, or one of its choices. One that has already ended is left alone."""
-        if accepted := self._requests.get(request_id):
+        if request_id in self.beams.searches:
+            self.beams.end(request_id)
+            self._close(request_id)
+        elif accepted := self._requests.get(request_id):
             for sequence in list(accepted.unfinished.values()):
                 if choice in (None, sequence.choice):
                     self._end(sequence)
@@ -128,7 +139,11 @@ class Engine:
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or self.cache.transfers):
             return None
         self._version += 1
-        if (planned := self.scheduler.schedule()) is None:
+        self.beams.make_room()
+        planned = self.scheduler.schedule()
+        if planned is None and self.beams.make_room():  # planning has preempted a beam
+            planned = self.scheduler.schedule()
+        if planned is None:
             return None
         self._in_flight.append(planned[0])
         return planned[1]
@@ -150,7 +165,9 @@ class Engine:
             if sequence.scores is not None:
                 scores = result.prompt_logprobs.get(index, ())
                 sequence.scores[run.start : run.start + len(scores)] = scores
-            if run.samples:
+            if run.samples and sequence.request.id in self.beams.searches:
+                outputs += self._report_beam(run, result, index)
+            elif run.samples:
                 outputs.append(self._advance(run, result, index))
             else:
                 self.scheduler.publish(sequence, run.seat, run.end)
@@ -197,13 +214,15 @@ class Engine:
     def check(self) -> None:
         """Assert that no block and no sequence is lost."""
         running, waiting = self.scheduler.running, self.scheduler.waiting
-        self.cache.check(sequence.seat.blocks for sequence in running if sequence.seat)
+        self.cache.check(
+            sequence.seat.blocks for sequence in (*running, *self.beams.parked()) if sequence.seat
+        )
         assert all(s.seat for s in running)
         assert not any(s.seat for s in waiting)
         unfinished = {
             s for accepted in self._requests.values() for s in accepted.unfinished.values()
         }
-        assert unfinished == {*running, *waiting}
+        assert unfinished.union(self.beams.active()) == {*running, *waiting}
 
     def _check(self, request: Request) -> int:
         """Return the length at which the request's sequences end."""
@@ -216,6 +235,8 @@ class Engine:
             (spec.max_length, "The model's maximum context length"),
             (self.cache.total * self._block_size, "The size of the KV cache (kv_cache_tokens)"),
         )
+        if len(request.embeds) not in (0, 4 * len(request.prompt) * spec.architecture.hidden_size):
+            raise RequestError("The embeddings are for another model.", "prompt_embeds")
         check_request(request, spec.architecture.vocab_size, room, limit)
         wanted = request.sampling.max_tokens
         max_length = room if wanted is None else len(request.prompt) + wanted
@@ -251,14 +272,26 @@ class Engine:
         cached = sequence.cached_tokens or 0
         return Output(request.id, sequence.choice, tokens, logprobs, scores, cached, finish)
 
+    def _report_beam(self, run: Run, result: StepResult, index: int) -> list[Output]:
+        run.seat.sampling = 0
+        self.scheduler.publish(run.sequence, run.seat, run.end)
+        finite = result.tokens[index][0] != NO_TOKEN
+        outputs = self.beams.report(run.sequence, result.logprobs[index][0] if finite else None)
+        if outputs:
+            self._close(run.sequence.request.id)
+        return outputs
+
     def _end(self, sequence: Sequence) -> None:
         self.scheduler.remove(sequence)
         self._version += 1
         accepted = self._requests[sequence.request.id]
         del accepted.unfinished[sequence.choice]
-        if accepted.unfinished:
-            return
-        del self._requests[sequence.request.id]
+        if not accepted.unfinished:
+            self._close(sequence.request.id)
+
+    def _close(self, request_id: str) -> None:
+        accepted = self._requests.pop(request_id)
+        self._version += 1
         self.cache.summary.remove(accepted.promised)
         if not self._spec.settings.enable_prefix_caching:
             for ended in accepted.sequences:

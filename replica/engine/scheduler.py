@@ -1,7 +1,7 @@
 """Decides what each step computes: continuous batching, chunked prefill and preemption."""
 
 from bisect import insort
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from replica.engine.cache import BlockCache
@@ -47,6 +47,7 @@ class Scheduler:
         self._most_drafts = settings.speculative_tokens
         self._free_slots = list(reversed(range(min(settings.max_num_seqs, self._max_tokens))))
         self._released: list[int] = []  # slots that the worker has yet to hear of
+        self._forks: dict[int, tuple[int, int, int]] = {}  # likewise, by slot
         self.claims: dict[BlockHash, object] = {}  # who is computing, or copying, which block
         # Evicted ahead of need, so that a step does not wait for their copies to the host.
         ahead = min(-(-2 * self._max_tokens // self._block_size), cache.total // 32)
@@ -69,7 +70,10 @@ class Scheduler:
         runs = [(run.seat.slot, run.end - run.start) for run in plan.runs]
         self._cache.keep_free(self._kept_free)
         plan.transfers = self._cache.transfers.asked
-        return plan, Step(released, plan.admitted, tables, runs, self._cache.transfers.take())
+        forks, self._forks = [*self._forks.values()], {}
+        return plan, Step(
+            released, plan.admitted, tables, runs, self._cache.transfers.take(), forks
+        )
 
     def publish(self, sequence: Sequence, seat: Seat, computed: int) -> None:
         """Share the blocks that a committed step has filled."""
@@ -84,6 +88,35 @@ class Scheduler:
             seat.published = index + 1
 
     def remove(self, sequence: Sequence) -> None:
+        if sequence.seat is None:
+            del self.waiting[sequence]
+        else:
+            self.running.remove(sequence)
+            self.unseat(sequence)
+
+    def fork(self, parent: Sequence, children: list[Sequence]) -> None:
+        """The first child takes over a seat whose tokens are all computed.
+
+        The others share its whole blocks and get a copy of the last, or else wait for a seat.
+        """
+        seat, parent.seat, cache = parent.seat, None, self._cache
+        for child in children:
+            spare = self._free_slots and cache.available > len(self.running)
+            if seat is None or not (spare or child is children[0]):
+                self.waiting[child] = None
+                continue
+            child.seat = seat
+            if child is not children[0]:
+                blocks = cache.acquire(parent.hashes[: seat.published])
+                for partial in seat.blocks[seat.published :]:
+                    blocks.append(cache.allocate())
+                    cache.transfers.move(partial.id, blocks[-1].id)
+                slot, synced = self._free_slots.pop(), min(seat.synced, seat.published)
+                child.seat = replace(seat, slot=slot, blocks=blocks, synced=synced)
+            self._forks[child.seat.slot] = child.seat.slot, seat.slot, child.tokens[-1]
+            insort(self.running, child, key=lambda s: s.order)
+
+    def unseat(self, sequence: Sequence) -> None:
         """Free a sequence's blocks at once.
 
         A step in flight may still write to them. That is safe because the worker runs steps in
@@ -91,7 +124,6 @@ class Scheduler:
         """
         seat, sequence.seat = sequence.seat, None
         if seat is None:
-            del self.waiting[sequence]
             return
         for block_hash in sequence.hashes[seat.published :]:
             if self.claims.get(block_hash) is sequence:
@@ -99,7 +131,7 @@ class Scheduler:
         prompt_blocks = len(sequence.request.prompt) // self._block_size
         self._cache.rule.leave(seat.blocks[: seat.published], sequence.visit, prompt_blocks)
         self._cache.release(seat.blocks)
-        self.running.remove(sequence)
+        self._forks.pop(seat.slot, None)
         self._released.append(seat.slot)
         self._free_slots.append(seat.slot)
 
@@ -221,6 +253,7 @@ class Scheduler:
                 sampling=sampling._replace(prompt_logprobs=None)
                 if sequence.scores is None
                 else sampling,
+                embeds=request.embeds,
             )
         )
         return True

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from replica.engine.blocks import Block
 from replica.engine.eviction import Visit
-from replica.protocol import BlockHash, Logprobs, Request, hash_blocks
+from replica.protocol import BlockHash, Logprobs, Request, hash_request
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +46,9 @@ class Sequence:
         start = len(self.hashes) * block_size
         if length >= start + block_size:
             parent = self.hashes[-1] if self.hashes else self.root
-            self.hashes += hash_blocks(parent, self.tokens[start:length], block_size)
+            self.hashes += hash_request(
+                self.request, self.tokens[start:length], parent, start, block_size
+            )
 
     def first_position(self, shared_tokens: int) -> int:
         """Where computing starts. Logits are not cached, so tokens that need them are redone."""

@@ -19,18 +19,18 @@ class Transfers:
         # The last transfer, while it may grow. A worker makes its moves in any order, so they are
         # kept by target, where a later one replaces an earlier.
         self._moves: dict[int, int] = {}
-        self._to_device = False
+        self._way = False, False
 
     def __bool__(self) -> bool:
         return bool(self._unsent or self._moves)
 
     def move(self, source: int, target: int) -> int:
-        """Between the tiers. Return the count of transfers at which it is done."""
-        to_device = target < self._device_blocks
-        if to_device != self._to_device or len(self._moves) == self._most_moves:
+        """Return the count of transfers at which it is done."""
+        way = source < self._device_blocks, target < self._device_blocks
+        if way != self._way or len(self._moves) == self._most_moves:
             self._close()
         self.asked += not self._moves
-        self._moves[target], self._to_device = source, to_device
+        self._moves[target], self._way = source, way
         return self.asked
 
     def read(self, blocks: Sequence[int]) -> None:

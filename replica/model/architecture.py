@@ -5,7 +5,7 @@ from typing import Any
 
 from replica.errors import SetupError
 
-_FAMILIES = {
+FAMILIES = {
     "llama": "LlamaForCausalLM",
     "mistral": "MistralForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
@@ -14,7 +14,6 @@ _FAMILIES = {
 # Keys that change what a model computes, with the values that we implement.
 _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "compression_config": (),
     "dual_chunk_attention_config": (),
     "per_layer_config": ({},),
@@ -26,7 +25,8 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (),
     "clip_qkv": (),
 }
-_ROPE_TYPES = "default", "linear", "llama3", "yarn"
+_ROPE_TYPES = "default", "linear", "llama3", "yarn", "dynamic", "longrope"
+_UNSTATED_POSITIONS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,17 @@ class Architecture:
     kv_heads: int
     head_size: int
     windows: tuple[int, ...]  # for each layer; 0 is full attention
-    norm_eps: float
-    tied_embeddings: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    head_norms: bool
     max_positions: int
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
+    borrowed: str = ""  # the model_type, if transformers' code runs it and the rest is unused
+    norm_eps: float = 0.0
+    tied_embeddings: bool = False
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    head_norms: bool = False
+    rope_frequencies: tuple[float, ...] = ()
+    rope_scale: float = 1.0
+    awq_group: int = 0  # inputs with one scale; -1 is all of them, and 0 is no AWQ
 
     @property
     def attention_crossover(self) -> float:
@@ -68,18 +70,17 @@ class Architecture:
 def read_architecture(raw: dict[str, Any]) -> Architecture:
     """Read config.json through transformers, which knows each family's defaults and older keys."""
     family = raw.get("model_type")
-    _require("model_type", family, tuple(_FAMILIES))
     for name in raw.get("architectures") or ():
-        _require("architectures", name, (_FAMILIES[str(family)],))
+        require("architectures", name, (FAMILIES[str(family)],))
     for key, values in _IMPLEMENTED.items():
         if raw.get(key) is not None:
-            _require(key, raw[key], values)
+            require(key, raw[key], values)
     rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    _require("rope_type", rope.get("rope_type", rope.get("type", "default")), _ROPE_TYPES)
-    _require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
+    require("rope_type", rope.get("rope_type", rope.get("type", "default")), _ROPE_TYPES)
+    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     for key, value in rope.items():
         if isinstance(value, dict) or key.startswith("mrope") or key == "llama_4_scaling_beta":
-            _require(f"rope_parameters.{key}", value, ())
+            require(f"rope_parameters.{key}", value, ())
 
     from transformers import AutoConfig
 
@@ -93,7 +94,13 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     if head_size % 2 or config.num_attention_heads % config.num_key_value_heads:
         raise SetupError("head_dim must be even, and num_key_value_heads must divide the heads")
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
-    frequencies, scale = _rope(config, head_size)
+    try:
+        frequencies, scale = _rope(config, head_size)
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        kind = config.rope_parameters["rope_type"]
+        raise SetupError(
+            f"config.json's settings for {kind} RoPE are not valid: {error}"
+        ) from error
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -101,33 +108,51 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         query_heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
-        windows=_windows(config),
+        windows=layer_windows(config),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
         qkv_bias=attention_bias or family == "qwen2",
         output_bias=attention_bias,
         mlp_bias=family == "llama" and config.mlp_bias,
         head_norms=family == "qwen3",
-        max_positions=_max_positions(config),
+        max_positions=max_positions(config),
         rope_frequencies=frequencies,
         rope_scale=scale,
+        awq_group=_awq_group(raw.get("quantization_config")),
     )
 
 
-def _require(key: str, value: Any, implemented: tuple[Any, ...]) -> None:
+def require(key: str, value: Any, implemented: tuple[Any, ...]) -> None:
     if value not in implemented:
         shown = "" if isinstance(value, dict) else f" = {value!r}"
         others = f" (supported: {', '.join(map(str, implemented))})" if implemented else ""
         raise SetupError(f"config.json has {key}{shown}, which is not supported{others}")
 
 
-def _windows(config: Any) -> tuple[int, ...]:
+def _awq_group(config: Any) -> int:
+    if config is None:
+        return 0
+    if not isinstance(config, dict):
+        raise SetupError("config.json has a quantization_config that is not an object")
+    # AutoAWQ writes `version`, and transformers `format`.
+    layout = str(config.get("version") or config.get("format") or "gemm").lower()
+    require("quantization_config.quant_method", config.get("quant_method"), ("awq",))
+    require("quantization_config.version", layout, ("gemm",))
+    require("quantization_config.bits", config.get("bits", 4), (4,))
+    require("quantization_config.zero_point", config.get("zero_point", True), (True,))
+    group = config.get("group_size", 128)
+    if type(group) is not int or not (group == -1 or (group > 0 and group % 32 == 0)):
+        require("quantization_config.group_size", group, ("multiples of 32", -1))
+    return int(group)
+
+
+def layer_windows(config: Any) -> tuple[int, ...]:
     window = getattr(config, "sliding_window", None) or 0
     if config.model_type == "llama":
-        _require("sliding_window", window, (0,))
+        require("sliding_window", window, (0,))
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     for kind in kinds:
-        _require("layer_types", kind, ("full_attention", "sliding_attention"))
+        require("layer_types", kind, ("full_attention", "sliding_attention"))
     return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
 
 
@@ -144,9 +169,14 @@ def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
     return tuple(frequencies.tolist()), float(scale)
 
 
-def _max_positions(config: Any) -> int:
-    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
-    if rope["rope_type"] == "yarn" and rope.get("factor"):
+def max_positions(config: Any) -> int:
+    """Past the original length, `dynamic` and `longrope` frequencies depend on the batch."""
+    stated = int(getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for own in [section for section in rope.values() if isinstance(section, dict)] or [rope]:
+        if own.get("rope_type") == "longrope":
+            return min(stated, int(own["original_max_position_embeddings"]))
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Qwen's way to a longer context is to add this section and leave the stated length alone.
         return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return stated

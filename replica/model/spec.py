@@ -6,7 +6,8 @@ from typing import Any
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
-from replica.model.architecture import Architecture, read_architecture
+from replica.model.architecture import FAMILIES, Architecture, read_architecture
+from replica.model.borrowed import read_borrowed
 from replica.model.files import ModelFiles
 from replica.settings import Settings
 
@@ -66,15 +67,26 @@ def resolve(settings: Settings) -> ModelSpec:
     """Fetch and check the model's small files. The weights are left to whoever needs them."""
     files = ModelFiles(settings.model, settings.revision)
     config = files.read_json("config.json")
-    architecture = read_architecture(config)
+    if config.get("model_type") in (*FAMILIES,):
+        architecture = read_architecture(config)
+    else:
+        architecture = read_borrowed(config, files, settings.trust_remote_code)
+        if settings.quantization or settings.tensor_parallel_size > 1:
+            setting = "quantization" if settings.quantization else "tensor_parallel_size"
+            raise SetupError(f"{setting} is only for these families: {', '.join(FAMILIES)}")
     architecture.check_ranks(settings.tensor_parallel_size)
     generation = files.read_json("generation_config.json")
 
     device = settings.device
     if device == "auto":
         device = "cuda" if has_nvidia_gpu() else "cpu"
-    if settings.quantization and device != "cpu":
-        raise SetupError(f"quantization: {settings.quantization} runs only on a CPU")
+    if settings.quantization == "int8" and device != "cpu":
+        raise SetupError("quantization: int8 runs only on a CPU")
+    if settings.quantization and (settings.quantization == "awq") != bool(architecture.awq_group):
+        actual = "is" if architecture.awq_group else "is not"
+        raise SetupError(
+            f"quantization is {settings.quantization}, but the checkpoint {actual} AWQ"
+        )
     dtype: str = settings.dtype
     if dtype == "auto":
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
@@ -87,12 +99,14 @@ def resolve(settings: Settings) -> ModelSpec:
 
     max_length = settings.max_model_len or architecture.max_positions
     if max_length > architecture.max_positions:
-        raise SetupError(
-            f"max_model_len is {max_length}, but the model's limit is {architecture.max_positions}"
-        )
+        rope = str(config.get("rope_scaling") or config.get("rope_parameters"))
+        kinds = [kind for kind in ("dynamic", "longrope") if kind in rope]
+        reason = "".join(f": past that, {kind} RoPE would depend on the batch" for kind in kinds)
+        limit = f"the model's limit is {architecture.max_positions}"
+        raise SetupError(f"max_model_len is {max_length}, but {limit}{reason}")
     dummy = settings.load_format == "dummy"
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
-    variant = settings.quantization, settings.tensor_parallel_size
+    variant = settings.quantization == "int8", settings.tensor_parallel_size
     name = settings.served_model_name or settings.model
     dialect = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
     return ModelSpec(

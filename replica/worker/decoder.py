@@ -1,15 +1,28 @@
 """The dense decoder's weights and forward pass."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from replica.errors import SetupError
 from replica.model.architecture import Architecture
 from replica.model.spec import ModelSpec
+from replica.worker.awq import take_awq
+from replica.worker.inputs import Inputs
 from replica.worker.shard import Shard
 from replica.worker.vocabulary import Vocabulary
 from replica.worker.weights import Checkpoint
-from warmroute_kernels.interface import Array, Kernels, LayerCache, Layers, Plan, Pool, Weight
+from warmroute_kernels.interface import (
+    Array,
+    FourBits,
+    Kernels,
+    LayerCache,
+    Layers,
+    Plan,
+    Pool,
+    Weight,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +64,11 @@ class Decoder:
             self._captured = self._kernels.capture(self._run_layers)
         return self._kernels.as_pool(caches)
 
-    def forward(self, tokens: torch.Tensor, plan: Plan) -> torch.Tensor:
+    def forward(self, inputs: Inputs, plan: Plan) -> torch.Tensor:
         """Return each token's final hidden state, and store its keys and values."""
-        return torch.as_tensor(self._captured(self._vocabulary.embed(tokens), plan))
+        embedded = self._vocabulary.embed(inputs.tokens)
+        inputs.with_given(torch.as_tensor(embedded))
+        return torch.as_tensor(self._captured(embedded, plan))
 
     def _run_layers(self, residual: Array, plan: Plan) -> Array:
         ops, eps, joined, x = self._kernels, self._eps, self._shard.sum, None
@@ -76,22 +91,24 @@ def _load_layer(
     def take(name: str, *size: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
         return checkpoint.take(f"model.layers.{index}.{name}", *size, part=part)
 
+    def matrix(name: str, size: tuple[int, int], *part: slice) -> torch.Tensor | FourBits:
+        path = f"model.layers.{index}.{name}"
+        if shape.awq_group and f"{path}.weight" not in checkpoint:
+            return take_awq(checkpoint, path, size, (part[0], part[1]), shape.awq_group)
+        return checkpoint.take(f"{path}.weight", *size, part=part)
+
     def widening(module: str, bias: bool, unit: int, **counts: int) -> Weight:
         """One matrix for several projections of the same input. Ranks share out the outputs."""
-
-        def stacked(kind: str, *inputs: int) -> torch.Tensor:
-            parts = [
-                take(f"{module}.{name}_proj.{kind}", n * unit, *inputs, part=(shard.part(n, unit),))
-                for name, n in counts.items()
-            ]
-            return torch.cat(parts)
-
-        return kernels.pack(stacked("weight", hidden), stacked("bias") if bias else None)
+        matrices, biases = [], []
+        for letter, count in counts.items():
+            name, own = f"{module}.{letter}_proj", shard.part(count, unit)
+            matrices.append(matrix(name, (count * unit, hidden), own, slice(None)))
+            biases += [take(f"{name}.bias", count * unit, part=(own,))] if bias else []
+        return kernels.pack(_stacked(module, matrices), torch.cat(biases) if bias else None)
 
     def narrowing(name: str, bias: bool, unit: int, count: int) -> Weight:
         """Ranks share out the inputs and sum their results, so only one adds the bias."""
-        part = slice(None), shard.part(count, unit)
-        weight = take(f"{name}.weight", hidden, count * unit, part=part)
+        weight = matrix(name, (hidden, count * unit), slice(None), shard.part(count, unit))
         offsets = take(f"{name}.bias", hidden) if bias else None
         return kernels.pack(weight, None if shard.rank else offsets)
 
@@ -111,3 +128,11 @@ def _load_layer(
         gate_up=widening("mlp", shape.mlp_bias, 1, gate=mlp, up=mlp),
         down=narrowing("mlp.down_proj", shape.mlp_bias, 1, mlp),
     )
+
+
+def _stacked(module: str, matrices: list[Any]) -> torch.Tensor | FourBits:
+    if len({isinstance(matrix, FourBits) for matrix in matrices}) > 1:
+        raise SetupError(f"only some projections of {module} are quantized, which is not supported")
+    if isinstance(matrices[0], FourBits):
+        return FourBits(*map(torch.cat, zip(*matrices, strict=True)))
+    return torch.cat(matrices)

@@ -27,7 +27,10 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
         device = take_gpu(shard)
         from warmroute_kernels.gpu.kernels import GpuKernels
 
-        graph_tokens = 0 if settings.enforce_eager else settings.max_num_batched_tokens
+        eager = (
+            settings.enforce_eager or spec.architecture.borrowed
+        )  # whose code may wait for the GPU
+        graph_tokens = 0 if eager else settings.max_num_batched_tokens
         return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
 
     from warmroute_kernels.cpu.kernels import CpuKernels

@@ -30,17 +30,29 @@ class Awaited(NamedTuple):
     draft: list[int]
 
 
+class Inputs(NamedTuple):
+    tokens: torch.Tensor
+    batch: Batch
+    given: tuple[torch.Tensor, torch.Tensor] | None  # places, and the embeddings that requests gave
+
+    def with_given(self, embedded: torch.Tensor) -> torch.Tensor:
+        if self.given:
+            embedded.index_copy_(0, self.given[0], self.given[1].to(embedded.dtype))
+        return embedded
+
+
 def prepare(
     kernels: Kernels,
     runs: Sequence[Run],
     awaited: dict[WorkerSequence, Awaited],
     picks: torch.Tensor | None,
-) -> tuple[torch.Tensor, Batch]:
+) -> Inputs:
     batch = _batch(runs)
+    given = _given(kernels, runs, batch)
     tokens = kernels.upload(np.array([token for run in runs for token in run.tokens], np.int64))
     waiting = {n: awaited[run.sequence] for n, run in enumerate(runs) if run.sequence in awaited}
     if picks is None or not waiting:
-        return tokens, batch
+        return Inputs(tokens, batch, given)
 
     # A line for each sequence: its first token's place, its first row, then its draft.
     width = 1 + max(len(draft) for _, draft in waiting.values())
@@ -56,7 +68,20 @@ def prepare(
         shifts = torch.zeros_like(tokens).index_copy_(0, places, held).index_select(0, firsts)
         rows, batch = rows + held, replace(batch, shifts=shifts)
     # After NO_TOKEN, this step still needs some valid token.
-    return tokens.index_copy_(0, places, picks[rows].clamp_(min=0)), batch
+    return Inputs(tokens.index_copy_(0, places, picks[rows].clamp_(min=0)), batch, given)
+
+
+def _given(
+    kernels: Kernels, runs: Sequence[Run], batch: Batch
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    places, rows = [], []
+    for index, (sequence, tokens, _) in enumerate(runs):
+        if sequence.embeds is not None and sequence.position < sequence.prompt_length:
+            rows.append(sequence.embeds[sequence.position : sequence.position + len(tokens)])
+            places.append(batch.starts[index] + np.arange(len(rows[-1])))
+    if not rows:
+        return None
+    return kernels.upload(np.concatenate(places)), kernels.upload(np.concatenate(rows))
 
 
 def _batch(runs: Sequence[Run]) -> Batch:

@@ -40,7 +40,7 @@ def adjust(kernels: Kernels, logits: torch.Tensor, sequences: list[WorkerSequenc
         if sampling.logit_bias:
             tokens, amounts = zip(*sampling.logit_bias, strict=True)
             bias.add(row, tokens, amounts)
-        if sampling.repetition_penalty != 1:
+        if sequence.seen is not None:
             repeated.add(row, sequence.seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             times = np.fromiter(counts.values(), np.float32)

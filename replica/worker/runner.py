@@ -5,6 +5,7 @@ step's tokens on the host, and they arrive during the forward pass, so the devic
 """
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -23,6 +24,9 @@ from replica.worker.sequence import WorkerSequence
 from replica.worker.shard import Shard
 from replica.worker.tiers import Tiers
 from warmroute_kernels.interface import PAGE, Kernels
+
+if TYPE_CHECKING:
+    from replica.worker.borrowed import BorrowedDecoder
 
 _SCORED_ROWS = 128  # prompt tokens whose logits are held at once
 _WHOLE = Shard()
@@ -46,7 +50,7 @@ class Worker:
 
         budget, host_blocks = memory.Budget(spec, kernels), memory.host_blocks(spec, kernels)
         with memory.needed_for("weights"):
-            self._decoder = Decoder(spec, kernels, shard)
+            self._decoder = _load(spec, kernels, shard)
         if spec.settings.device == "cuda":
             with memory.needed_for("step"):
                 self._allocate(blocks := rehearsal.largest_step_blocks(spec))
@@ -105,8 +109,13 @@ class Worker:
         return result
 
     def _apply(self, step: Step) -> None:
+        parents = [self._sequences[parent] for _, parent, _ in step.forks]
+        if self._unsettled and not self._unsettled.awaited.keys().isdisjoint(parents):
+            self._settle()  # the engine has had that result, so this does not wait
         for slot in step.released:
-            del self._sequences[slot]
+            self._sequences.pop(slot, None)  # a fork may have ended before it was sent
+        for (slot, _, token), parent in zip(step.forks, parents, strict=True):
+            self._sequences[slot] = parent.forked(token)
         for admission in step.admitted:
             self._sequences[admission.slot] = WorkerSequence(admission)
         per_block = len(self._block_pages)
@@ -133,16 +142,16 @@ class Worker:
 
     def _launch(self, flight: Flight, ahead: Flight | None) -> list[Tensor]:
         awaited, picks = (ahead.awaited, ahead.picks) if ahead else ({}, None)
-        tokens, batch = prepare(self._kernels, flight.runs, awaited, picks)
-        plan = self._kernels.plan(batch)
-        self._tiers.prepare_for(batch)
+        inputs = prepare(self._kernels, flight.runs, awaited, picks)
+        plan = self._kernels.plan(inputs.batch)
+        self._tiers.prepare_for(inputs.batch)
         with flight.clock.phase("forward"):
-            hidden = self._decoder.forward(tokens, plan)
+            hidden = self._decoder.forward(inputs, plan)
         with flight.clock.phase("logits"):
             logits, prompt_tables = self._logits(flight, hidden)
         self._settle()
         with flight.clock.phase("sample"):
-            tables = [tokens[:1]] if logits is None else self._sample(flight, logits)
+            tables = [inputs.tokens[:1]] if logits is None else self._sample(flight, logits)
         return tables + prompt_tables
 
     def _logits(self, flight: Flight, hidden: Tensor) -> tuple[Tensor | None, list[Tensor]]:
@@ -183,3 +192,11 @@ class Worker:
             run.sequence.position += max(0, len(tokens) - 1)
             for token in tokens:
                 run.sequence.append(max(token, 0))
+
+
+def _load(spec: ModelSpec, kernels: Kernels, shard: Shard) -> "Decoder | BorrowedDecoder":
+    if not spec.architecture.borrowed:
+        return Decoder(spec, kernels, shard)
+    from replica.worker.borrowed import BorrowedDecoder  # here, since transformers is slow to load
+
+    return BorrowedDecoder(spec, kernels)

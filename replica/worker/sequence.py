@@ -9,8 +9,6 @@ import numpy as np
 from replica.steps import Admission
 from replica.worker.drafts import Lookup
 
-_NONE = np.empty(0, np.int64)
-
 
 class WorkerSequence:
     def __init__(self, admission: Admission) -> None:
@@ -22,11 +20,26 @@ class WorkerSequence:
         self.output_counts = Counter(self.tokens[self.prompt_length :])
         self.output_length = len(self.tokens) - self.prompt_length
         self.lookup = Lookup()
+        self.embeds = None
+        if admission.embeds:
+            self.embeds = np.frombuffer(admission.embeds, np.float32).reshape(
+                self.prompt_length, -1
+            )
         # The tokens so far, for the repetition penalty. Some may be listed twice.
-        self.seen = np.unique(self.tokens) if self.sampling.repetition_penalty != 1 else _NONE
+        self.seen = None
+        if self.sampling.repetition_penalty != 1:
+            real = self.tokens[self.prompt_length if admission.embeds else 0 :]
+            self.seen = np.unique(np.array(real, np.int64))
+
+    def forked(self, token: int) -> Self:
+        """A beam that has `token` in place of the last one sampled. Beams have no penalties."""
+        child = copy(self)
+        child.tokens = [*self.tokens[:-1], token]
+        child.sampling = self.sampling._replace(prompt_logprobs=None)
+        return child
 
     def append(self, token: int) -> None:
-        if len(self.seen) and token not in self.output_counts:
+        if self.seen is not None and token not in self.output_counts:
             self.seen = np.append(self.seen, token)
         self.tokens.append(token)
         self.output_counts[token] += 1
@@ -36,7 +49,7 @@ class WorkerSequence:
         """What the sampler would see after these tokens."""
         later, sampling = copy(self), self.sampling
         later.output_length += len(tokens)
-        if len(self.seen):
+        if self.seen is not None:
             later.seen = np.append(self.seen, tokens)
         if sampling.presence_penalty or sampling.frequency_penalty:
             later.output_counts = self.output_counts.copy()

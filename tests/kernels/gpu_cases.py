@@ -56,6 +56,24 @@ def test_the_fused_operations_match_the_reference(dtype, width):
     kernel_checks.check_rows(gpu(Heads(6, 2, 96), dtype), width)
 
 
+@pytest.mark.parametrize(
+    ("heads", "kv_dtype"),
+    [(Heads(2, 1, 24), torch.int8), (Heads(2, 2, 96), torch.int4), (Heads(2, 1, 24), torch.int4)],
+    ids=str,
+)
+def test_attention_on_quantized_pages_matches_the_reference(heads, kv_dtype):
+    kernels, spans = GpuKernels(heads, torch.float32, kv_dtype, DEVICE), [(0, 70), (300, 301)]
+    got, expected = (
+        attention(side, heads, spans) for side in (kernels, kernel_checks.reference_for(kernels))
+    )
+    assert (got - expected).abs().quantile(0.9) < 1e-5  # a few values lie on the edge of a code
+
+
+@pytest.mark.parametrize(("dtype", "group"), [(torch.float16, 32), (torch.bfloat16, 256)], ids=str)
+def test_awq_matches_the_reference(dtype, group):
+    kernel_checks.check_awq(gpu(Heads(1, 1, 16), dtype), 40, 512, group)
+
+
 @pytest.mark.parametrize("vocab", [7, 9000])
 def test_draws_match_the_reference(vocab):
     kernel_checks.check_draws(gpu(Heads(1, 1, 16)), vocab)

@@ -2,11 +2,14 @@
 
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import triton
 
 from benchmarks.gpu.driver import Driver
+from tests.replica.test_awq import WIDE
 from tests.replica.test_determinism import PENALTIES
+from tests.support.awq import save_awq
 from tests.support.engines import prompt_of, spec_of
 from tests.support.fake_cuda import interpreted_gpu
 from tests.support.models import reference_logits, save_model
@@ -58,3 +61,19 @@ def test_drafts_in_overlapped_steps_keep_the_tokens_of_plain_decoding(tmp_path):
         side.drain()
     assert [drafting.tokens(name) for name in "012"] == [plain.tokens(name) for name in "012"]
     assert {len(out.tokens) for name in "012" for out in drafting.outputs[name]} >= {1, 2, 8}
+
+
+@pytest.mark.parametrize("kind", ["awq", "gemma"])
+def test_beams_from_embeddings_beside_a_stream_are_the_cpus(tmp_path, kind):
+    one = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = save_model(tmp_path / "source", "llama" if kind == "awq" else kind, **WIDE | one)
+    model = save_awq(model, tmp_path, 32)[0] if kind == "awq" else model
+    settings = {"dtype": "float32", "kv_cache_dtype": "int8", "max_num_batched_tokens": 8}
+    vectors, answers = np.random.default_rng(0).normal(size=(14, 64)).astype(np.float32), []
+    for device in "cuda", "cpu":
+        driver = on(device, model, **settings)
+        driver.add(vectors.tobytes(), use_beam_search=True, n=2, max_tokens=5)
+        driver.add([7, 8, 9], temperature=0, max_tokens=8)
+        driver.drain()
+        answers.append([driver.tokens(name) for name in "01"])
+    assert answers[0] == answers[1]

@@ -71,6 +71,21 @@ def test_launches_fit_the_card_and_steps_neither_compile_nor_wait(config, arch, 
         check_resources(kernel, arch)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "kv"), [(80, "int8"), (89, "int4"), (90, "int4")])
+def test_awq_quantized_kv_beams_and_embeddings_fit_the_card_and_compile_early(arch, kv):
+    config = LLAMA | {"dtype": "float16", "quantization_config": {"quant_method": "awq"}}
+    settings = {"kv_cache_dtype": kv, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
+    with card_with(config, arch, **settings) as (card, compiled, driver):
+        at_ready, card.strict = set(compiled), True
+        driver.add(bytes(4 * 4096 * 600), max_tokens=4, use_beam_search=True, n=3)
+        driver.drain()
+    assert set(compiled) == at_ready
+    assert {"_multiply", "write"} <= {kernel.name for kernel in compiled.values()}
+    for kernel in compiled.values():
+        check_resources(kernel, arch, load_bits=64)
+
+
 def test_a_step_is_launched_before_the_one_ahead_is_waited_for():
     with card_with(LLAMA, max_num_batched_tokens=16) as (card, _, driver):
         driver.worker._fixed_cost = 0  # no drafts

@@ -19,6 +19,9 @@ from tests.support.engines import Harness, PaperWorker, continuation, prompt_of,
 
 def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
     base, totals = spec_of(tiny_model), []
+    ample = spec_of(tiny_model, kv_cache_tokens=4096)
+    roomy = Harness(ample, PaperWorker(ample))
+    roomy.engine.check = lambda: None
 
     @seed(0)
     class Machine(RuleBasedStateMachine):
@@ -42,6 +45,7 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             spec = replace(base, settings=tight)
             worker = PaperWorker(spec, drafts=True, host_blocks=host * caching)
             self.harness, self.expected = Harness(spec, worker), {}
+            self.searches = set()
             self.peer = Harness(spec, PaperWorker(spec))
 
         @rule(
@@ -62,6 +66,20 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             )
             self.expected |= {(name, choice): tokens for choice in range(n)}
 
+        @rule(
+            length=st.sampled_from([15, 16, 40]),
+            n=st.integers(1, 5),
+            most=st.sampled_from([1, 3, 22]),
+        )
+        def search(self, length, n, most):
+            """Beams must come out as they do with room to spare."""
+            options = {"use_beam_search": True, "n": n, "max_tokens": most, "stop_token_ids": [5]}
+            alone = roomy.add(prompt_of(length), **options)
+            roomy.drain()
+            name = self.harness.add(prompt_of(length), **options)
+            self.expected |= {(name, c): roomy.tokens(alone, c) for c in range(n)}
+            self.searches.add(name)
+
         @rule(steps=st.sampled_from([1, 1, 3, 20]), ahead=st.booleans())
         def step(self, steps, ahead):
             for _ in range(steps):
@@ -76,6 +94,8 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             self.harness.engine.cancel(*key)
             sent = self.harness.tokens(*key)
             assert sent == self.expected.pop(key)[: len(sent)]
+            if key[0] in self.searches:  # which ends as a whole
+                self.expected = {k: v for k, v in self.expected.items() if k[0] != key[0]}
 
         @precondition(lambda self: self.harness.engine.cache.cached)
         @rule()

@@ -12,6 +12,7 @@ from replica import steps
 from replica.engine.core import Engine
 from replica.model.spec import resolve
 from replica.options import Options, make_request
+from replica.protocol import Logprobs
 from replica.settings import Settings
 from replica.steps import StepResult, WorkerInfo
 from replica.worker.runner import Worker
@@ -28,6 +29,15 @@ def prompt_of(length, seed=0):
 
 def next_token(prefix):
     return hash(tuple(prefix)) % (VOCAB - 4) + 4
+
+
+def alternatives(prefix, count):
+    chance = random.Random(hash(tuple(prefix)))
+    tokens, logprobs = (
+        chance.sample(range(4, 24), 20),
+        sorted(-4 * chance.random() for _ in range(20)),
+    )
+    return Logprobs(logprobs[-1], tokens[:count], logprobs[::-1][:count])
 
 
 def continuation(prompt, length):
@@ -48,8 +58,12 @@ class PaperWorker:
         self.computed = []  # the prefix that ends at each token computed
 
     def execute(self, step):
+        parents = [self.sequences[parent] for _, parent, _ in step.forks]
         for slot in step.released:
-            del self.sequences[slot]
+            self.sequences.pop(slot, None)
+        for (slot, _, token), parent in zip(step.forks, parents, strict=True):
+            tokens = [*parent["tokens"][:-1], token]
+            self.sequences[slot] = parent | {"tokens": tokens, "table": list(parent["table"])}
         for new in step.admitted:
             assert new.slot not in self.sequences
             self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
@@ -59,11 +73,16 @@ class PaperWorker:
         before = len(self.computed)
         results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
         seconds = self.info.token_s * (len(self.computed) - before)
-        return StepResult(results, {}, {}, [int(1e6 * seconds), 0, 0], contents)
+        logprobs = {
+            index: [alternatives(sequence["tokens"][:-1], sequence["sampling"].logprobs)]
+            for index, sequence in enumerate(self.sequences[slot] for slot, _ in step.runs)
+            if len(results[index]) == 1 and sequence["sampling"].logprobs
+        }
+        return StepResult(results, logprobs, {}, [int(1e6 * seconds), 0, 0], contents)
 
     def transfer(self, sources, targets, data):
         assert len(set(targets)) == len(targets)
-        values = [self.kv[block, slot] for block in sources for slot in range(self.size)]
+        values = [self.kv.get((block, slot), 0) for block in sources for slot in range(self.size)]
         if not targets:
             return array("q", values).tobytes()
         places = [(block, slot) for block in targets for slot in range(self.size)]
@@ -79,7 +98,7 @@ class PaperWorker:
             for _ in range(right):
                 new += self.compute(sequence, 1)
             for wrong in range(sequence["position"], sequence["position"] + spare - right):
-                self.kv[sequence["table"][wrong // self.size], wrong % self.size] = "rejected"
+                self.kv[sequence["table"][wrong // self.size], wrong % self.size] = -1
         return new
 
     def compute(self, sequence, length):

@@ -134,7 +134,7 @@ def compile_only(arch):
         yield kernels
 
 
-def check_resources(kernel, arch, tuned=True):
+def check_resources(kernel, arch, tuned=True, load_bits=128):
     tool, cubin = triton.knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
     text = subprocess.check_output(
         [tool, "-res-usage", "-sass", cubin], text=True, stderr=subprocess.DEVNULL
@@ -145,6 +145,6 @@ def check_resources(kernel, arch, tuned=True):
     assert kernel.metadata.shared <= SHARED_MEMORY[arch]
     assert registers * 32 * kernel.metadata.num_warps <= 65536
     assert not (tuned and spilled), f"{kernel.name} spills {spilled} bytes"
-    if tuned and kernel.name == "attend":
+    if tuned and kernel.name in ("attend", "_multiply"):
         assert re.search(r"\bHG?MMA\b", text), "no tensor cores"
-        assert re.search(r"\bLDGSTS\S*\.128\b", text), "no wide asynchronous loads"
+        assert re.search(rf"\bLDGSTS\S*\.({load_bits}|128)\b", text), "no wide asynchronous loads"

@@ -15,23 +15,20 @@ from warmroute_kernels.cpu import vector
 from warmroute_kernels.cpu.attention_tasks import SPAN, task_tokens
 from warmroute_kernels.cpu.crew import ITEM, THREAD, take
 from warmroute_kernels.cpu.matmul import even_piece
+from warmroute_kernels.cpu.pages import key_panel, stored, value_page
 from warmroute_kernels.cpu.step import TABLE_WIDTH, TASKS, parts
 from warmroute_kernels.cpu.target import LANES, inline, routine, versioned
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, splat, store
+from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load, padded, splat, store
 from warmroute_kernels.interface import PAGE, Heads
 
 _NO_WINDOW = 1 << 30
 
 
-def padded(size: int) -> int:
-    """The length of a stored value: whole panels on any processor."""
-    return size + -size % 32
-
-
 def scratch_values(heads: Heads) -> int:
     """The float32 values that one thread works in."""
-    return task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * padded(heads.size))
+    stride: int = padded.py_func(heads.size)
+    return 2 * PAGE * stride + task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * stride)
 
 
 @versioned
@@ -54,14 +51,15 @@ def attend(
     while take(seat, kv_heads * tasks):
         item = seat[ITEM]
         head, task = item // tasks, at(bounds, item % tasks * 3)
+        own = at(scratch, seat[THREAD] * scratch_width)  # two widened pages, then the rest
         _attend_task(
             (at(qkv, head * group * size), kv_heads * (group + 2) * size),
             (at(out, head * group * size), kv_heads * group * size),
-            (at(cache, head * pages * page_size), page_size),
+            (at(cache, head * pages * page_size), page_size, size, own),
             (tables, step[TABLE_WIDTH]),
             (at(members, 3 * task[0]), np.intp(task[1]), np.intp(task[2])),
             (group, size, window or _NO_WINDOW),
-            at(scratch, seat[THREAD] * scratch_width),
+            at(own, 2 * PAGE * padded(size)),
         )
 
 
@@ -71,7 +69,7 @@ def _attend_task(
 ) -> None:
     """Attend for the query heads of one KV head. A row is one head of one token."""
     (members, tokens, shared), (group, size, _) = task, shape
-    rows, stride = tokens * group, pages[1] // PAGE - size  # the padded head size
+    rows, stride = tokens * group, padded(size)
     scores = scratch
     peaks = at(scores, rows * SPAN)
     totals = at(peaks, rows * WIDTH)
@@ -120,7 +118,7 @@ def _sweep(
     """Add the keys from `start` to `length` to the softmax of some members' rows."""
     (members, tokens, start, length), (group, size, window) = part, shape
     (peaks, totals, sums), itemsize = state, vector.item_size(pages[0])
-    rows, stride = tokens * group, pages[1] // PAGE - size
+    rows, stride = tokens * group, padded(size)
     height = even_piece(rows, ROWS)
     oldest = length
     for token in range(tokens):
@@ -129,18 +127,17 @@ def _sweep(
     for span in range(oldest // SPAN * SPAN, length, SPAN):
         begin, end = max(span, oldest), min(span + SPAN, length)
         for key in range(begin, end, PANEL):
-            keys = _keys(pages, table, key, length)
-            gap = _offset(pages, table, key + LANES, length) - _offset(pages, table, key, length)
+            keys = key_panel(pages, table, key, length)
             upcoming = (
-                _keys(pages, table, key + 32, length),
-                _keys(pages, table, key + 32 + LANES, length),
+                stored(pages, table, key + 32, length),
+                stored(pages, table, key + 32 + LANES, length),
             )
             for row in range(0, rows, height):
                 multiply(
                     min(height, rows - row),
                     size,
                     (at(queries, row * stride), stride),
-                    (keys, PAGE, gap),
+                    keys,
                     (at(scores, row * SPAN + key - begin), SPAN),
                     False,
                     (upcoming, PAGE * itemsize),
@@ -150,8 +147,8 @@ def _sweep(
             own = at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)
             _weigh(at(scores, row * SPAN), end - begin, newest - window, newest, own, stride)
         for key in range(begin, end, PAGE):
-            values = at(_keys(pages, table, key, length), size * PAGE)
-            following = at(_keys(pages, table, key + 2 * PAGE, length), size * PAGE)
+            values = value_page(pages, table, key, length)
+            following = at(stored(pages, table, key + 2 * PAGE, length), size * PAGE)
             for row in range(0, rows, height):
                 for d in range(0, stride, PANEL):
                     multiply(
@@ -163,17 +160,6 @@ def _sweep(
                         True,
                         ((at(following, d * PAGE),), PANEL * itemsize),
                     )
-
-
-@inline
-def _offset(pages: Any, table: Pointer, key: int, length: int) -> Any:
-    """Where a token's key begins. Past the sequence's end, its last page stands in."""
-    return table[min(key, length - 1) // PAGE] * pages[1] + key % PAGE
-
-
-@inline
-def _keys(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
-    return at(pages[0], _offset(pages, table, key, length))
 
 
 @inline

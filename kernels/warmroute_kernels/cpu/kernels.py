@@ -10,14 +10,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import attention, int8, matmul, rowwise, sampling, step
+from warmroute_kernels.cpu import (
+    attention,
+    awq,
+    int8,
+    matmul,
+    quantized_kv,
+    rowwise,
+    sampling,
+    step,
+)
 from warmroute_kernels.cpu.int8_tile import GROUP
 from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.target import HAS_FLOAT16
 from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.interface import PAGE, Batch, Draw, Heads, Layers, Pool
+from warmroute_kernels.cpu.vector import padded
+from warmroute_kernels.interface import PAGE, Batch, Draw, FourBits, Heads, Layers, Pool
 from warmroute_kernels.plain_copies import PlainCopies
+from warmroute_kernels.quantized_kv import Format
 
 Floats: TypeAlias = NDArray[np.float32]
 Step: TypeAlias = NDArray[np.int32]
@@ -30,6 +41,7 @@ class PackedWeight:
     panels: NDArray[Any]
     outputs: int
     bias: Floats
+    factors: Floats | None = None  # of 4-bit weights
 
 
 class CpuKernels(PlainCopies):
@@ -46,13 +58,21 @@ class CpuKernels(PlainCopies):
         # This starts Numba's threads, which would undo a later limit on torch's: they share OpenMP.
         numba.set_num_threads(self.threads)
         self._kv = np.dtype(np.uint16 if kv_dtype == torch.float16 and HAS_FLOAT16 else np.float32)
-        page_values = PAGE * (heads.size + attention.padded(heads.size))
+        page_values = PAGE * (heads.size + padded.py_func(heads.size))
         self.page_bytes = heads.kv * page_values * self._kv.itemsize
+        self._format = Format.of(heads, kv_dtype)
+        if self._format:
+            self._kv = np.dtype(quantized_kv.STORED[self._format.bits])
+            self.page_bytes = heads.kv * quantized_kv.page_bytes(heads.size, *self._format)
         self._arena = Arena()
         # Apart, because a thread that was put aside in a product may go on with it at any time.
-        self._product_scratch, self._attention_scratch = (
+        self._product_scratch, self._widened, self._attention_scratch = (
             aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
-            for own in (matmul.BLOCK_ROWS * PANEL, attention.scratch_values(heads))
+            for own in (
+                matmul.BLOCK_ROWS * PANEL,
+                awq.MOST_ROWS * PANEL,
+                attention.scratch_values(heads),
+            )
         )
         self._recording: Program | None = None
 
@@ -63,10 +83,16 @@ class CpuKernels(PlainCopies):
     def as_pool(self, caches: Any) -> Pool:
         return torch.from_numpy(caches.view(np.int32)).flatten(0, 1)
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> PackedWeight:
+    def pack(
+        self, weight: torch.Tensor | FourBits, bias: torch.Tensor | None = None
+    ) -> PackedWeight:
+        outputs = len(weight.codes if isinstance(weight, FourBits) else weight)
+        offsets = self.from_torch(torch.zeros(outputs) if bias is None else bias)
+        if isinstance(weight, FourBits):
+            codes, factors = awq.pack(weight, self._arena)
+            return PackedWeight(codes, outputs, offsets, factors)
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
-        bias = torch.zeros(len(weight)) if bias is None else bias
-        return PackedWeight(panels, len(weight), self.from_torch(bias))
+        return PackedWeight(panels, outputs, offsets)
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().contiguous().numpy()
@@ -100,6 +126,10 @@ class CpuKernels(PlainCopies):
         with self._program(rows) as program:
             out = program.buffer(rows, weight.outputs)
             ending = weight.bias, out, weight.outputs, self._product_scratch
+            if (factors := weight.factors) is not None:
+                group = depth // factors.shape[1]
+                program.add(awq.matmul, x, depth, panels, factors, group, self._widened, *ending)
+                return out
             if not self._quantized:
                 program.add(matmul.matmul, x, depth, panels, panels.shape[2], *ending)
                 return out
@@ -129,8 +159,12 @@ class CpuKernels(PlainCopies):
 
     def rope_write(self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: Step) -> None:
         with self._program(plan) as program:
-            arguments = qkv, qkv.shape[1], rotations, self.heads.size, cache, np.array(cache.shape)
-            program.add(rowwise.rope_write, *arguments)
+            heads, rows, pages = self.heads, (qkv, qkv.shape[1]), (cache, np.array(cache.shape))
+            if self._format:
+                program.add(rowwise.rope, *rows, rotations, heads.size, heads.query + heads.kv)
+                program.add(quantized_kv.write, *rows, heads.size, *pages)
+            else:
+                program.add(rowwise.rope_write, *rows, rotations, heads.size, *pages)
 
     def attend(self, qkv: Floats, cache: NDArray[Any], plan: Step, window: int) -> Floats:
         heads, scratch = self.heads, self._attention_scratch

@@ -82,6 +82,16 @@ def rope_write(
                 vector.scatter(at(values, d), 0, splat(value[d]))
 
 
+@versioned
+def rope(seat: Any, step: Any, qkv: Any, width: int, rotations: Any, size: int, heads: int) -> None:
+    """Rotate the first `heads` heads, and store nothing."""
+    positions = parts(step)[0]
+    while take(seat, step[TOKENS]):
+        row, angles = at(qkv, seat[ITEM] * width), at(rotations, positions[seat[ITEM]] * size)
+        for head in range(heads):
+            _rotate(at(row, head * size), angles, size // 2)
+
+
 @inline
 def _rotate(low: Pointer, cos: Pointer, half: int) -> None:
     high, sin, whole = at(low, half), at(cos, half), half - half % WIDTH

@@ -26,8 +26,14 @@ ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which the low bits 
 _FLOAT16_MAX = 65504.0
 _EXP_FLOOR = -60.0  # far enough from the subnormal numbers, which are slow
 
-_vector = type("VectorType", (types.Type,), {})("Vector")
-register_model(type(_vector))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+VECTOR = type("VectorType", (types.Type,), {})("Vector")
+register_model(type(VECTOR))(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+@inline
+def padded(size: int) -> int:
+    """The length of a stored value: whole panels on any processor."""
+    return size + -size % 32
 
 
 def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
@@ -78,7 +84,7 @@ def item_size(_: Any, pointer: Any) -> Any:
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    return _emits(_vector(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
+    return _emits(VECTOR(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
 
 
 @intrinsic
@@ -91,12 +97,12 @@ def load_some(_: Any, pointer: Any, count: Any) -> Any:
         name = f"llvm.masked.load.v{WIDTH}f32.p0"
         return emit_call(builder, name, _FLOATS, source, INT(4), wanted, _FLOATS(0.0))
 
-    return _emits(_vector(pointer, types.intp), emit)
+    return _emits(VECTOR(pointer, types.intp), emit)
 
 
 @intrinsic
 def store(_: Any, pointer: Any, values: Any) -> Any:
-    return _emits(types.void(types.CPointer(types.float32), _vector), emit_store)
+    return _emits(types.void(types.CPointer(types.float32), VECTOR), emit_store)
 
 
 @intrinsic
@@ -105,7 +111,7 @@ def store_low_bytes(_: Any, pointer: Any, values: Any) -> Any:
         low = builder.trunc(builder.bitcast(x, _INTS), ir.VectorType(ir.IntType(8), WIDTH))
         emit_store(builder, target, low)
 
-    return _emits(types.void(types.CPointer(types.int8), _vector), emit)
+    return _emits(types.void(types.CPointer(types.int8), VECTOR), emit)
 
 
 @intrinsic
@@ -122,24 +128,24 @@ def scatter(_: Any, pointer: Any, stride: Any, values: Any) -> Any:
             place = builder.gep(target, [builder.mul(gap, gap.type(lane))])
             builder.store(builder.extract_element(x, INT(lane)), place)
 
-    return _emits(types.void(pointer, types.intp, _vector), emit)
+    return _emits(types.void(pointer, types.intp, VECTOR), emit)
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _emits(_vector(types.float32), lambda b, x: emit_splat(b, x, WIDTH))
+    return _emits(VECTOR(types.float32), lambda b, x: emit_splat(b, x, WIDTH))
 
 
 @intrinsic
 def first(_: Any, values: Any) -> Any:
-    return _emits(types.float32(_vector), lambda b, x: b.extract_element(x, INT(0)))
+    return _emits(types.float32(VECTOR), lambda b, x: b.extract_element(x, INT(0)))
 
 
 @intrinsic
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     """x * y + z."""
     return _emits(
-        _vector(_vector, _vector, _vector),
+        VECTOR(VECTOR, VECTOR, VECTOR),
         lambda b, *values: emit_call(b, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *values),
     )
 
@@ -150,14 +156,14 @@ def _emit_max(builder: Any, x: Any, y: Any) -> Any:
 
 @intrinsic
 def maximum(_: Any, x: Any, y: Any) -> Any:
-    return _emits(_vector(_vector, _vector), _emit_max)
+    return _emits(VECTOR(VECTOR, VECTOR), _emit_max)
 
 
 @intrinsic
 def if_at_least(_: Any, x: Any, limit: Any, values: Any) -> Any:
     """`values` in the lanes where x reaches the limit, and 0 in the others."""
     return _emits(
-        _vector(_vector, _vector, _vector),
+        VECTOR(VECTOR, VECTOR, VECTOR),
         lambda b, x, limit, y: b.select(b.fcmp_ordered(">=", x, limit), y, _FLOATS(0.0)),
     )
 
@@ -171,7 +177,7 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
             x = combine(builder, x, builder.shuffle_vector(x, x, partners))
         return x
 
-    return intrinsic(lambda _, values: _emits(_vector(_vector), emit))
+    return intrinsic(lambda _, values: _emits(VECTOR(VECTOR), emit))
 
 
 sum_across = _reduction(ir.IRBuilder.fadd)
@@ -179,9 +185,9 @@ max_across = _reduction(_emit_max)
 
 
 def _define(symbol: Callable[[Any, Any], Any], emit: Callable[..., Any]) -> None:
-    apply = intrinsic(lambda _, x, y: _emits(_vector(_vector, _vector), emit))
+    apply = intrinsic(lambda _, x, y: _emits(VECTOR(VECTOR, VECTOR), emit))
     overload(symbol, jit_options={"forceinline": True})(
-        lambda x, y: (lambda x, y: apply(x, y)) if x == y == _vector else None
+        lambda x, y: (lambda x, y: apply(x, y)) if x == y == VECTOR else None
     )
 
 
@@ -201,7 +207,7 @@ def _finish_exp(_: Any, x: Any, fraction: Any, rounded: Any) -> Any:
         tiny = builder.fcmp_ordered("<", x, _FLOATS(_EXP_FLOOR))
         return builder.select(tiny, _FLOATS(0.0), builder.fmul(fraction, scale))
 
-    return _emits(_vector(_vector, _vector, _vector), emit)
+    return _emits(VECTOR(VECTOR, VECTOR, VECTOR), emit)
 
 
 @inline

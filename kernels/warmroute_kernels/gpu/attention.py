@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from warmroute_kernels import interface
-from warmroute_kernels.gpu import schedule
+from warmroute_kernels.gpu import quantized_kv, schedule
 
 PAGE = tl.constexpr(interface.PAGE)
 HEADER, MERGES = tl.constexpr(schedule.HEADER), tl.constexpr(schedule.MERGES)
@@ -28,6 +28,8 @@ def attend(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     PADDED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """A program takes tasks for one KV head, which it reads once for all of its query heads."""
     head, tasks = tl.program_id(0), step + tl.load(step + TASKS + 1)
@@ -66,13 +68,15 @@ def attend(
             skipped = outer - inner
             for block in range(inner, outer):
                 n = block * KEYS + tl.arange(0, KEYS)
-                k, v = _load(cache, table, n, n >= 0, head, KV_HEADS, SIZE, PADDED, False)
+                k, v = _load(
+                    cache, table, n, n >= 0, head, KV_HEADS, SIZE, PADDED, BITS, GROUPS, False
+                )
                 scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
                 peak, total, sums = _add(scores, v.to(q.dtype), peak, total, sums, SCALE)
         for edge in range(first, last - skipped):
             n = tl.where(edge < inner, edge, edge + skipped) * KEYS + tl.arange(0, KEYS)
             stored = (n >= begin) & (n < end)
-            k, v = _load(cache, table, n, stored, head, KV_HEADS, SIZE, PADDED, True)
+            k, v = _load(cache, table, n, stored, head, KV_HEADS, SIZE, PADDED, BITS, GROUPS, True)
             seen = stored[None, :] & (n[None, :] <= position[:, None])
             if WINDOW:
                 seen &= n[None, :] > position[:, None] - WINDOW
@@ -105,6 +109,8 @@ def _load(
     KV_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUPS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The keys and values at positions `n`."""
@@ -115,14 +121,20 @@ def _load(
         mask &= stored[:, None]
     else:
         page = tl.load(table + n // PAGE)
-    # Widen before multiplying: a cache can exceed 2**31 elements.
-    slot = page.to(tl.int64) * 2 * PAGE + n % PAGE
-    keys = cache + (slot * KV_HEADS + head)[:, None] * SIZE + d[None, :]
-    if MASKED or SIZE < PADDED:
-        k = tl.load(keys, mask=mask, other=0.0)
-        v = tl.load(keys + PAGE * KV_HEADS * SIZE, mask=mask, other=0.0)
+    if BITS:
+        vector = n % PAGE * KV_HEADS + head
+        k = quantized_kv.read(cache, page, vector, stored, KV_HEADS, SIZE, PADDED, BITS, GROUPS)
+        vector += PAGE * KV_HEADS
+        v = quantized_kv.read(cache, page, vector, stored, KV_HEADS, SIZE, PADDED, BITS, GROUPS)
     else:
-        k, v = tl.load(keys), tl.load(keys + PAGE * KV_HEADS * SIZE)
+        # Widen before multiplying: a cache can exceed 2**31 elements.
+        slot = page.to(tl.int64) * 2 * PAGE + n % PAGE
+        keys = cache + (slot * KV_HEADS + head)[:, None] * SIZE + d[None, :]
+        if MASKED or SIZE < PADDED:
+            k = tl.load(keys, mask=mask, other=0.0)
+            v = tl.load(keys + PAGE * KV_HEADS * SIZE, mask=mask, other=0.0)
+        else:
+            k, v = tl.load(keys), tl.load(keys + PAGE * KV_HEADS * SIZE)
     return k, v
 
 

@@ -1,19 +1,39 @@
-"""The Triton kernels behind the common interface. Matrix products are cuBLAS's."""
+"""The Triton kernels behind the common interface. Plain matrix products are cuBLAS's."""
 
 import math
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import triton
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.gpu import attention, pages, rowwise, sampling, schedule, transfers
+from warmroute_kernels.gpu import (
+    attention,
+    awq,
+    pages,
+    quantized_kv,
+    rowwise,
+    sampling,
+    schedule,
+    transfers,
+)
 from warmroute_kernels.gpu.cascade import find_groups
 from warmroute_kernels.gpu.graphs import GpuPlan, Graphs, graph_sizes
 from warmroute_kernels.gpu.tiles import choose_tiles, padded_size
-from warmroute_kernels.interface import Batch, Download, Draw, Heads, Layers, Pages, Pool
+from warmroute_kernels.interface import (
+    Batch,
+    Download,
+    Draw,
+    FourBits,
+    Heads,
+    Layers,
+    Pages,
+    Pool,
+    Weight,
+)
 from warmroute_kernels.reference import TorchKernels
 
 _ROW_VALUES = 2048  # for a program of a row-wise kernel
@@ -35,7 +55,9 @@ class GpuKernels(TorchKernels):
     ) -> None:
         """Steps of up to `graph_tokens` run as CUDA graphs, as far as their table goes."""
         super().__init__(heads, dtype, kv_dtype, device)
-        self._tiles = choose_tiles(heads, max(dtype.itemsize, kv_dtype.itemsize), device)
+        self._tiles = choose_tiles(
+            heads, max(dtype.itemsize, kv_dtype.itemsize), bool(self.format), device
+        )
         self._sizes, self._cascade = graph_sizes(graph_tokens), cascade
         self._uploads = torch.cuda.Stream()
 
@@ -76,6 +98,15 @@ class GpuKernels(TorchKernels):
 
         return Graphs(layers, self._sizes, idle)
 
+    def pack(self, weight: Tensor | FourBits, bias: Tensor | None = None) -> Weight:
+        bias = None if bias is None else self.from_torch(bias)
+        if isinstance(weight, FourBits):
+            return awq.pack(weight, bias, self.device)
+        return self.from_torch(weight), bias
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return awq.linear(x, weight) if isinstance(weight, awq.Packed) else F.linear(x, *weight)
+
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
         (tokens, width), out = residual.shape, torch.empty_like(residual)
         programs, rows, padded = _row_shape(tokens, width)
@@ -96,9 +127,16 @@ class GpuKernels(TorchKernels):
     def rope_write(self, qkv: Tensor, rotations: Tensor, cache: Tensor, plan: GpuPlan) -> None:
         heads, rows = self.heads, qkv.numel() // self.heads.size
         programs, *shape = _row_shape(rows, heads.size // 2, _ROW_VALUES // 2)
+        plain = None if self.format else cache
         rowwise.rope_write[(programs,)](
-            qkv, rotations, cache, plan.step, rows, heads.query, heads.kv, heads.size // 2, *shape
+            qkv, rotations, plain, plan.step, rows, heads.query, heads.kv, heads.size // 2, *shape
         )
+        if self.format:
+            rows, pairs = len(qkv) * 2 * heads.kv * self.format.groups, heads.size // 2
+            programs, *shape = _row_shape(rows, pairs // self.format.groups, _ROW_VALUES // 2)
+            quantized_kv.write[(programs,)](
+                qkv, cache, plan.step, rows, heads.query, heads.kv, heads.size, *self.format, *shape
+            )
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: GpuPlan, window: int) -> Tensor:
         heads, padded = self.heads, padded_size(self.heads)
@@ -115,6 +153,7 @@ class GpuKernels(TorchKernels):
                 attention.attend[heads.kv, count](
                     *(qkv, cache, *results, tasks, scale, window),
                     *(heads.kv, heads.group, heads.size, tile.rows, tile.keys, padded),
+                    *(self.format or (0, 0)),
                     num_warps=tile.warps,
                     num_stages=tile.stages,
                     maxnreg=_REGISTERS,

@@ -93,13 +93,14 @@ def rope_write(
     tl.store(at, new_low, mask=turns)
     tl.store(at + HALF, new_high, mask=turns)
 
-    stored = (table >= 0) & (head >= QUERIES)
-    page = tl.load(step + table + position // PAGE, mask=stored, other=0).to(tl.int64)
-    slot = (2 * page + (head >= QUERIES + KV_HEADS)) * PAGE + position % PAGE
-    # The KV heads divide the query heads, so the remainder numbers them.
-    place = cache + (slot * KV_HEADS + head % KV_HEADS) * 2 * HALF
-    tl.store(place + d, new_low.to(cache.dtype.element_ty), mask=live & stored)
-    tl.store(place + HALF + d, new_high.to(cache.dtype.element_ty), mask=live & stored)
+    if cache is not None:
+        stored = (table >= 0) & (head >= QUERIES)
+        page = tl.load(step + table + position // PAGE, mask=stored, other=0).to(tl.int64)
+        slot = (2 * page + (head >= QUERIES + KV_HEADS)) * PAGE + position % PAGE
+        # The KV heads divide the query heads, so the remainder numbers them.
+        place = cache + (slot * KV_HEADS + head % KV_HEADS) * 2 * HALF
+        tl.store(place + d, new_low.to(cache.dtype.element_ty), mask=live & stored)
+        tl.store(place + HALF + d, new_high.to(cache.dtype.element_ty), mask=live & stored)
 
 
 @triton.jit(do_not_specialize=["rows"])

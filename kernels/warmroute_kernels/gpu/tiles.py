@@ -27,10 +27,12 @@ def padded_size(heads: Heads) -> int:
     return max(16, int(triton.next_power_of_2(heads.size)))
 
 
-def choose_tiles(heads: Heads, value_bytes: int, device: torch.device) -> Tiles:
+def choose_tiles(heads: Heads, value_bytes: int, quantized: bool, device: torch.device) -> Tiles:
     card = torch.cuda.get_device_properties(device)
     memory, key_bytes = card.shared_memory_per_multiprocessor, padded_size(heads) * value_bytes
     slim, roomy = key_bytes <= 256 and value_bytes == 2, memory >= 160 << 10
+    if quantized:  # codes are widened in registers, which leaves fewer for the tile
+        slim, roomy = False, False
     group_rows = int(triton.next_power_of_2(heads.group))
 
     # Triton shares the stages between a page's number and the page, so 5 keeps two loads ahead.

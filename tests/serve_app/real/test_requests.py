@@ -44,7 +44,8 @@ REFUSED = [
     (COMPLETE, {"logprobs": 21}, "logprobs"),
     (COMPLETE, {"best_of": 3}, "best_of"),
     (COMPLETE, {"suffix": "end"}, "suffix"),
-    (COMPLETE, {"use_beam_search": True}, "use_beam_search"),
+    (COMPLETE, {"use_beam_search": True, "presence_penalty": 1}, "presence_penalty"),
+    (COMPLETE, {"length_penalty": 2}, "length_penalty"),
     (COMPLETE, {"prompt_embeds": "AAAA"}, "prompt_embeds"),
     *(
         (CHAT, {name: value}, name)

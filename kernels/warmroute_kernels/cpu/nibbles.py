@@ -1,0 +1,54 @@
+"""Vectors from 8-bit and 4-bit codes, and from words that hold two bfloat16 values."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from warmroute_kernels.cpu.vector import FLOAT, INT, VECTOR, WIDTH, emit_splat
+
+_FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
+
+
+@intrinsic
+def load_codes(_: Any, pointer: Any, shift: Any, mask: Any) -> Any:
+    """`(byte >> shift) & mask`, for WIDTH bytes."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        source, *numbers = arguments
+        by, bits = (emit_splat(builder, builder.trunc(n, INT), WIDTH) for n in numbers)
+        kind = ir.VectorType(ir.IntType(8), WIDTH)
+        codes = builder.zext(
+            builder.load(builder.bitcast(source, kind.as_pointer()), align=1), _INTS
+        )
+        return builder.sitofp(builder.and_(builder.lshr(codes, by), bits), _FLOATS)
+
+    return VECTOR(pointer, types.intp, types.intp), generate
+
+
+@intrinsic
+def load_halves(_: Any, pointer: Any, stride: Any) -> Any:
+    """The high and the low halves of WIDTH words or, with a stride of 0, of one."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        if stride.literal_value:
+            words = builder.load(builder.bitcast(arguments[0], _INTS.as_pointer()), align=4)
+        else:
+            word = builder.load(builder.bitcast(arguments[0], INT.as_pointer()))
+            words = emit_splat(builder, word, WIDTH)
+        halves = builder.and_(words, _INTS(0xFFFF0000)), builder.shl(words, _INTS(16))
+        floats = [builder.bitcast(half, _FLOATS) for half in halves]
+        return context.make_tuple(builder, signature.return_type, floats)
+
+    if not isinstance(stride, types.IntegerLiteral):
+        return None
+    return types.UniTuple(VECTOR, 2)(pointer, stride), generate
+
+
+@intrinsic
+def as_words(_: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.bitcast(arguments[0], INT.as_pointer())
+
+    return types.CPointer(types.uint32)(pointer), generate

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve test test-slow lint install
+.PHONY: serve test test-slow lint install install-clients
 
 serve: $(INSTALLED)
 	@exec $(BIN)/python -m serve_app.launcher serve run serve.yaml
@@ -10,7 +10,7 @@ serve: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"
 
-test-slow: $(INSTALLED)
+test-slow: install-clients
 	$(BIN)/pytest -m slow
 
 lint: $(INSTALLED)
@@ -20,6 +20,9 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 install: $(INSTALLED)
+
+install-clients: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,clients]'
 
 $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmroute needs Python 3.11 or later: try make PYTHON=python3.11")'

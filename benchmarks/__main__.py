@@ -22,13 +22,19 @@ BENCHMARKS = {
     "drill": "Mixed requests while replicas are killed and the fleet grows and shrinks.",
 }
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks")
-commands = parser.add_subparsers(required=True)
-for name, purpose in BENCHMARKS.items():
-    command = commands.add_parser(name, help=purpose, description=purpose)
-    if sys.argv[1:2] == [name]:
-        module = importlib.import_module(f"benchmarks.{name}")
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
-arguments = parser.parse_args()
-arguments.run(arguments)
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    commands = parser.add_subparsers(required=True)
+    for name, purpose in BENCHMARKS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        if words[:1] == [name]:
+            module = importlib.import_module(f"benchmarks.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser.parse_args(words)
+
+
+if __name__ == "__main__":
+    arguments = parse(sys.argv[1:])
+    arguments.run(arguments)

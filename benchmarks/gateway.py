@@ -66,6 +66,5 @@ def _detokenizing_s(spec: ModelSpec, count: int) -> float:
     tokens = Random(0).choices(range(spec.architecture.vocab_size), k=count)
     started = time.process_time()
     for first in range(0, count, 1000):
-        answer.choices[0].text = ""
         answer.add(Output("", 0, tokens[first : first + 1000], (), (), 0, None))
     return time.process_time() - started

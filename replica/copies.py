@@ -43,6 +43,11 @@ class Copier:
     async def valuable(self, fingerprint: str, most_blocks: int) -> list[Prefix]:
         return self._exchange.valuable(most_blocks) if fingerprint == self._fingerprint else []
 
+    async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+        """How many leading blocks there are, and how many of those are on the host."""
+        blocks = [self._cache.tree[found] for found in hashes[: self._cache.match(hashes)]]
+        return len(blocks), sum(block.id >= self._cache.total for block in blocks)
+
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
         """The contents of the first of these blocks, as far as they are stored."""
         data, size = b"", self._exchange.block_bytes

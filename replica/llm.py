@@ -4,7 +4,8 @@ import operator
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -17,7 +18,9 @@ from replica.options import Options, make_request
 from replica.protocol import Logprobs, Output
 from replica.settings import Settings
 from replica.text.answer import Answer, Choice
-from replica.text.tokenizer import Message, Tokenizer
+from replica.text.calls import Message
+from replica.text.chat import Chat, Chats
+from replica.text.tokenizer import Tokenizer
 from replica.text.warm import with_warm_prompts
 from replica.worker.blocking import BlockingWorker
 from replica.worker.runner import Worker
@@ -66,7 +69,14 @@ class LLM:
             self._text().encode(p) if isinstance(p, str) else list(map(operator.index, p))
             for p in batch
         ]
-        return self._run(encoded, Options(**options), progress, opens_text=False)
+        form = options.pop("response_format", None)
+        chosen, answers, grammar = Options(**options), [], self._chats.grammar(form) if form else ""
+        tokenizer = self._text() if chosen.stops else self._tokenizer
+        end_token = tokenizer.end_token if tokenizer else None
+        for index, prompt in enumerate(encoded):
+            request = make_request(self._spec, end_token, str(index), prompt, chosen, grammar)
+            answers.append(Answer(request, tokenizer, chosen.stops))
+        return self._run(answers, progress)
 
     def chat(
         self,
@@ -79,8 +89,16 @@ class LLM:
         batch: Any = conversations
         if conversations and isinstance(conversations[0], dict):
             batch = [conversations]
-        encoded = [self._text().encode_chat(list(messages)) for messages in batch]
-        return self._run(encoded, Options(**options), progress, opens_text=True)
+        asked = {f.name: options.pop(f.name, None) for f in fields(Chat)}
+        asked = {name: value for name, value in asked.items() if value is not None}
+        turns = ([m | {"content": m.get("content") or ""} for m in messages] for messages in batch)
+        chats, chosen = (Chat(messages=messages, **asked) for messages in turns), Options(**options)
+        answers = [self._chats.answer(chat, chosen, str(index)) for index, chat in enumerate(chats)]
+        return self._run(answers, progress)
+
+    @cached_property
+    def _chats(self) -> Chats:
+        return Chats(self._spec, self._text())
 
     def _started(self) -> Engine:
         if self._engine is None:
@@ -106,16 +124,8 @@ class LLM:
             raise RequestError("The model has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
-    def _run(
-        self, prompts: list[list[int]], options: Options, progress: bool, opens_text: bool
-    ) -> list[Completion]:
-        tokenizer = self._text() if options.stops else self._tokenizer
-        end_token = tokenizer.end_token if tokenizer else None
-        answers = {}
-        for index, prompt in enumerate(prompts):
-            request = make_request(self._spec, end_token, str(index), prompt, options)
-            answers[request.id] = Answer(request, tokenizer, options.stops, opens_text=opens_text)
-        engine = self._started()
+    def _run(self, listed: list[Answer], progress: bool) -> list[Completion]:
+        answers, engine = {answer.request.id: answer for answer in listed}, self._started()
         try:
             for answer in answers.values():
                 engine.add(answer.request)

@@ -29,6 +29,8 @@ _RANGES: dict[str, tuple[type, float, float]] = {
 # Beams are ranked by the model's own logprobs.
 _NOT_FOR_BEAMS = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_penalty": 1}
 _NOT_FOR_BEAMS |= {"min_tokens": 0, "logit_bias": 0}
+# A grammar decides when its answer may end.
+_NOT_FOR_GRAMMARS = "min_tokens", "ignore_eos", "use_beam_search"
 _MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS, _LONGEST_SALT = 64, 1024, 1024, 1024
 
 
@@ -99,6 +101,7 @@ def make_request(
     request_id: str,
     prompt: list[int] | bytes,
     options: Options,
+    grammar: str = "",
 ) -> Request:
     """A prompt is tokens, or embeddings. The tokenizer's `end_token` also ends an answer."""
     embeds = b""
@@ -111,6 +114,11 @@ def make_request(
     length_penalty = float(given.get("length_penalty", 1)) if options.use_beam_search else None
     if options.use_beam_search:
         defaults = {name: value for name, value in defaults.items() if name not in _NOT_FOR_BEAMS}
+    if grammar:
+        defaults.pop("min_tokens", None)
+        for name in filter(given.get, _NOT_FOR_GRAMMARS):
+            reason = "response_format, a forced tool call or a strict tool"
+            raise RequestError(f"{name} cannot be used with {reason}.", name)
     chosen = defaults | given
     ends = () if options.ignore_eos else (*spec.end_tokens, end_token)
     stop_ids = {token for token in ends if token is not None and 0 <= token < vocab_size}
@@ -126,6 +134,7 @@ def make_request(
         seed=secrets.randbits(64) if options.seed is None else sampling.seed % 2**64,
         top_k=max(0, sampling.top_k),
         stop_token_ids=tuple(sorted(stop_ids)),
+        grammar=grammar,
         logit_bias=tuple((int(t), float(b)) for t, b in (options.logit_bias or {}).items()),
     )
     outputs: dict[int, list[int]] = {choice: [] for choice in range(options.n or 1)}

@@ -33,6 +33,7 @@ class Sampling(NamedTuple):
     logit_bias: tuple[tuple[int, float], ...] = ()
     logprobs: int | None = None  # alternatives to list beside each token's own logprob
     prompt_logprobs: int | None = None  # the same for the prompt, which only choice 0 scores
+    grammar: str = ""  # in llguidance's Lark, for the whole answer
 
 
 class Logprobs(NamedTuple):

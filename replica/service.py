@@ -57,12 +57,14 @@ class EngineService:
         Suspects are tried one at a time, each until its first token. A suspect's caller hears that
         its turn has come before the worker does, and so knows whether to blame it for a crash.
         """
-        async with AsyncExitStack() as trial, aclosing(self._updates(request)) as updates:
+        async with AsyncExitStack() as held, AsyncExitStack() as trial:
             if request.suspect:
                 await trial.enter_async_context(self._trial)
                 yield Update(self._name, False, [], self.engine.load())
                 await asyncio.sleep(_NOTICE_S)
-            async for update in updates:
+            if grammar := request.sampling.grammar:
+                await held.enter_async_context(self._worker.grammars.holding(grammar))
+            async for update in await held.enter_async_context(aclosing(self._updates(request))):
                 if request.suspect and update.outputs:
                     await trial.aclose()
                 yield update

@@ -30,6 +30,9 @@ class Settings:
         "auto", "With dummy, the weights are random."
     )
     trust_remote_code: bool = _setting(False, "Run modelling code that comes with the model.")
+    chat_template: str | None = _setting(
+        None, "A Jinja template, or its file, in place of the model's.", shown=False
+    )
     max_model_len: int | None = _setting(
         None, "The most tokens in a prompt and its answer.", positive=True
     )

@@ -55,7 +55,7 @@ def cost(demand: Demand, replica: Candidate, token_s: float, answer: int) -> flo
     work, fetching = prefill_work(hit, length, replica.crossover), _FROM_HOST * replica.on_host
     if demand.held > hit:
         saved = prefill_work(hit, demand.held, replica.crossover)
-        copying = (COPY_DELAY_S + (demand.held - hit) * replica.copy_s) / token_s
+        copying = _copy_s(demand, replica) / token_s
         if copying < saved:
             work, fetching = work - saved, fetching + copying + _DUPLICATE * (demand.held - hit)
     added = length - hit + answer
@@ -70,23 +70,39 @@ def cost(demand: Demand, replica: Candidate, token_s: float, answer: int) -> flo
     )
 
 
+def copy_pays(demand: Demand, replica: Candidate) -> bool:
+    saved_s = prefill_work(replica.hit, demand.held, replica.crossover) * replica.token_s
+    return demand.held > replica.hit and _copy_s(demand, replica) < saved_s
+
+
+def _copy_s(demand: Demand, replica: Candidate) -> float:
+    return COPY_DELAY_S + (demand.held - replica.hit) * replica.copy_s
+
+
+def _speeds(candidates: list[Candidate]) -> dict[str, float]:
+    """Like replicas share one. Otherwise one that was once measured as slow would get no work, and
+    so never be measured again."""
+    return {
+        hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
+        for hardware in {replica.hardware for replica in candidates}
+    }
+
+
+def costs(demand: Demand, candidates: list[Candidate]) -> dict[str, float]:
+    speeds, answer = _speeds(candidates), min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
+    return {r.id: cost(demand, r, speeds[r.hardware], answer) for r in candidates}
+
+
 def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
     """Return the candidates, best first."""
     if not candidates:
         return []
-    # Like replicas share one speed. Otherwise one that was once measured as slow would get no
-    # work, and so never be measured again.
-    speeds = {
-        hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
-        for hardware in {replica.hardware for replica in candidates}
-    }
-    answer = min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
-    costs = {r.id: cost(demand, r, speeds[r.hardware], answer) for r in candidates}
-    ranked = sorted(candidates, key=lambda replica: costs[replica.id])
+    speeds, seconds = _speeds(candidates), costs(demand, candidates)
+    ranked = sorted(candidates, key=lambda replica: seconds[replica.id])
     # A hit this small decides nothing, or one template block would draw every new tenant.
     trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 20)
-    limit = costs[ranked[0].id] + _OWN_WORK * trivial * speeds[ranked[0].hardware]
-    tied = [replica for replica in ranked if costs[replica.id] <= limit]
+    limit = seconds[ranked[0].id] + _OWN_WORK * trivial * speeds[ranked[0].hardware]
+    tied = [replica for replica in ranked if seconds[replica.id] <= limit]
     least = min(replica.held / replica.capacity for replica in tied)
 
     def tie_break(replica: Candidate) -> tuple[bool, float, int, bytes]:

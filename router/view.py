@@ -6,10 +6,10 @@ import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import count, islice
-from typing import Literal, TypeAlias
+from itertools import islice
+from typing import Literal, NamedTuple, TypeAlias
 
 from replica.protocol import (
     TEMPLATE_TOKENS,
@@ -21,7 +21,7 @@ from replica.protocol import (
     is_new_prefix,
 )
 from router.index import Index
-from router.ranking import Candidate, Demand, prefill_work, rank
+from router.ranking import Candidate, Demand, copy_pays, costs, prefill_work, rank
 
 _PICK_LIFETIME_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that name a prefix: past the template, before the question
@@ -30,6 +30,16 @@ _OFFER_GAP_S = 0.05  # enough for a moved request to show as a pick
 
 # Why a request went where it did: no replica had more of it, none had any, or for less waiting.
 Decision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
+
+
+class Prospect(NamedTuple):
+    """A replica, for a request that is not being sent. Sizes are in tokens."""
+
+    id: str
+    hit: int
+    on_host: int
+    copied: int  # what it would have after a copy from a peer, if it would make one
+    cost_s: float
 
 
 @dataclass
@@ -104,7 +114,7 @@ class FleetView:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock, self._lock = clock, threading.Lock()
         self._replicas: dict[str, _Replica] = {}
-        self._turns = count()
+        self._turn = 0
         self._indexed: Index | None = None
 
     def update(self, reports: Mapping[str, Stats | None]) -> None:
@@ -147,6 +157,28 @@ class FleetView:
         with self._lock:
             return dict(zip(self._replicas, self._index().find(hashes).blocks, strict=True))
 
+    def hits(self, request: Request) -> dict[str, int]:
+        """The leading tokens that each replica has, or has been sent."""
+        with self._lock:
+            return {candidate.id: candidate.hit for candidate in self._candidates(request)}
+
+    def foresee(
+        self, request: Request, policy: str, copies: bool
+    ) -> tuple[list[Prospect], Decision | None]:
+        """What `choose` would do, without counting it."""
+        if copies and policy == "prefix":
+            request = replace(request, holder=self.holder(request))
+        with self._lock:
+            if not (candidates := self._candidates(request)):
+                return [], None
+            demand = self._demand(request)
+            ranked, seconds = self._rank(demand, candidates, policy), costs(demand, candidates)
+        prospects = [
+            Prospect(c.id, c.hit, c.on_host, demand.held * copy_pays(demand, c), seconds[c.id])
+            for c in ranked
+        ]
+        return prospects, _decision(ranked, policy)
+
     def choose(
         self, request: Request, among: set[str], policy: str, prefer: str | None = None
     ) -> list[str]:
@@ -154,20 +186,15 @@ class FleetView:
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
             depths, length = self._index().find(request.hashes).landmarks, _length(request)
-            key = [0, *islice(depths, _KEY_BLOCKS)][-1]
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
-            if policy == "round_robin":
-                turn = next(self._turns) % len(candidates)
-                ranked = candidates[turn:] + candidates[:turn]
-            else:
-                held = self._held(request)
-                ranked = rank(Demand(length, request.sampling.max_tokens, key, held), candidates)
+            ranked = self._rank(self._demand(request), candidates, policy)
+            self._turn += 1
             if prefer:
                 ranked.sort(key=lambda candidate: candidate.id != prefer)
             best, now, hit = self._replicas[ranked[0].id], self._clock(), ranked[0].hit
-            decision: Decision = "round_robin" if policy == "round_robin" else _decision(ranked)
+            decision = _decision(ranked, policy)
             work = prefill_work(hit, length, best.stats.crossover)
             best.picks[request.id] = _Pick(
                 now, list(depths), length - hit, work, len(request.outputs), decision
@@ -248,17 +275,27 @@ class FleetView:
                 )
         return candidates
 
-    def _held(self, request: Request) -> int:
-        """The tokens that could be copied."""
-        replica = request.holder and self._replicas.get(request.holder.replica)
-        return request.holder.blocks * replica.stats.block_size if request.holder and replica else 0
+    def _demand(self, request: Request) -> Demand:
+        key = [0, *islice(self._index().find(request.hashes).landmarks, _KEY_BLOCKS)][-1]
+        holder = request.holder
+        replica = holder and self._replicas.get(holder.replica)
+        held = holder.blocks * replica.stats.block_size if holder and replica else 0
+        return Demand(_length(request), request.sampling.max_tokens, key, held)
+
+    def _rank(self, demand: Demand, candidates: list[Candidate], policy: str) -> list[Candidate]:
+        if policy != "round_robin":
+            return rank(demand, candidates)
+        turn = self._turn % len(candidates)
+        return candidates[turn:] + candidates[:turn]
 
 
 def _length(request: Request) -> int:
     return len(request.prompt) + max(map(len, request.outputs.values()))
 
 
-def _decision(ranked: list[Candidate]) -> Decision:
+def _decision(ranked: list[Candidate], policy: str) -> Decision:
+    if policy == "round_robin":
+        return "round_robin"
     longest = max(candidate.hit for candidate in ranked)
     if longest <= TEMPLATE_TOKENS:
         return "new"

@@ -11,6 +11,7 @@ from replica.errors import SetupError
 from serve_app.errors import ApiError
 
 KEY_VARIABLE = "WARMROUTE_API_KEY"
+_PUBLIC = "/health", "/dashboard"
 
 
 def find_key(setting: str | None = None) -> str | None:
@@ -37,7 +38,10 @@ class RequireKey:
         self._app, self._digest = app, digest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and scope["path"] != scope.get("root_path", "") + "/health":
+        if (
+            scope["type"] == "http"
+            and scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC
+        ):
             scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
             matches = hmac.compare_digest(_digest(key.strip()), self._digest)
             if not matches or scheme.lower() != "bearer":

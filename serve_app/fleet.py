@@ -142,6 +142,8 @@ class Fleet:
         request = replace(answer.remainder(uuid.uuid4().hex), suspect=suspect)
         if self._spec.settings.has_peers and self._spec.settings.routing_policy == "prefix":
             request = replace(request, holder=self.view.holder(request))
+        if errand.index not in job.hits:  # later, its own attempts would show
+            job.hits[errand.index] = self.view.hits(request)
         stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
         errand.prefer, errand.replica, errand.heard_at = None, None, time.monotonic()
         try:

@@ -7,6 +7,7 @@ from typing import Any
 from replica.protocol import Logprobs
 from replica.text.answer import Answer, Choice
 from replica.text.tokenizer import Tokenizer
+from serve_app.replies import Cursor, call_id
 from serve_app.schemas import ChatBody, CompletionBody
 
 
@@ -18,15 +19,38 @@ class ChatFormat:
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def choice(self, prompt: int, part: Choice, first: bool) -> dict[str, Any]:
+    def choice(self, place: Cursor, part: Choice, first: bool) -> dict[str, Any]:
         logprobs = None
         if self.body.logprobs:
             entries = map(self._entry, part.token_ids, part.logprobs)
             logprobs = {"content": list(entries), "refusal": None}
-        message = ({"role": "assistant"} if first else {}) | {"content": part.text}
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
+        calls, reasoning = self._calls(place, part), part.reasoning_content
+        message["content"] = part.text or (
+            None if calls or (reasoning and self.body.stream) else ""
+        )
+        if reasoning:
+            message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
         if self.body.stream:
             return {"delta": message, "logprobs": logprobs}
         return {"message": {**message, "refusal": None}, "logprobs": logprobs}
+
+    def _calls(self, place: Cursor, part: Choice) -> list[dict[str, Any]]:
+        """The first may carry on a call of an earlier chunk."""
+        calls: dict[int, dict[str, Any]] = {}
+        for kind, text in part.pieces:
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                calls[place.calls] = {"id": call_id(), "type": "function", "function": function}
+                place.calls += 1
+            elif kind == "arguments":
+                call = calls.setdefault(place.calls - 1, {"function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        if self.body.stream:
+            return [{"index": index, **call} for index, call in calls.items()]
+        return list(calls.values())
 
     def _entry(self, token: int, scores: Logprobs) -> dict[str, Any]:
         top = list(map(self._token, scores.top_tokens, scores.top_logprobs))
@@ -48,8 +72,8 @@ class CompletionFormat:
     whole_object = "text_completion"
     chunk_object = "text_completion"
 
-    def choice(self, prompt: int, part: Choice, first: bool) -> dict[str, Any]:
-        echo = self.body.echo and first
+    def choice(self, place: Cursor, part: Choice, first: bool) -> dict[str, Any]:
+        echo, prompt = self.body.echo and first, place.prompt
         text = self.prompts[prompt] + part.text if echo else part.text
         if self.body.logprobs is None:
             return {"text": text, "logprobs": None}

@@ -9,23 +9,30 @@ from replica.text.answer import Answer
 from serve_app.errors import ApiError
 from serve_app.limits import check_entries
 from serve_app.meters import Meters
+from serve_app.misses.judge import Judge
+from serve_app.misses.origins import Origin
+from serve_app.misses.reasons import Verdict
 
 
 class Job:
     """Its answers are filled in by tasks that never wait for the client."""
 
-    def __init__(self, meters: Meters) -> None:
+    def __init__(self, meters: Meters, judge: Judge) -> None:
         self.answers: list[Answer] = []
+        self.origins: list[Origin] = []
+        self.hits: dict[int, dict[str, int]] = {}  # what each replica had of each prompt, at first
         self.replicas: dict[int, str] = {}  # where each answer started, or else where it waits
         self.arrived_at = self.active_at = time.monotonic()
         self.queue_s: float | None = None
         self.first_token_s: float | None = None
         self.resumes = 0
+        self.reason: str | None = None
         self.failure: BaseException | None = None
         self._meters, self._changed = meters, asyncio.Event()
         self._started: set[int] = set()
         self._token_at: dict[int, float] = {}
         self._entries = 0
+        self._judge, self._verdicts = judge, dict[int, asyncio.Task[Verdict]]()
 
     @property
     def begun(self) -> bool:
@@ -65,12 +72,19 @@ class Job:
         while not condition():
             await self.changed()
 
+    async def verdict(self) -> Verdict:
+        """Of several prompts, that of the first to miss."""
+        verdicts = [await asyncio.shield(task) for _, task in sorted(self._verdicts.items())]
+        index = next((n for n, verdict in enumerate(verdicts) if verdict["reason"] != "hit"), 0)
+        self.reason = verdicts[index]["reason"]
+        return verdicts[index] | ({"prompt": index} if len(verdicts) > 1 else {})
+
     def _add_outputs(self, index: int, update: Update, now: float) -> None:
         answer, meters = self.answers[index], self._meters
         before = answer.tokens
         for output in update.outputs:
             if output.finish == "error":
-                raise ApiError(500, "The model's logits for this request are not finite.")
+                raise _failure(answer)
             answer.add(output)
         tokens = answer.tokens - before
         meters.generated.inc(tokens)
@@ -82,9 +96,21 @@ class Job:
         if index not in self._token_at:
             meters.prompt.inc(len(answer.request.prompt))
             meters.cached.inc(answer.cached_tokens)
+            others = (hit for name, hit in self.hits[index].items() if name != update.replica)
+            reuse = answer.cached_tokens, max(others, default=0)
+            self._verdicts[index] = self._judge.begin(
+                answer.request, self.origins[index], *reuse, self.arrived_at
+            )
             steps -= 1
         for _ in range(steps):
             meters.inter_token.observe((now - self._token_at.get(index, now)) / steps)
         self._token_at[index] = now
         self._entries += tokens * (1 + (answer.request.sampling.logprobs or 0))
         check_entries("max_tokens", self._entries)
+
+
+def _failure(answer: Answer) -> ApiError:
+    if answer.request.sampling.grammar:
+        reason = "The JSON schema allows no next token, or is too complex to follow any further."
+        return ApiError(400, reason, code="schema_failed")
+    return ApiError(500, "The model's logits for this request are not finite.")

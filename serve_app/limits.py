@@ -10,6 +10,7 @@ from serve_app.errors import ApiError
 BODY_BYTES = 16 << 20
 JSON_DEPTH = 64
 MESSAGES = 16_384
+TOOLS = 1024
 PROMPTS = 1024
 CHOICES = 4096  # prompts times n
 # Serve's proxy buffers whatever a client does not read, so a reply's size is what bounds that.
@@ -48,6 +49,13 @@ def check_entries(param: str, entries: int) -> None:
     if entries > REPLY_ENTRIES:
         reason = f"A reply may have {REPLY_ENTRIES} tokens and alternatives at most."
         raise RequestError(reason, param)
+
+
+def characters(value: Any) -> int:
+    """In all of a JSON value's texts."""
+    if isinstance(value, dict | list):
+        return sum(map(characters, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
 
 
 def check_characters(param: str, characters: int, max_tokens: int, longest_token: int) -> None:

@@ -67,6 +67,7 @@ def _check_port(host: str, port: int) -> None:
 
 def _prepare(settings: Settings) -> ModelSpec:
     """Download the model here, where its progress can be seen, and check the device."""
+    from replica.text.template import ChatTemplate
     from replica.text.tokenizer import Tokenizer
     from replica.text.warm import with_warm_prompts
 
@@ -79,7 +80,7 @@ def _prepare(settings: Settings) -> ModelSpec:
         check_cuda()
         spec = replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
     files = spec.files()
-    Tokenizer(files)
+    ChatTemplate(Tokenizer(files), spec.settings.chat_template)
     with_warm_prompts(spec)
     if settings.load_format != "dummy":
         files.weights()

@@ -5,6 +5,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from router.view import Decision
+from serve_app.misses.reasons import Reason
 
 _WAIT_S = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120
 _TOKEN_S = 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10
@@ -28,6 +29,7 @@ class Meters:
         self.generated = counter("generated_tokens", "Tokens in answers.")
         self.resumed = counter("resumed_streams", "Answers sent on after their replica failed.")
         self.routed = counter("routing_decisions", "Why replicas were chosen.", "decision")
+        self.reasons = counter("cache_reasons", "Why prompts were or were not reused.", "reason")
         self.queue = seconds("queue_time", "From arrival until a replica starts.", _WAIT_S)
         self.first_token = seconds("time_to_first_token", "From arrival to a token.", _WAIT_S)
         self.inter_token = seconds("inter_token_time", "Between an answer's tokens.", _TOKEN_S)
@@ -39,6 +41,8 @@ class Meters:
         # A series that first appears above 0 hides its first events from rate().
         for decision in get_args(Decision):
             self.routed.labels(decision)
-        for route in "/v1/chat/completions", "/v1/completions":
+        for reason in get_args(Reason):
+            self.reasons.labels(reason)
+        for route in "/v1/chat/completions", "/v1/completions", "/v1/responses":
             for status in 200, 429, 500, 503:
                 self.requests.labels(route, status)

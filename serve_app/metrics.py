@@ -2,27 +2,20 @@
 
 import asyncio
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
-from ray import serve
-from ray.exceptions import RayError
 
 from replica.protocol import Stats
 from replica.settings import Settings
 from router.view import FleetView
-from serve_app import ledger
-from serve_app.errors import ApiError
 from serve_app.ledger import Samples
+from serve_app.ledger_client import LedgerClient, Unreachable
 from serve_app.meters import Meters
 
 _REPORT_S = 1.0
-_LEDGER_TIMEOUT_S = 5.0
-_UNREACHABLE = RayError, TimeoutError, ValueError  # the last while Serve is making it anew
 
 
 @dataclass
@@ -34,10 +27,16 @@ class _Families:
 
 
 class Metrics:
-    def __init__(self, gateway: str, settings: Settings, meters: Meters, view: FleetView) -> None:
+    def __init__(
+        self,
+        gateway: str,
+        settings: Settings,
+        meters: Meters,
+        view: FleetView,
+        ledger: LedgerClient,
+    ) -> None:
         self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
-        self._ledger: Any = None
-        self._finder = ThreadPoolExecutor(1)  # a lookup blocks for as long as the head is away
+        self._ledger = ledger
 
     async def keep_reporting(self) -> None:
         while True:
@@ -52,15 +51,13 @@ class Metrics:
                 if not sample.name.endswith("_created"):
                     key = family.name, sample.name, tuple(sample.labels.items())
                     (gauges if family.type == "gauge" else counters)[key] = sample.value
-        with suppress(*_UNREACHABLE):
-            await self._call("report", self._gateway, counters, gauges)
+        with suppress(Unreachable):
+            await self._ledger.call("report", self._gateway, counters, gauges)
 
     async def render(self) -> bytes:
         await self.report()
-        try:
-            totals: Samples = await self._call("totals")
-        except _UNREACHABLE:  # this gateway's share alone would look like a reset of the counters
-            raise ApiError(503, "The gateways' counters cannot be gathered just now.") from None
+        # If that fails so does the scrape: this gateway's share alone would look like a reset.
+        totals: Samples = await self._ledger.call("totals")
         families = {
             own.name: Metric(own.name, own.documentation, own.type)
             for own in self._meters.registry.collect()
@@ -69,17 +66,6 @@ class Metrics:
             families[family].add_sample(name, dict(labels), value)
         replicas = _replica_families(self._settings, self._view.snapshot())
         return generate_latest(_Families([*families.values(), *replicas]))
-
-    async def _call(self, method: str, *arguments: Any) -> Any:
-        try:
-            async with asyncio.timeout(_LEDGER_TIMEOUT_S):
-                if self._ledger is None:
-                    lookup = self._finder.submit(serve.get_deployment_actor, ledger.NAME)
-                    self._ledger = await asyncio.wrap_future(lookup)
-                return await getattr(self._ledger, method).remote(*arguments)
-        except _UNREACHABLE:
-            self._ledger = None
-            raise
 
 
 def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iterator[Metric]:

@@ -27,6 +27,10 @@ class RemotePeer:
     async def write(self, fingerprint: str, prefix: Prefix, start: int, data: bytes) -> int:
         return int(await self._call("write", fingerprint, prefix, start, data))
 
+    async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+        blocks, on_host = await self._call("stored", hashes)
+        return blocks, on_host
+
     async def _call(self, method: str, *arguments: Any) -> Any:
         if self._name not in gateway_view().names():
             raise ConnectionError(f"the replica {self._name} has left")

@@ -5,14 +5,18 @@ from typing import Any, TypeVar
 from replica.embeds import read_embeds
 from replica.errors import RequestError
 from replica.model.spec import ModelSpec
-from replica.options import Options, check_count, make_request
+from replica.options import check_count, make_request
 from replica.protocol import check_tokens
 from replica.text.answer import Answer
+from replica.text.chat import Chats
 from replica.text.tokenizer import Tokenizer
 from serve_app import limits, schemas
 from serve_app.errors import ApiError
 from serve_app.formats import ChatFormat, CompletionFormat
-from serve_app.replies import Reply
+from serve_app.misses.origins import ChatOrigin, Origin, RawOrigin
+from serve_app.replies import ChoicesReply, Reply
+from serve_app.responses.body import ResponsesBody, renamed
+from serve_app.responses.reply import ResponsesReply
 
 AnyBody = TypeVar("AnyBody", bound=schemas.Body)
 
@@ -23,16 +27,25 @@ class Prompts:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._tokenizer = spec, Tokenizer(spec.files())
         self._room = spec.max_length, self._tokenizer.longest_token
+        self._chats = Chats(spec, self._tokenizer)
+        self._chats.compiler.prepare()
 
-    def chat(self, raw: bytes) -> Reply:
-        body = self._parse(schemas.ChatBody, raw)
-        options, messages = body.options(), schemas.template_messages(body.messages)
-        limits.check_characters("messages", sum(len(m["content"]) for m in messages), *self._room)
-        answers = [self._answer(self._tokenizer.encode_chat(messages), options, opens_text=True)]
-        return Reply(answers, body, ChatFormat(self._tokenizer, body), self._spec.name)
+    def chat(self, content: dict[str, Any]) -> Reply:
+        body = self._parse(schemas.ChatBody, content)
+        answer, origin = self._chat(body)
+        form = ChatFormat(self._tokenizer, body)
+        return ChoicesReply([answer], [origin], body, form, self._spec.name)
 
-    def complete(self, raw: bytes) -> Reply:
-        body = self._parse(schemas.CompletionBody, raw)
+    def respond(self, content: dict[str, Any]) -> Reply:
+        body = self._parse(ResponsesBody, content)
+        try:
+            answer, origin = self._chat(schemas.ChatBody.of(body.as_chat()))
+        except RequestError as error:
+            raise renamed(error) from None
+        return ResponsesReply(answer, origin, body, self._spec.name)
+
+    def complete(self, content: dict[str, Any]) -> Reply:
+        body = self._parse(schemas.CompletionBody, content)
         options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
         count = len(body.prompt_embeds) + len(prompts)
         check_count("prompt", count, limits.PROMPTS, "prompts")
@@ -41,12 +54,17 @@ class Prompts:
         embeds = [read_embeds(text, *shape) for text in body.prompt_embeds]
         longest = max((len(p) for p in prompts if isinstance(p, str)), default=0)
         limits.check_characters("prompt", longest, *self._room)
-        encoded = (
-            tokenizer.encode(p, body.add_special_tokens) if isinstance(p, str) else p
-            for p in prompts
-        )
-        answers = [self._answer(prompt, options, opens_text=False) for prompt in embeds]
-        answers += [self._answer(prompt, options, opens_text=False) for prompt in encoded]
+        grammar, answers, origins = self._chats.grammar(body.response_format), [], list[Origin]()
+        for prompt in [*embeds, *prompts]:
+            given = (
+                tokenizer.encode(prompt, body.add_special_tokens)
+                if isinstance(prompt, str)
+                else prompt
+            )
+            request = make_request(self._spec, tokenizer.end_token, "", given, options, grammar)
+            answers.append(Answer(request, tokenizer, options.stops))
+            text = prompt if isinstance(prompt, str) else None
+            origins.append(RawOrigin(tokenizer, text, body.add_special_tokens))
         if body.echo:
             echoed = sum(len(answer.request.prompt) * len(answer.choices) for answer in answers)
             limits.check_entries("echo", echoed * (1 + (body.logprobs or 0)))
@@ -54,21 +72,27 @@ class Prompts:
         if body.echo or body.logprobs is not None:
             texts += [p if isinstance(p, str) else tokenizer.decode(p) for p in prompts]
         form = CompletionFormat(tokenizer, body, answers, texts)
-        return Reply(answers, body, form, self._spec.name)
+        return ChoicesReply(answers, origins, body, form, self._spec.name)
 
-    def tokenize(self, raw: bytes) -> dict[str, Any]:
-        body = self._parse(schemas.TokenizeBody, raw)
+    def any_kind(self, content: dict[str, Any]) -> Reply:
+        if content.get("messages") is not None:
+            return self.chat(content)
+        return self.complete(content) if content.get("input") is None else self.respond(content)
+
+    def tokenize(self, content: dict[str, Any]) -> dict[str, Any]:
+        body = self._parse(schemas.TokenizeBody, content)
         if body.prompt is not None and body.messages is None:
             tokens = self._tokenizer.encode(body.prompt, body.add_special_tokens)
         elif body.messages is not None and body.prompt is None:
-            messages = schemas.template_messages(body.messages)
-            tokens = self._tokenizer.encode_chat(messages, body.add_generation_prompt)
+            chat = body.chat(body.messages)
+            parts = chat.messages, chat.tools, chat.chat_template_kwargs
+            tokens = self._chats.template.encode(*parts, body.add_generation_prompt)
         else:
             raise RequestError("Give either prompt or messages.", "prompt")
         return {"count": len(tokens), "max_model_len": self._spec.max_length, "tokens": tokens}
 
-    def detokenize(self, raw: bytes) -> dict[str, Any]:
-        body = self._parse(schemas.DetokenizeBody, raw)
+    def detokenize(self, content: dict[str, Any]) -> dict[str, Any]:
+        body = self._parse(schemas.DetokenizeBody, content)
         check_tokens("tokens", body.tokens, self._spec.architecture.vocab_size)
         return {"prompt": self._tokenizer.decode(body.tokens)}
 
@@ -79,11 +103,16 @@ class Prompts:
             )
             raise ApiError(404, message, param="model", code="model_not_found")
 
-    def _parse(self, kind: type[AnyBody], raw: bytes) -> AnyBody:
-        body = kind.parse(raw)
+    def _parse(self, kind: type[AnyBody], content: dict[str, Any]) -> AnyBody:
+        body = kind.of(content)
         self.check_model(body.model)
         return body
 
-    def _answer(self, prompt: list[int] | bytes, options: Options, opens_text: bool) -> Answer:
-        request = make_request(self._spec, self._tokenizer.end_token, "", prompt, options)
-        return Answer(request, self._tokenizer, options.stops, opens_text=opens_text)
+    def _chat(self, body: schemas.ChatBody) -> tuple[Answer, Origin]:
+        options, chat = body.options(), body.chat(body.messages)
+        # Templates leave out the reasoning of earlier turns.
+        shown = [[m["content"], m.get("tool_calls")] for m in chat.messages]
+        limits.check_characters("messages", limits.characters(shown), *self._room)
+        limits.check_characters("tools", limits.characters(chat.tools), *self._room)
+        origin = ChatOrigin(self._tokenizer, self._chats.template, chat)
+        return self._chats.answer(chat, options), origin

@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,9 +10,51 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from replica.text.answer import Answer, Choice
-from serve_app.errors import as_api_error
+from serve_app.errors import ApiError, as_api_error
 from serve_app.job import Job
+from serve_app.misses.origins import Origin
+from serve_app.misses.reasons import Verdict
 from serve_app.schemas import GenerationBody
+
+
+class Reply(ABC):
+    def __init__(self, answers: list[Answer], origins: list[Origin], stream: bool) -> None:
+        self.answers, self.origins, self._stream = answers, origins, stream
+
+    @abstractmethod
+    def whole(self, cache: Verdict) -> dict[str, Any]: ...
+
+    @abstractmethod
+    def new_events(self) -> bytes: ...
+
+    @abstractmethod
+    def last_events(self, cache: Verdict) -> bytes: ...
+
+    @abstractmethod
+    def failure_events(self, error: ApiError) -> bytes: ...
+
+    async def send(self, job: Job, send: Send) -> None:
+        if self._stream:
+            kind = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+            await _send_headers(job, send, kind)
+            body = await self._send_events(job, send)
+        else:
+            await job.until(lambda: job.finished)
+            body = to_json(self.whole(await job.verdict()))
+            kind = {"content-type": "application/json", "content-length": str(len(body))}
+            await _send_headers(job, send, kind)
+        await send({"type": "http.response.body", "body": body})
+
+    async def _send_events(self, job: Job, send: Send) -> bytes:
+        """Send events as they come, and return the last ones."""
+        while not job.finished:
+            if events := self.new_events():
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            try:
+                await job.changed()
+            except Exception as error:  # the status line has gone, so the error is an event
+                return self.failure_events(as_api_error(error))
+        return self.last_events(await job.verdict())
 
 
 class Format(Protocol):
@@ -21,18 +64,19 @@ class Format(Protocol):
     whole_object: str
     chunk_object: str
 
-    def choice(self, prompt: int, part: Choice, first: bool) -> dict[str, Any]:
-        """The fields for a part of a choice that answers the `prompt`th prompt."""
+    def choice(self, place: "Cursor", part: Choice, first: bool) -> dict[str, Any]:
+        """The fields for a part of a choice."""
 
 
 @dataclass
-class _Cursor:
+class Cursor:
     """How much of one choice has been sent."""
 
     prompt: int
     choice: Choice
-    characters: int = 0
+    pieces: int = 0
     tokens: int = 0
+    calls: int = 0
     ended: bool = False
 
     def advance(self) -> Choice | None:
@@ -42,63 +86,56 @@ class _Cursor:
         lists: Any = (
             items[start:] for items in (whole.token_ids, whole.logprobs, whole.text_offsets)
         )
-        part = Choice(whole.text[self.characters :], *lists)
+        part = Choice(whole.pieces[self.pieces :], *lists)
         part.finish_reason, self.ended = whole.finish_reason, bool(whole.finish_reason)
-        self.characters, self.tokens = len(whole.text), len(whole.token_ids)
+        self.pieces, self.tokens = len(whole.pieces), len(whole.token_ids)
         return part
 
 
-class Reply:
+class ChoicesReply(Reply):
     def __init__(
-        self, answers: list[Answer], body: GenerationBody, form: Format, model: str
+        self,
+        answers: list[Answer],
+        origins: list[Origin],
+        body: GenerationBody,
+        form: Format,
+        model: str,
     ) -> None:
-        self.answers, self._body, self._form = answers, body, form
-        self._head = {
+        super().__init__(answers, origins, body.stream)
+        self._body, self._form = body, form
+        self._with_usage = body.stream and body.stream_options.include_usage
+        self._head: dict[str, Any] = {
             "id": f"{form.id_prefix}-{uuid.uuid4().hex}",
             "object": form.chunk_object if body.stream else form.whole_object,
             "created": int(time.time()),
             "model": model,
-        }
+        } | ({"usage": None} if self._with_usage else {})
         self._cursors = [
-            _Cursor(prompt, choice) for prompt, a in enumerate(answers) for choice in a.choices
+            Cursor(prompt, choice) for prompt, a in enumerate(answers) for choice in a.choices
         ]
 
-    async def send(self, job: Job, send: Send) -> None:
-        if self._body.stream:
-            kind = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
-            await _send_headers(job, send, kind)
-            body = await self._stream(job, send)
-        else:
-            await job.until(lambda: job.finished)
-            body = to_json(self._head | {"choices": self._new_parts(), "usage": self._usage()})
-            kind = {"content-type": "application/json", "content-length": str(len(body))}
-            await _send_headers(job, send, kind)
-        await send({"type": "http.response.body", "body": body})
+    def whole(self, cache: Verdict) -> dict[str, Any]:
+        return self._head | {"choices": self._new_parts(), "usage": self._usage(), "cache": cache}
 
-    async def _stream(self, job: Job, send: Send) -> bytes:
-        """Send events as they come, and return the last ones."""
-        with_usage = self._body.stream_options.include_usage
-        head = self._head | ({"usage": None} if with_usage else {})
-        while True:
-            events = b"".join(_event(head | {"choices": [part]}) for part in self._new_parts())
-            if job.finished:
-                break
-            if events:
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            try:
-                await job.changed()
-            except Exception as error:  # the status line has gone, so the error is an event
-                return _event(as_api_error(error).body)
-        if with_usage:
-            events += _event(head | {"choices": [], "usage": self._usage()})
-        return events + b"data: [DONE]\n\n"
+    def new_events(self) -> bytes:
+        return b"".join(event(self._head | {"choices": [part]}) for part in self._new_parts())
+
+    def last_events(self, cache: Verdict) -> bytes:
+        chunks = [self._head | {"choices": [part]} for part in self._new_parts()]
+        if self._with_usage:
+            chunks.append(self._head | {"choices": [], "usage": self._usage()})
+        chunks[-1]["cache"] = cache
+        return b"".join(map(event, chunks)) + b"data: [DONE]\n\n"
+
+    def failure_events(self, error: ApiError) -> bytes:
+        return event(error.body)
 
     def _new_parts(self) -> list[dict[str, Any]]:
         parts = []
         for index, cursor in enumerate(self._cursors):
             first = cursor.tokens == 0
             if part := cursor.advance():
-                fields = self._form.choice(cursor.prompt, part, first)
+                fields = self._form.choice(cursor, part, first)
                 if self._body.return_token_ids:
                     fields["token_ids"] = part.token_ids
                 parts.append({"index": index, **fields, "finish_reason": part.finish_reason})
@@ -107,12 +144,15 @@ class Reply:
     def _usage(self) -> dict[str, Any]:
         prompt = sum(len(answer.request.prompt) for answer in self.answers)
         completion = sum(answer.tokens for answer in self.answers)
-        return {
+        usage: dict[str, Any] = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(a.cached_tokens for a in self.answers)},
         }
+        if reasoning := sum(answer.reasoning_tokens for answer in self.answers):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
 
 
 async def _send_headers(job: Job, send: Send, headers: dict[str, str]) -> None:
@@ -122,5 +162,9 @@ async def _send_headers(job: Job, send: Send, headers: dict[str, str]) -> None:
     await send({"type": "http.response.start", "status": 200, "headers": raw})
 
 
-def _event(content: dict[str, Any]) -> bytes:
+def event(content: dict[str, Any]) -> bytes:
     return b"data: " + to_json(content) + b"\n\n"
+
+
+def call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"

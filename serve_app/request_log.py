@@ -20,7 +20,7 @@ logger = logging.getLogger("ray.serve")
 
 JOB = "warmroute.job"  # its key in a request's scope
 _CLIENT_LEFT = 499
-_POLLED = "/health", "/metrics", "/fleet"  # logged only when they fail
+_POLLED = "/health", "/metrics", "/fleet", "/dashboard/data"  # logged only when they fail
 _PLAIN = re.compile(r"[\w./:,-]+", re.ASCII)
 
 
@@ -81,6 +81,7 @@ class RequestLog:
                 "cached_tokens": sum(answer.cached_tokens for answer in job.answers),
                 "completion_tokens": sum(answer.tokens for answer in job.answers),
                 "resumes": job.resumes,
+                "cache": job.reason,
             }
         pairs = (f"{name}={_quoted(str(v))}" for name, v in fields.items() if v is not None)
         logger.info(f"request {' '.join(pairs)}")

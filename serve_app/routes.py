@@ -5,7 +5,8 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeAlias
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from ray.serve.handle import DeploymentHandle
@@ -18,17 +19,24 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from replica.model.spec import ModelSpec
+from serve_app import openapi, overview
 from serve_app.access import RequireKey
 from serve_app.admission import Admission
 from serve_app.errors import as_api_error
 from serve_app.fleet import Fleet
 from serve_app.job import Job
+from serve_app.ledger_client import LedgerClient
 from serve_app.limits import read_body
 from serve_app.meters import Meters
 from serve_app.metrics import Metrics
+from serve_app.misses.explain import Explainer
+from serve_app.misses.judge import Judge
 from serve_app.prompts import Prompts
 from serve_app.replies import Reply
 from serve_app.request_log import JOB, RequestLog
+from serve_app.schemas import read_json
+
+_Content: TypeAlias = dict[str, Any]
 
 
 def create_app(
@@ -38,7 +46,10 @@ def create_app(
     fleet = Fleet(spec, engines, meters)
     admission = Admission(spec.settings, fleet.view)
     meters.queued.set_function(lambda: admission.queued)
-    metrics = Metrics(gateway, spec.settings, meters, fleet.view)
+    ledger = LedgerClient()
+    metrics = Metrics(gateway, spec.settings, meters, fleet.view, ledger)
+    judge = Judge(spec.settings, ledger, meters)
+    explainer = Explainer(spec.settings, fleet.view, engines, judge)
     # These take texts of any length, so they must not take the few threads that prompts have.
     converter = ThreadPoolExecutor(2)
     card = {
@@ -57,18 +68,19 @@ def create_app(
             task.cancel()
         await metrics.report()
 
-    def generation(path: str, prepare: Callable[[bytes], Reply]) -> Route:
-        return Route(path, _Generation(prepare, admission, fleet, meters), methods=["POST"])
+    def generation(prepare: Callable[[_Content], Reply]) -> "_Generation":
+        return _Generation(prepare, admission, fleet, lambda: Job(meters, judge))
 
-    def conversion(path: str, convert: Callable[[bytes], dict[str, Any]]) -> Route:
-        async def endpoint(request: Request) -> Response:
-            raw = await read_body(request)
-            with admission.place():
-                return await asyncio.wrap_future(
-                    converter.submit(lambda: JSONResponse(convert(raw)))
-                )
+    async def converted(request: Request, convert: Callable[[_Content], Any]) -> Any:
+        raw = await read_body(request)
+        with admission.place():
+            return await asyncio.wrap_future(converter.submit(lambda: convert(read_json(raw))))
 
-        return Route(path, endpoint, methods=["POST"])
+    def conversion(convert: Callable[[_Content], _Content]) -> Callable[[Request], Any]:
+        return partial(converted, convert=lambda content: JSONResponse(convert(content)))
+
+    async def explain(request: Request) -> Response:
+        return JSONResponse(await explainer.explain(await converted(request, prompts.any_kind)))
 
     async def models(_: Request) -> Response:
         return JSONResponse({"object": "list", "data": [card]})
@@ -84,9 +96,22 @@ def create_app(
         return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def describe(_: Request) -> Response:
-        return JSONResponse(
-            _describe(spec, fleet) | {"gateway": gateway, "queued": admission.queued}
-        )
+        own = {"gateway": gateway, "queued": admission.queued}
+        return JSONResponse(overview.describe(spec, fleet.view.snapshot()) | own)
+
+    async def page(_: Request) -> Response:
+        return overview.page()
+
+    async def page_data(_: Request) -> Response:
+        await metrics.report()
+        (moments, hottest), replicas = await ledger.call("overview"), fleet.view.snapshot()
+        size = spec.settings.block_size
+        prefixes = [overview.describe_prefix(hot, size, replicas) for hot in hottest]
+        more = {"block_size": size, "moments": moments, "prefixes": prefixes}
+        return JSONResponse(overview.describe(spec, replicas) | more)
+
+    async def specification(_: Request) -> Response:
+        return JSONResponse(await asyncio.to_thread(openapi.describe, routes, spec.name))
 
     async def no_such_route(_: Request, error: Exception) -> Response:
         return as_api_error(error).response()
@@ -94,16 +119,22 @@ def create_app(
     middleware = [Middleware(RequestLog, gateway, meters)]
     if key_digest:
         middleware.append(Middleware(RequireKey, key_digest))
+    post = partial(Route, methods=["POST"])
     routes = [
-        generation("/v1/chat/completions", prompts.chat),
-        generation("/v1/completions", prompts.complete),
-        conversion("/tokenize", prompts.tokenize),
-        conversion("/detokenize", prompts.detokenize),
-        Route("/v1/models", models),
-        Route("/v1/models/{model:path}", model),
-        Route("/health", health),
-        Route("/metrics", scrape),
-        Route("/fleet", describe),
+        post("/v1/chat/completions", generation(prompts.chat), name="Answer a chat"),
+        post("/v1/completions", generation(prompts.complete), name="Continue a prompt"),
+        post("/v1/responses", generation(prompts.respond), name="Make a response"),
+        post("/v1/cache/explain", explain, name="Say what a request would reuse"),
+        post("/tokenize", conversion(prompts.tokenize), name="Turn text into tokens"),
+        post("/detokenize", conversion(prompts.detokenize), name="Turn tokens into text"),
+        Route("/v1/models", models, name="List the models"),
+        Route("/v1/models/{model:path}", model, name="Describe the model"),
+        Route("/health", health, name="Check the gateway"),
+        Route("/metrics", scrape, name="Scrape the fleet's metrics"),
+        Route("/fleet", describe, name="List the replicas"),
+        Route("/dashboard", page, name="Open the live page"),
+        Route("/dashboard/data", page_data, name="Read the live page's figures"),
+        Route("/openapi.json", specification, name="Read this description"),
     ]
     return Starlette(
         routes=routes,
@@ -117,10 +148,14 @@ class _Generation:
     """An endpoint whose job ends when its reply does, or when its client leaves."""
 
     def __init__(
-        self, prepare: Callable[[bytes], Reply], admission: Admission, fleet: Fleet, meters: Meters
+        self,
+        prepare: Callable[[_Content], Reply],
+        admission: Admission,
+        fleet: Fleet,
+        new_job: Callable[[], Job],
     ) -> None:
         self._prepare, self._admission = prepare, admission
-        self._fleet, self._meters = fleet, meters
+        self._fleet, self._new_job = fleet, new_job
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._admission.check()
@@ -136,36 +171,11 @@ class _Generation:
             answering.result()
 
     async def _answer(self, raw: bytes, scope: Scope, send: Send) -> None:
-        job = scope[JOB] = Job(self._meters)
+        job = scope[JOB] = self._new_job()
         with ExitStack() as running:
             with self._admission.place():
-                reply = await asyncio.to_thread(self._prepare, raw)
-                job.answers = reply.answers
+                reply = await asyncio.to_thread(lambda: self._prepare(read_json(raw)))
+                job.answers, job.origins = reply.answers, reply.origins
                 running.enter_context(self._fleet.run(job))
                 await job.until(lambda: job.begun)
             await reply.send(job, send)
-
-
-def _describe(spec: ModelSpec, fleet: Fleet) -> dict[str, Any]:
-    replicas = [
-        {
-            "id": name,
-            "pid": stats.pid,
-            "hardware": stats.hardware,
-            "running": stats.load.running,
-            "waiting": stats.load.waiting,
-            "backlog_s": round(stats.load.prefill_tokens * stats.load.token_s, 3),
-            "blocks": {
-                "total": stats.load.total_blocks,
-                "in_use": stats.load.used_blocks,
-                "cached": stats.load.cached_blocks,
-            },
-            "host_blocks": {
-                "total": stats.load.host_blocks,
-                "cached": stats.load.host_cached_blocks,
-            },
-        }
-        for name, stats in fleet.view.snapshot().items()
-    ]
-    least, most = spec.settings.min_replicas, spec.settings.most_replicas
-    return {"model": spec.name, "min_replicas": least, "max_replicas": most, "replicas": replicas}

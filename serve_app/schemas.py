@@ -4,11 +4,12 @@ import json
 from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
 from pydantic_core import from_json
 
 from replica.errors import RequestError
 from replica.options import Options
+from replica.text.chat import Chat
 from serve_app import limits
 from serve_app.unsupported import refuse_unsupported
 
@@ -36,20 +37,29 @@ def _text_of(content: Any) -> Any:
 Int = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as a float
 
 
+_Prompt = str | list[int]
+Text = Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | list[dict[str, Any]])]
+Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
+
+
+def read_json(raw: bytes) -> dict[str, Any]:
+    try:
+        content = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False)
+    except ValueError as reason:
+        if "recursion limit" in str(reason):
+            raise limits.too_deep() from None
+        raise RequestError(f"The body is not valid JSON: {reason}") from None
+    if not isinstance(content, dict):
+        raise RequestError("The body must be a JSON object.")
+    limits.check_depth(content)
+    return content
+
+
 class Body(BaseModel, strict=True, extra="allow"):
     model: str | None = None
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            content = from_json(raw.decode(json.detect_encoding(raw)), allow_inf_nan=False)
-        except ValueError as reason:
-            if "recursion limit" in str(reason):
-                raise limits.too_deep() from None
-            raise RequestError(f"The body is not valid JSON: {reason}") from None
-        if not isinstance(content, dict):
-            raise RequestError("The body must be a JSON object.")
-        limits.check_depth(content)
+    def of(cls, content: dict[str, Any]) -> Self:
         try:
             body = cls.model_validate({k: v for k, v in content.items() if v is not None})
         except ValidationError as invalid:
@@ -62,27 +72,79 @@ class Body(BaseModel, strict=True, extra="allow"):
         return body
 
 
+class CalledFunction(BaseModel, strict=True):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ToolCall(BaseModel, strict=True):
+    id: str = ""
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
 class ChatMessage(BaseModel, strict=True, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[str | None, BeforeValidator(_text_of)] = None
+    content: Text | None = None
     name: str | None = None
     tool_call_id: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    reasoning_content: str | None = None
+
+    def for_template(self, index: int) -> dict[str, Any]:
+        def refusal(name: str, reason: str) -> RequestError:
+            return RequestError(f"messages[{index}].{name} {reason}.", f"messages[{index}].{name}")
+
+        for name in "function_call", "audio":
+            if (self.model_extra or {}).get(name):
+                raise refusal(name, "is not supported by this server")
+        if self.content is None and self.role != "assistant":
+            raise refusal("content", "is required")
+        if self.tool_calls and self.role != "assistant":
+            raise refusal("tool_calls", "is only for the assistant")
+        role = "system" if self.role == "developer" else self.role
+        more = self.model_dump(
+            include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
+        )
+        if self.tool_calls:
+            more["tool_calls"] = [
+                {"id": call.id, "function": {"name": f.name, "arguments": f.arguments or "{}"}}
+                for call in self.tool_calls
+                if (f := call.function)
+            ]
+        return {"role": role, "content": self.content or "", **more}
 
 
-def template_messages(messages: list[ChatMessage]) -> list[dict[str, str]]:
-    converted = []
-    for index, message in enumerate(messages):
-        for name in "tool_calls", "function_call", "audio":
-            if (message.model_extra or {}).get(name):
-                param = f"messages[{index}].{name}"
-                raise RequestError(f"{param} is not supported by this server.", param)
-        if message.content is None and message.role != "assistant":
-            param = f"messages[{index}].content"
-            raise RequestError(f"{param} is required.", param)
-        role = "system" if message.role == "developer" else message.role
-        named = message.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
-        converted.append({"role": role, "content": message.content or "", **named})
-    return converted
+class Function(BaseModel, strict=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel, strict=True):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatFields(BaseModel, strict=True):
+    """What a chat's prompt is made from, beside its messages."""
+
+    tools: list[Tool] = Field([], max_length=limits.TOOLS, fail_fast=True)
+    tool_choice: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = "auto"
+    parallel_tool_calls: bool = True
+    response_format: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat(self, messages: list[ChatMessage]) -> Chat:
+        return Chat(
+            messages=[message.for_template(index) for index, message in enumerate(messages)],
+            tools=[tool.model_dump(exclude_none=True) for tool in self.tools],
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+            response_format=self.response_format,
+            chat_template_kwargs=self.chat_template_kwargs,
+        )
 
 
 class StreamOptions(BaseModel, strict=True):
@@ -99,7 +161,7 @@ class GenerationBody(Body):
     max_tokens: Int | None = None
     max_completion_tokens: Int | None = None
     min_tokens: Int | None = None
-    stop: Annotated[list[str] | None, BeforeValidator(_listed)] = None
+    stop: Texts | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     seed: Int | None = None
@@ -130,7 +192,7 @@ class GenerationBody(Body):
         return Options(**options | particular)
 
 
-class ChatBody(GenerationBody):
+class ChatBody(GenerationBody, ChatFields):
     messages: list[ChatMessage] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
     max_tokens: Int | None = Field(None, ge=1)
     max_completion_tokens: Int | None = Field(None, ge=1)
@@ -146,11 +208,14 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: Any = None
-    prompt_embeds: Annotated[list[str], BeforeValidator(_listed)] = []
+    prompt: Annotated[Any, WithJsonSchema(TypeAdapter(_Prompt | list[_Prompt]).json_schema())] = (
+        None
+    )
+    prompt_embeds: Texts = []
     max_tokens: Int | None = 16
     logprobs: Int | None = None
     add_special_tokens: bool = True
+    response_format: dict[str, Any] | None = None
 
     def options(self) -> Options:
         if self.echo and self.prompt_embeds:
@@ -174,7 +239,7 @@ class CompletionBody(GenerationBody):
         raise RequestError("prompt must be a text, token ids, or a list of either.", "prompt")
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Body, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: list[ChatMessage] | None = Field(None, min_length=1, max_length=limits.MESSAGES)

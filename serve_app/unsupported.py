@@ -10,12 +10,11 @@ from replica.errors import RequestError
 
 # Each field, with the values beside null that leave the answer as it is.
 _HARMLESS: dict[str, tuple[Any, ...]] = {
-    # OpenAI's
+    # OpenAI's. A body that declares a field does implement it.
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"], []),
     "audio": (),
     "web_search_options": (),
@@ -23,6 +22,10 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "reasoning_effort": (),
     "verbosity": ("medium",),
     "suffix": ("",),
+    "previous_response_id": (),
+    "conversation": (),
+    "background": (False,),
+    "context_management": ([],),
     # vLLM's
     "early_stopping": (False,),
     "prompt_embeds": (),
@@ -52,9 +55,19 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "repeat_penalty": (1,),
     "mirostat": (0,),
 }
+_HINTS = {
+    "chat_template": " It is one of the server's settings.",
+    **dict.fromkeys(
+        ("previous_response_id", "conversation"), " Send the whole conversation as input."
+    ),
+    **dict.fromkeys(("guided_json", "structured_outputs", "json_schema"), " Use response_format."),
+    **dict.fromkeys(("functions", "function_call"), " Use tools."),
+}
 
 
 def refuse_unsupported(extra: Mapping[str, Any]) -> None:
     for name, harmless in _HARMLESS.items():
         if extra.get(name) is not None and extra[name] not in harmless:
-            raise RequestError(f"{name} is not supported by this server.", name)
+            raise RequestError(
+                f"{name} is not supported by this server.{_HINTS.get(name, '')}", name
+            )

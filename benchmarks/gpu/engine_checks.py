@@ -4,11 +4,14 @@ from functools import cache, partial
 from random import Random
 from typing import Any
 
+import numpy as np
 import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import Jobs, Scale
 from replica.protocol import Output, Prefix, hash_blocks, root_hash
+from replica.worker.constraints import banned
+from replica.worker.device import open_kernels
 from replica.worker.shard import Shard
 from warmroute_kernels.reference import ReferenceKernels
 
@@ -31,6 +34,14 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
     yield "engine with graphs, cold and cached", check
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
     yield "host tier and peer copies", lambda: _check_copies(scale, settings)
+    yield "grammar masks", lambda: _check_masks(scale, settings)
+
+
+def _check_masks(scale: Scale, settings: dict[str, Any]) -> None:
+    kernels = open_kernels(dummy_spec(scale.checked_model, **settings), Shard())
+    allowed = np.random.default_rng(0).integers(256, size=(5, 128), dtype=np.uint8)
+    expected = np.unpackbits(allowed, axis=1, count=1001, bitorder="little") == 0
+    assert banned(kernels, allowed, 1001).tolist() == expected.tolist()
 
 
 def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:

@@ -1,7 +1,9 @@
 """Everything about a model that a fleet must agree on, resolved once."""
 
 import hashlib
+import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from replica.errors import SetupError
@@ -47,7 +49,7 @@ _UNIMPLEMENTED = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    settings: Settings  # with `device` chosen, `revision` as a commit, and no API key
+    settings: Settings  # with `device` chosen, `revision` a commit, the template read, and no key
     name: str  # in the API
     architecture: Architecture
     dtype: str
@@ -115,6 +117,7 @@ def resolve(settings: Settings) -> ModelSpec:
             model=str(files.folder) if files.is_local else settings.model,
             revision=files.revision,
             device=device,
+            chat_template=_template_text(settings.chat_template),
             api_key=None,
         ),
         name=name,
@@ -127,6 +130,20 @@ def resolve(settings: Settings) -> ModelSpec:
         fingerprint=_fingerprint(files, repr((*identity, *variant))),
         dialect=dialect.hexdigest(),
     )
+
+
+def _template_text(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        raw = Path(setting).expanduser().read_bytes()
+        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        reason = f"chat_template is neither a template nor a text file: {error}"
+        raise SetupError(reason) from None
+    if "{{" not in text:
+        raise SetupError(f"chat_template: {setting} holds no Jinja template")
+    return text
 
 
 def _end_tokens(*stated: int | list[int] | None) -> tuple[int, ...]:

@@ -2,22 +2,46 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from replica.protocol import Finish, Logprobs, Output, Request
 from replica.text.detokenizer import Detokenizer
+from replica.text.reader import Expected, Piece, Reader
 
 if TYPE_CHECKING:
     from replica.text.tokenizer import Tokenizer
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str
+
+
 @dataclass
 class Choice:
-    text: str = ""
+    pieces: list[Piece] = field(default_factory=list, repr=False)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token's text begins
-    finish_reason: Finish | None = None
+    finish_reason: Finish | Literal["tool_calls"] | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(text for kind, text in self.pieces if kind == "content")
+
+    @property
+    def reasoning_content(self) -> str:
+        return "".join(text for kind, text in self.pieces if kind == "reasoning")
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        calls: list[list[str]] = []
+        for kind, text in self.pieces:
+            if kind == "call":
+                calls.append([text])
+            elif kind == "arguments":
+                calls[-1].append(text)
+        return [ToolCall(name, "".join(arguments)) for name, *arguments in calls]
 
 
 class Answer:
@@ -28,15 +52,20 @@ class Answer:
         stops: Sequence[str] = (),
         *,
         opens_text: bool = False,
+        expected: Expected | None = None,
     ) -> None:
         """`opens_text`: the answer is a text of its own, as in chat, and not a continuation."""
         self.request = request
         self.choices = [Choice() for _ in request.outputs]
         self.prompt_logprobs: Sequence[Logprobs] = ()
+        self.reasoning_tokens = 0
         self._cached_tokens: dict[int, int] = {}
+        shown = expected.shown if expected else ()
         self._texts = [
-            tokenizer and Detokenizer(tokenizer, stops, opens_text=opens_text) for _ in self.choices
+            tokenizer and Detokenizer(tokenizer, stops, opens_text=opens_text, shown=shown)
+            for _ in self.choices
         ]
+        self._readers = [expected and Reader(expected) for _ in self.choices]
 
     @property
     def finished(self) -> bool:
@@ -52,26 +81,29 @@ class Answer:
         return min(self._cached_tokens.values(), default=0)
 
     def add(self, output: Output) -> bool:
-        """Take an output. Return whether a stop string ended a choice that the engine continues."""
-        choice, text = self.choices[output.choice], self._texts[output.choice]
+        """Take an output. Return whether its text has ended a choice that the engine continues."""
+        index = output.choice
+        choice, text, reader = self.choices[index], self._texts[index], self._readers[index]
         if choice.finish_reason:
             return False
-        self._cached_tokens.setdefault(output.choice, output.cached_tokens)
+        self._cached_tokens.setdefault(index, output.cached_tokens)
         self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
-        sampling = self.request.sampling
-        for index, token in enumerate(output.tokens):
+        sampling, finish = self.request.sampling, output.finish
+        for at, token in enumerate(output.tokens):
             choice.token_ids.append(token)
-            choice.logprobs += output.logprobs[index : index + 1]
+            choice.logprobs += output.logprobs[at : at + 1]
             choice.text_offsets.append(text.length if text else 0)
             if text and token not in sampling.stop_token_ids:
-                choice.text += text.add(token, len(choice.token_ids) > sampling.min_tokens)
-                if text.stopped:
-                    choice.finish_reason = "stop"
-                    return output.finish is None
-        choice.finish_reason = output.finish
-        if text and output.finish:
-            choice.text += text.finish()
-        return False
+                self._write(index, text.add(token, len(choice.token_ids) > sampling.min_tokens))
+                self.reasoning_tokens += bool(reader and reader.thinking)
+                if text.stopped or (reader and reader.done):
+                    finish = "stop"
+                    break
+        if text and finish:
+            self._write(index, text.finish(), last=True)
+        called = finish == "stop" and reader and choice.tool_calls
+        choice.finish_reason = "tool_calls" if called else finish
+        return finish is not None and output.finish is None
 
     def remainder(self, request_id: str) -> Request:
         """The request that carries on from here, on any replica."""
@@ -81,3 +113,9 @@ class Answer:
             if not choice.finish_reason
         }
         return replace(self.request, id=request_id, outputs=unfinished)
+
+    def _write(self, index: int, text: str, last: bool = False) -> None:
+        if reader := self._readers[index]:
+            self.choices[index].pieces += reader.add(text, last)
+        elif text:
+            self.choices[index].pieces.append(Piece("content", text))

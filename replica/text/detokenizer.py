@@ -1,7 +1,7 @@
 """Turns tokens into text one at a time, never splitting a character or leaking a stop string."""
 
 from codecs import getincrementaldecoder
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -10,8 +10,14 @@ if TYPE_CHECKING:
 
 class Detokenizer:
     def __init__(
-        self, tokenizer: "Tokenizer", stops: Sequence[str] = (), *, opens_text: bool = False
+        self,
+        tokenizer: "Tokenizer",
+        stops: Sequence[str] = (),
+        *,
+        opens_text: bool = False,
+        shown: Collection[int] = (),
     ) -> None:
+        self._shown = shown
         self._tokenizer, self._stops, self._opening = tokenizer, stops, opens_text
         self._decoder = getincrementaldecoder("utf-8")("replace")
         self._held = ""  # text that may turn out to begin a stop string
@@ -19,8 +25,8 @@ class Detokenizer:
         self.stopped = False
 
     def add(self, token: int, may_stop: bool = True) -> str:
-        """Return the text that is now certain. Special tokens have none."""
-        if token in self._tokenizer.special:
+        """Return the text that is now certain. Special tokens have none, unless `shown`."""
+        if token in self._tokenizer.special and token not in self._shown:
             return ""
         read = self._tokenizer.opening_bytes if self._opening else self._tokenizer.token_bytes
         self._opening = False
@@ -32,7 +38,7 @@ class Detokenizer:
             if (cut := min((at for at in found if at >= 0), default=None)) is not None:
                 self.stopped, self._held = True, ""
                 return text[:cut]
-        certain = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        certain = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
 
@@ -42,7 +48,7 @@ class Detokenizer:
         return "" if self.stopped else held + self._decoder.decode(b"", final=True)
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` could complete begins."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

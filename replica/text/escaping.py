@@ -9,6 +9,7 @@ with control tokens switched off. Other prompts get exactly the tokens that tran
 import re
 import secrets
 from collections.abc import Collection
+from typing import Any
 
 import tokenizers
 
@@ -23,6 +24,7 @@ class Escaper:
         texts = set(self._control.values())
         self._whole = re.compile("|".join(map(re.escape, texts)) or "(?!)")
         self._beginnings = {text[:end] for text in texts for end in range(1, len(text))}
+        self._initials = {text[:1] for text in texts}
         self._longest = max(map(len, texts), default=0)
 
         self._plain = tokenizers.Tokenizer.from_str(backend.to_str())
@@ -32,7 +34,17 @@ class Escaper:
         self._anchor = f"<{self._nonce}>"
         self._plain.add_tokens([tokenizers.AddedToken(self._anchor, normalized=False)])
 
-    def escape(self, text: str) -> str:
+    def escape_all(self, value: Any) -> Any:
+        """Escape every text in a JSON value, keys included."""
+        if isinstance(value, dict):
+            return {self.escape_all(key): self.escape_all(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [*map(self.escape_all, value)]
+        return self._escape(value) if isinstance(value, str) else value
+
+    def _escape(self, text: str) -> str:
+        if not any(initial in text for initial in self._initials):
+            return text
         places, start = set(), 0
         while match := self._whole.search(text, start):
             places.add(match.start())

@@ -1,17 +1,12 @@
-"""A model's tokenizer and chat template."""
+"""A model's tokenizer."""
 
 import re
 from functools import cached_property
-from typing import Any, TypeAlias
 
-import jinja2
 from transformers import AutoTokenizer
 
 from replica.errors import RequestError, SetupError
 from replica.model.files import ModelFiles
-from replica.text.escaping import Escaper
-
-Message: TypeAlias = dict[str, str]
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # In a byte-level vocabulary a printable byte stands for itself, and the rest count up from U+0100.
@@ -29,19 +24,19 @@ class Tokenizer:
         if not files.tokenizer():
             raise SetupError(f"the model {files.model!r} has no tokenizer.json")
         try:
-            self._loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-            self._backend = self._loaded.backend_tokenizer
+            self.loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            self.backend = self.loaded.backend_tokenizer
         except Exception as error:
             reason = " ".join(str(error).split())
             raise SetupError(f"the tokenizer of {files.model!r} does not load: {reason}") from error
-        self._backend.no_truncation()
-        self._backend.no_padding()
-        self.end_token: int | None = self._loaded.eos_token_id
-        self._added = self._backend.get_added_tokens_decoder()
+        self.backend.no_truncation()
+        self.backend.no_padding()
+        self.end_token: int | None = self.loaded.eos_token_id
+        self._added = self.backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, added in self._added.items() if added.special)
-        self._escaper = Escaper(self._backend, self.special | self._turn_markers())
+        self.added: dict[str, int] = {added.content: token for token, added in self._added.items()}
 
-        decoder = self._backend.decoder
+        decoder = self.backend.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -50,35 +45,27 @@ class Tokenizer:
     @cached_property
     def longest_token(self) -> int:
         """In characters."""
-        return max(map(len, self._backend.get_vocab()))
+        return max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenize a raw prompt, in which special tokens are the caller's to write."""
-        _check_unicode(text, "prompt")
+        check_unicode(text, "prompt")
         # The batch call lets go of the interpreter's lock.
-        (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
-    def encode_chat(self, messages: list[Message], add_generation_prompt: bool = True) -> list[int]:
-        """Tokenize a conversation. Only the template can write special tokens, BOS among them."""
-        if not self._loaded.chat_template:
-            raise RequestError("The model has no chat template: send it a prompt.", "messages")
-        escaped = [{key: self._escaper.escape(text) for key, text in m.items()} for m in messages]
-        try:
-            text = self._render(escaped, add_generation_prompt)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError) as error:
-            reason = f"The model's chat template refuses these messages: {error}"
-            raise RequestError(reason, "messages") from error
-        _check_unicode(text, "messages")
-        return self._escaper.encode(text)
+    def starts(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The character at which each token begins."""
+        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return [start for start, _ in encoding.offsets]
 
     def decode(self, tokens: list[int]) -> str:
-        return str(self._backend.decode(tokens, skip_special_tokens=False))
+        return str(self.backend.decode(tokens, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds to a text that has begun. It may be part of a character."""
         if token not in self._bytes:
-            piece = self._backend.id_to_token(token) or ""  # a model may have spare ids
+            piece = self.backend.id_to_token(token) or ""  # a model may have spare ids
             if token in self._added:
                 found = piece.encode()
             elif self._byte_level and all(char in _BYTE_OF for char in piece):
@@ -96,24 +83,8 @@ class Tokenizer:
         dropped = found.startswith(b" ") and not self.decode([token]).startswith(" ")
         return found[1:] if dropped else found
 
-    def _render(self, messages: list[Any], add_generation_prompt: bool) -> str:
-        return str(
-            self._loaded.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=add_generation_prompt
-            )
-        )
 
-    def _turn_markers(self) -> set[int]:
-        """The added tokens that the template frames turns with. Not all are flagged as special."""
-        turns = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-        try:
-            frame = self.encode(self._render(turns, False), add_special_tokens=False)
-        except (jinja2.TemplateError, TypeError, ValueError, LookupError):
-            return set()
-        return {t for t in frame if t in self._added and self._added[t].content.strip()}
-
-
-def _check_unicode(text: str, param: str) -> None:
+def check_unicode(text: str, param: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:

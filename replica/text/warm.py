@@ -10,14 +10,15 @@ from replica.model.spec import ModelSpec
 def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
     if not spec.settings.warm_prompts:
         return spec
-    from replica.text.tokenizer import Tokenizer  # here, since it loads transformers
+    from replica.text.template import ChatTemplate  # here, since these load transformers
+    from replica.text.tokenizer import Tokenizer
 
-    tokenizer, prompts = Tokenizer(spec.files()), []
+    template, prompts = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template), []
     for number, text in enumerate(spec.settings.warm_prompts, 1):
         system = {"role": "system", "content": text}
         try:
             chats = [
-                tokenizer.encode_chat([system, {"role": "user", "content": question}])
+                template.encode([system, {"role": "user", "content": question}])
                 for question in ("a", "0")
             ]
         except RequestError as error:

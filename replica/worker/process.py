@@ -3,8 +3,6 @@
 import asyncio
 import os
 import pickle
-import socket
-import struct
 import subprocess
 import sys
 import tempfile
@@ -15,45 +13,37 @@ from replica import steps
 from replica.errors import SetupError, WorkerError
 from replica.model.spec import ModelSpec
 from replica.steps import Step, StepResult, WorkerInfo
+from replica.worker.channel import EngineEnd
+from replica.worker.precompile import Precompiler
 
-FRAME = struct.Struct("<I")  # the length of the message that follows
 _EXIT_S = 2
 
 
 class _Rank:
     def __init__(self) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
+        self.steps, self.grammars = EngineEnd(), EngineEnd()
+        with self.steps.theirs as first, self.grammars.theirs as second:
+            descriptors = first.fileno(), second.fileno()
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "replica.worker", str(theirs.fileno())],
+                [sys.executable, "-m", "replica.worker", *map(str, descriptors)],
                 stdin=subprocess.PIPE,
-                pass_fds=[theirs.fileno()],
+                pass_fds=descriptors,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
-        self._writer: asyncio.StreamWriter | None = None
+        self.steps.pid = self.grammars.pid = self.process.pid
 
     async def start(self, *orders: object) -> WorkerInfo:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
-        self.write(pickle.dumps(orders))
-        answer: WorkerInfo | SetupError = pickle.loads(await self.read())
+        await self.steps.open()
+        await self.grammars.open()
+        self.steps.write(pickle.dumps(orders))
+        answer: WorkerInfo | SetupError = pickle.loads(await self.steps.read())
         if isinstance(answer, SetupError):
             raise answer
         return answer
 
-    def write(self, message: bytes) -> None:
-        if self._writer:
-            self._writer.write(FRAME.pack(len(message)) + message)
-
-    async def read(self) -> bytes:
-        try:
-            header = await self._reader.readexactly(FRAME.size)
-            return await self._reader.readexactly(*FRAME.unpack(header))
-        except (asyncio.IncompleteReadError, ConnectionError) as error:
-            raise WorkerError(f"the worker process {self.process.pid} has ended") from error
-
     def kill(self) -> None:
-        (self._writer or self._socket).close()
-        self._writer = None
+        self.steps.close()
+        self.grammars.close()
         self.process.kill()
         if self.process.stdin:
             self.process.stdin.close()
@@ -70,6 +60,7 @@ class WorkerProcess:
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: WorkerError | None = None
         self.pid = self._ranks[0].process.pid
+        self.grammars = Precompiler([rank.grammars for rank in self._ranks])
 
     @classmethod
     async def start(cls, spec: ModelSpec) -> Self:
@@ -88,11 +79,11 @@ class WorkerProcess:
     def send(self, step: Step) -> None:
         message = steps.encode(step)
         for rank in self._ranks:
-            rank.write(message)
+            rank.steps.write(message)
 
     async def receive(self) -> StepResult:
         try:
-            return steps.decode_result(await self._ranks[0].read())
+            return steps.decode_result(await self._ranks[0].steps.read())
         except WorkerError as error:
             raise self._failure or error from None
 
@@ -110,7 +101,7 @@ class WorkerProcess:
     async def _watch(self, rank: _Rank) -> None:
         """Without this rank, the others would wait in a collective for ever."""
         try:
-            await rank.read()
+            await rank.steps.read()
         except WorkerError as error:
             self._failure = error
             self.close()

@@ -14,6 +14,7 @@ from torch import Tensor
 from replica.model.spec import ModelSpec
 from replica.steps import Step, StepResult, WorkerInfo
 from replica.worker import memory, rehearsal, sampler
+from replica.worker.constraints import Constraints
 from replica.worker.decoder import Decoder
 from replica.worker.device import describe, open_kernels, thread_governor
 from replica.worker.drafts import Drafter
@@ -39,7 +40,7 @@ class Worker:
         self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _WHOLE
     ) -> None:
         self._kernels = kernels = kernels or open_kernels(spec, shard)
-        self._shard = shard
+        self._shard, self.constraints = shard, Constraints(spec)
         self._sequences: dict[int, WorkerSequence] = {}
         self._block_pages = np.arange(spec.settings.block_size // PAGE, dtype=np.int32)
         self._unreceived: deque[Flight] = deque()
@@ -117,7 +118,8 @@ class Worker:
         for (slot, _, token), parent in zip(step.forks, parents, strict=True):
             self._sequences[slot] = parent.forked(token)
         for admission in step.admitted:
-            self._sequences[admission.slot] = WorkerSequence(admission)
+            matcher = self.constraints.matcher(admission)
+            self._sequences[admission.slot] = WorkerSequence(admission, matcher)
         per_block = len(self._block_pages)
         for slot, index, blocks in step.tables:
             sequence = self._sequences[slot]
@@ -179,7 +181,8 @@ class Worker:
         rows = list[WorkerSequence]()
         for sequence, (_, draft) in flight.awaited.items():
             rows += [sequence, *(sequence.supposing(draft[: n + 1]) for n in range(len(draft)))]
-        flight.picks, flight.scored_rows, table = sampler.sample(self._kernels, logits, rows)
+        bans = self.constraints.masks(self._kernels, flight.awaited, logits.shape[1])
+        flight.picks, flight.scored_rows, table = sampler.sample(self._kernels, logits, rows, bans)
         return [flight.picks] if table is None else [flight.picks, table]
 
     def _settle(self) -> None:

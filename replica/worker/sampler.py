@@ -32,7 +32,12 @@ class Sampled(NamedTuple):
     table: Tensor | None  # a line for each of those
 
 
-def sample(kernels: Kernels, logits: Tensor, sequences: list[WorkerSequence]) -> Sampled:
+def sample(
+    kernels: Kernels,
+    logits: Tensor,
+    sequences: list[WorkerSequence],
+    bans: tuple[slice, Tensor] | None = None,
+) -> Sampled:
     """It changes `logits`, and reads nothing back from the device."""
     wanted = {
         row: sequence.sampling.logprobs
@@ -43,6 +48,8 @@ def sample(kernels: Kernels, logits: Tensor, sequences: list[WorkerSequence]) ->
         scored = kernels.upload(np.array([*wanted]))
         logprobs = logits[scored].log_softmax(-1)
     adjust(kernels, logits, sequences)
+    if bans:
+        logits[bans[0]].masked_fill_(bans[1], -torch.inf)
 
     tokens = kernels.argmax(logits)
     peaks = logits.gather(1, tokens[:, None])  # NaN counts as the largest value

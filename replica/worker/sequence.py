@@ -2,16 +2,20 @@
 
 from collections import Counter
 from copy import copy
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from replica.steps import Admission
 from replica.worker.drafts import Lookup
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 
 class WorkerSequence:
-    def __init__(self, admission: Admission) -> None:
+    def __init__(self, admission: Admission, matcher: "LLMatcher | None" = None) -> None:
+        self.matcher = matcher
         self.tokens = list(admission.tokens)
         self.prompt_length, self.position = admission.prompt_length, admission.position
         self.shared, self.choice = admission.shared, admission.choice
@@ -41,6 +45,8 @@ class WorkerSequence:
     def append(self, token: int) -> None:
         if self.seen is not None and token not in self.output_counts:
             self.seen = np.append(self.seen, token)
+        if self.matcher is not None:
+            self.matcher.consume_token(token)
         self.tokens.append(token)
         self.output_counts[token] += 1
         self.output_length += 1

@@ -8,11 +8,12 @@ import triton
 
 from benchmarks.gpu.driver import Driver
 from tests.replica.test_awq import WIDE
+from tests.replica.test_constraints import REPEATING, constrained, run
 from tests.replica.test_determinism import PENALTIES
 from tests.support.awq import save_awq
 from tests.support.engines import prompt_of, spec_of
 from tests.support.fake_cuda import interpreted_gpu
-from tests.support.models import reference_logits, save_model
+from tests.support.models import reference_logits, save_model, save_tokenizer
 
 SMALL = {"kv_cache_tokens": 512, "max_num_batched_tokens": 32, "max_num_seqs": 3}
 
@@ -61,6 +62,17 @@ def test_drafts_in_overlapped_steps_keep_the_tokens_of_plain_decoding(tmp_path):
         side.drain()
     assert [drafting.tokens(name) for name in "012"] == [plain.tokens(name) for name in "012"]
     assert {len(out.tokens) for name in "012" for out in drafting.outputs[name]} >= {1, 2, 8}
+
+
+def test_a_grammar_with_drafts_in_overlapped_steps(tmp_path):
+    model = save_tokenizer(save_model(tmp_path, num_hidden_layers=1))
+    driver, plain = on("cuda", model), spec_of(model, speculative_tokens=0)
+    driver.worker._fixed_cost = 1e4
+    schema = REPEATING | {"minItems": 4, "maxItems": 4}
+    driver.engine.add(constrained(driver.spec, schema))
+    driver.drain()
+    assert driver.tokens("a") == run(plain, constrained(plain, schema)).tokens("a")
+    assert driver.engine.totals().speculated
 
 
 @pytest.mark.parametrize("kind", ["awq", "gemma"])

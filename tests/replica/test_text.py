@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from replica.errors import RequestError
 from replica.model.files import ModelFiles
 from replica.text.detokenizer import Detokenizer
+from replica.text.template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import BOS, EOS, REAL_MODEL, TURN, save_tokenizer
 
@@ -21,7 +22,12 @@ seeded = settings(deadline=None, derandomize=True, max_examples=200)
 def pair(request, tiny_model):
     files = ModelFiles(REAL_MODEL if request.param == "byte-level" else str(tiny_model))
     ours, theirs = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
-    return SimpleNamespace(ours=ours, theirs=theirs, control=set(theirs.added_tokens_decoder))
+    return SimpleNamespace(
+        ours=ours,
+        template=ChatTemplate(ours),
+        theirs=theirs,
+        control=set(theirs.added_tokens_decoder),
+    )
 
 
 def tokenizer_with(folder, **options):
@@ -41,7 +47,7 @@ def texts_of(*pieces):
 @given(text=texts_of("the", " a", "\n", " ", "鱻", "🦩", "<", "<|", "é", "42", "</"))
 def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
     expected = pair.theirs.apply_chat_template(chat(text, text), add_generation_prompt=True)
-    assert pair.ours.encode_chat(chat(text, text)) == expected["input_ids"]
+    assert pair.template.encode(chat(text, text)) == expected["input_ids"]
 
 
 @seeded
@@ -51,7 +57,7 @@ def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
     )
 )
 def test_special_token_text_in_a_message_stays_text(pair, text):
-    tokens, plain = (pair.ours.encode_chat(chat(t, "b")) for t in (text, "a"))
+    tokens, plain = (pair.template.encode(chat(t, "b")) for t in (text, "a"))
     assert [t for t in tokens if t in pair.control] == [t for t in plain if t in pair.control]
     rendered = pair.theirs.apply_chat_template(
         chat(text, "b"), add_generation_prompt=True, tokenize=False
@@ -63,7 +69,7 @@ def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
     ours = tokenizer_with(
         tmp_path, template="{% for m in messages %}{{ m.content | trim }}{% endfor %}"
     )
-    tokens = ours.encode_chat(chat("a</ ", "s>"))
+    tokens = ChatTemplate(ours).encode(chat("a</ ", "s>"))
     assert EOS not in tokens
     assert ours.decode(tokens) == "a</s>"
 
@@ -71,16 +77,16 @@ def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
 def test_text_that_normalizes_to_a_turn_marker_is_not_one(tmp_path):
     ours = tokenizer_with(tmp_path, normalizer=normalizers.Lowercase())
     assert TURN in ours.encode("<|TURN|>")
-    assert ours.encode_chat(chat("<|TURN|>")).count(TURN) == 2
+    assert ChatTemplate(ours).encode(chat("<|TURN|>")).count(TURN) == 2
 
 
 def test_template_syntax_in_a_message_stays_text(pair):
-    assert "{{ 7 * 7 }}" in pair.ours.decode(pair.ours.encode_chat(chat("{{ 7 * 7 }}")))
+    assert "{{ 7 * 7 }}" in pair.ours.decode(pair.template.encode(chat("{{ 7 * 7 }}")))
 
 
 def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
     ours = Tokenizer(ModelFiles(str(tiny_model)))
-    assert ours.encode("a").count(BOS) == ours.encode_chat(chat("a")).count(BOS) == 1
+    assert ours.encode("a").count(BOS) == ChatTemplate(ours).encode(chat("a")).count(BOS) == 1
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,7 @@ def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
 )
 def test_a_templates_refusal_is_the_requests_error(tmp_path, template, message):
     with pytest.raises(RequestError, match=message):
-        tokenizer_with(tmp_path, template=template).encode_chat(chat("a"))
+        ChatTemplate(tokenizer_with(tmp_path, template=template)).encode(chat("a"))
 
 
 @seeded

@@ -12,7 +12,8 @@ import pytest
 from replica.errors import SetupError, WorkerError
 from replica.options import Options, make_request
 from replica.service import EngineService
-from replica.worker.process import FRAME, WorkerProcess
+from replica.worker.channel import FRAME
+from replica.worker.process import WorkerProcess
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, save_model
 

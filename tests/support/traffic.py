@@ -10,11 +10,14 @@ from tests.support.engines import prompt_of
 from tests.support.models import VOCAB
 
 NAN_TOKEN = VOCAB - 1  # in some test models, its embedding is not a number
+_LIST = {"type": "array", "items": {"type": "boolean"}, "minItems": 60, "maxItems": 60}
+_FORMAT = {"type": "json_schema", "json_schema": {"schema": _LIST}}
 _KINDS = [
     {"temperature": 0},
     {"temperature": 0, "frequency_penalty": 0.7, "presence_penalty": 0.3, "logprobs": 2},
     {"temperature": 1, "seed": 1, "n": 3, "top_p": 0.9, "extra_body": {"repetition_penalty": 1.2}},
     {"temperature": 1.5, "seed": 2, "n": 4, "stop": ["q", "ab"], "extra_body": {"min_tokens": 99}},
+    {"temperature": 1, "seed": 3, "extra_body": {"response_format": _FORMAT, "ignore_eos": False}},
 ]
 CASES = [
     kind | {"stream": stream, "prompt": [t % NAN_TOKEN for t in prompt_of(70, number)]}
@@ -24,7 +27,7 @@ CASES = [
 
 def ask(client, case, max_tokens=400):
     """Return each choice's text, token ids, logprobs and finish reasons."""
-    extra = case.get("extra_body", {}) | {"ignore_eos": True, "return_token_ids": True}
+    extra = {"ignore_eos": True, "return_token_ids": True} | case.get("extra_body", {})
     fixed = {"model": "tiny", "max_tokens": max_tokens, "logit_bias": {str(NAN_TOKEN): -100}}
     reply = client.completions.create(**case | fixed | {"extra_body": extra})
     choices = defaultdict(lambda: ([], [], [], []))

@@ -55,6 +55,18 @@ def test_two_gateways_send_a_tenant_to_one_replica_and_merge_their_counts(server
     assert server.metric("gateways") == 2
 
 
+def test_a_gateway_knows_the_prompts_that_came_through_another(server):
+    gateways = set()
+    for tenant in range(200, 216):
+        prompt = [t % NAN_TOKEN for t in prompt_of(400, tenant)]
+        bodies = ({"prompt": [*prompt[:200], n, *prompt[200:]], "max_tokens": 1} for n in (5, 6))
+        first, second = (server.http.post("/v1/completions", json=body) for body in bodies)
+        if first.headers["x-warmroute-replica"] == second.headers["x-warmroute-replica"]:
+            assert second.json()["cache"]["block"] == 12
+            gateways.add(len({reply.headers["x-warmroute-gateway"] for reply in (first, second)}))
+    assert 2 in gateways
+
+
 @pytest.mark.parametrize("fault", ["replica dies", "worker dies", "worker hangs"])
 def test_every_answer_survives(server, expected, fault):
     before = server.metric("resumed_streams_total")

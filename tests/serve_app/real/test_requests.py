@@ -8,11 +8,12 @@ from jsonschema import Draft202012Validator
 from tests.support.models import REAL_MODEL
 
 V, L = 49152, 8192
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 HELLO = [{"role": "user", "content": "Hello"}]
 BASE = {
     CHAT: {"model": REAL_MODEL, "messages": HELLO, "max_tokens": 3, "temperature": 0},
     COMPLETE: {"model": REAL_MODEL, "prompt": "Hello", "max_tokens": 3, "temperature": 0},
+    RESPOND: {"model": REAL_MODEL, "input": "Hello", "max_output_tokens": 3, "temperature": 0},
     "/tokenize": {},
     "/detokenize": {},
 }
@@ -66,16 +67,35 @@ REFUSED = [
             ("stream", "yes"),
             ("top_logprobs", 2),
             ("messages", []),
-            ("tools", [TOOL]),
+            ("functions", [TOOL["function"]]),
+            ("chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
+            ("chat_template_kwargs", {"messages": []}),
+            ("tool_choice", "named"),
+            ("tool_choice", TOOL),
             ("tool_choice", "required"),
-            ("response_format", {"type": "json_object"}),
+            ("response_format", {"type": "json_schema"}),
             ("chat_template", "{{ 1 }}"),
         ]
     ),
     (CHAT, user([{"type": "image_url", "image_url": {"url": "x"}}]), "messages[0].content"),
     (CHAT, user(None), "messages[0].content"),
     (CHAT, user("a", role="user<|im_end|>"), "messages[0].role"),
-    (CHAT, user("a", role="assistant", tool_calls=[TOOL]), "messages[0].tool_calls"),
+    (CHAT, user("a", tool_calls=[TOOL]), "messages[0].tool_calls"),
+    (CHAT, {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+    (CHAT, {"tools": [TOOL | {"function": {"name": 'a"b'}}]}, "tools[0].function.name"),
+    (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
+    (COMPLETE, {"tools": [TOOL]}, "tools"),
+    (RESPOND, {"previous_response_id": "resp_1"}, "previous_response_id"),
+    (RESPOND, {"tools": [{"type": "web_search", "name": "a"}]}, "tools[0].type"),
+    (RESPOND, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
+    (
+        RESPOND,
+        {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+        "input[0].content",
+    ),
+    (RESPOND, {"text": {"format": {"type": "xml"}}}, "text.format"),
+    (RESPOND, {"reasoning": {"effort": "high"}}, "reasoning.effort"),
+    (RESPOND, {"temperature": 3}, "temperature"),
     ("/tokenize", {}, "prompt"),
     ("/detokenize", {"tokens": [-1]}, "tokens"),
 ]
@@ -188,6 +208,13 @@ def test_replies_follow_openais_schemas(server, shared_data):
     assert len(events) >= 3
     for event in events:
         check("CreateChatCompletionStreamResponse", json.loads(event.removeprefix("data: ")))
+    forced = {"tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False}
+    check("CreateChatCompletionResponse", post(server, CHAT, **forced, max_tokens=40).json())
+    forced |= {"tools": [{"type": "function", "name": "f"}], "max_output_tokens": 40}
+    for options in {}, forced:
+        check("Response", post(server, RESPOND, **options).json())
+        for event in post(server, RESPOND, stream=True, **options).text.strip().split("\n\n"):
+            check("ResponseStreamEvent", json.loads(event.partition("data: ")[2]))
     check("ListModelsResponse", server.http.get("/v1/models").json())
     for bad in {"model": "other"}, {"top_p": 2}:
         check("ErrorResponse", post(server, CHAT, **bad).json())

@@ -1,0 +1,93 @@
+"""Constrained decoding: before sampling, tokens that a grammar forbids are ruled out."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from replica.errors import RequestError
+from replica.grammar import Compiler
+from replica.model.spec import ModelSpec
+from replica.steps import Admission
+from replica.worker.inputs import Awaited
+from replica.worker.sequence import WorkerSequence
+from warmroute_kernels.interface import Kernels
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+_BITS = (1 << np.arange(8)).astype(np.uint8)
+
+
+def banned(kernels: Kernels, allowed: NDArray[np.uint8], vocab: int) -> torch.Tensor:
+    """Only the bits travel to the device, where each becomes a boolean."""
+    bits = kernels.upload(allowed)[:, :, None] & kernels.upload(_BITS)
+    return (bits == 0).flatten(1)[:, :vocab]
+
+
+class Constraints:
+    def __init__(self, spec: ModelSpec) -> None:
+        self.compiler = Compiler(spec)
+        self._kept: dict[str, LLMatcher] = {}
+        self._last: tuple[str, LLMatcher] | None = None
+
+    def keep(self, grammar: str) -> None:
+        """Compile a grammar ahead of its sequences. Another thread may call this."""
+        with suppress(RequestError):
+            self._kept[grammar] = self.compiler.compile(grammar)
+
+    def drop(self, grammar: str) -> None:
+        self._kept.pop(grammar, None)
+
+    def matcher(self, admission: Admission) -> "LLMatcher | None":
+        """A sequence's own, which has read the output that the sequence comes with."""
+        if not (grammar := admission.sampling.grammar):
+            return None
+        if (compiled := self._kept.get(grammar)) is None:
+            if self._last is None or self._last[0] != grammar:
+                self._last = grammar, self.compiler.compile(grammar)
+            compiled = self._last[1]
+        matcher = compiled.deep_copy()
+        matcher.consume_tokens(list(admission.tokens[admission.prompt_length :]))
+        return matcher
+
+    def masks(
+        self, kernels: Kernels, awaited: Mapping[WorkerSequence, Awaited], vocab: int
+    ) -> tuple[slice, torch.Tensor] | None:
+        """The rows of logits from the first that is constrained to the last, and what they ban."""
+        bound = [(s, place) for s, place in awaited.items() if s.matcher is not None]
+        if not bound:
+            return None
+        first, end = bound[0][1].row, bound[-1][1].row + 1 + len(bound[-1][1].draft)
+        allowed = np.full((end - first, -(-vocab // 32) * 4), 0xFF, np.uint8)
+        for sequence, (row, draft) in bound:
+            self._allow(allowed[row - first :], sequence, draft)
+        return slice(first, end), banned(kernels, allowed, vocab)
+
+    def _allow(self, rows: NDArray[np.uint8], sequence: WorkerSequence, draft: list[int]) -> None:
+        """A row after a token that ends the answer, or is banned, is never used."""
+        matcher, stops, read = sequence.matcher, sequence.sampling.stop_token_ids, 0
+        assert matcher is not None
+        self._fill(rows[0], matcher, stops)
+        for token in draft:
+            if token in stops or not rows[read, token // 8] & _BITS[token % 8]:
+                break
+            matcher.consume_token(token)
+            read += 1
+            self._fill(rows[read], matcher, stops)
+        if read:
+            matcher.rollback(read)
+
+    def _fill(self, row: NDArray[np.uint8], matcher: "LLMatcher", stops: Sequence[int]) -> None:
+        matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.size)
+        if matcher.is_error():  # it has outgrown llguidance's limits, so the request must fail
+            row[:] = 0
+            return
+        # The request's end tokens stand in for llguidance's.
+        for token in getattr(self.compiler.vocabulary, "eos_tokens", ()):
+            row[token // 8] &= ~_BITS[token % 8]
+        for token in stops if matcher.is_accepting() else ():
+            row[token // 8] |= _BITS[token % 8]

@@ -1,0 +1,1 @@
+"""Why a request did or did not reuse the cache."""

@@ -1,0 +1,95 @@
+"""The OpenAPI description, made from the models that check the requests."""
+
+from collections.abc import Iterable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+from starlette.routing import Route
+
+from serve_app import schemas
+from serve_app.responses.body import ResponsesBody
+
+_GENERATIONS: dict[str, type[BaseModel]] = {
+    "/v1/chat/completions": schemas.ChatBody,
+    "/v1/completions": schemas.CompletionBody,
+    "/v1/responses": ResponsesBody,
+}
+_BODIES: dict[str, list[type[BaseModel]]] = {
+    **{path: [body] for path, body in _GENERATIONS.items()},
+    "/v1/cache/explain": [*_GENERATIONS.values()],
+    "/tokenize": [schemas.TokenizeBody],
+    "/detokenize": [schemas.DetokenizeBody],
+}
+_NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
+
+
+class Problem(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(BaseModel):
+    error: Problem
+
+
+def describe(routes: Iterable[Route], model: str) -> dict[str, Any]:
+    models: list[type[BaseModel]] = [
+        Error,
+        *{body: None for bodies in _BODIES.values() for body in bodies},
+    ]
+    _, made = models_json_schema(
+        [(m, "validation") for m in models], ref_template="#/components/schemas/{model}"
+    )
+    for schema in made["$defs"].values():
+        if "model" in schema["properties"]:
+            schema["properties"]["model"] = {"enum": [model, None]}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "warmroute", "version": _version()},
+        "paths": {route.path_format: _operation(route) for route in routes},
+        "components": {
+            "schemas": made["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+        "security": [{"key": []}, {}],
+    }
+
+
+def _operation(route: Route) -> dict[str, Any]:
+    def json_of(*models: type[BaseModel]) -> dict[str, Any]:
+        references = [{"$ref": f"#/components/schemas/{model.__name__}"} for model in models]
+        return {
+            "application/json": {"schema": {"anyOf": references} if models[1:] else references[0]}
+        }
+
+    content: dict[str, Any] = {_NOT_JSON.get(route.path, "application/json"): {}}
+    if route.path in _GENERATIONS:
+        content["text/event-stream"] = {}
+    operation: dict[str, Any] = {
+        "summary": route.name,
+        "parameters": [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+            for name in route.param_convertors
+        ],
+        "responses": {
+            "200": {"description": route.name, "content": content},
+            "default": {"description": "An error", "content": json_of(Error)},
+        },
+    }
+    if route.path not in _BODIES:
+        return {"get": operation}
+    return {
+        "post": operation
+        | {"requestBody": {"required": True, "content": json_of(*_BODIES[route.path])}}
+    }
+
+
+def _version() -> str:
+    try:
+        return version("warmroute")
+    except PackageNotFoundError:  # run from a checkout
+        return "0"

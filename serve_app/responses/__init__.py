@@ -1,0 +1,1 @@
+"""`/v1/responses`, without state, as a translation onto the chat path."""

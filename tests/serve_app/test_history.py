@@ -1,0 +1,60 @@
+"""The memory of prompts that the reasons for misses come from."""
+
+import tracemalloc
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from replica.protocol import Request, Sampling, hash_blocks, root_hash
+from serve_app.misses.history import History, Recall, trace_of
+from serve_app.misses.hot import HotPrefixes
+from tests.support.engines import prompt_of
+
+
+def trace(tokens, size=16):
+    hashes = hash_blocks(root_hash("", ""), tokens, size)
+    return trace_of(Request("", "", "", tokens, Sampling(), hashes=hashes), size)
+
+
+@settings(deadline=None, derandomize=True)
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), max_size=25))
+def test_it_recalls_what_comparing_with_every_earlier_prompt_gives(prompts):
+    history = History()
+    for now, prompt in enumerate(prompts):
+        starts = [old[:end] for old in prompts[:now] for end in range(len(old) + 1)]
+        shared = max((len(start) for start in starts if prompt[: len(start)] == start), default=0)
+        left = any(old[:shared] == prompt[:shared] and old[shared:] for old in prompts[:now])
+        assert history.recall(trace(prompt, 1), now) == Recall(shared, bool(shared and left))
+        history.add(trace(prompt, 1), now)
+
+
+def test_a_prompt_that_came_meanwhile_does_not_count():
+    history, prompt = History(), trace(prompt_of(400))
+    history.add(prompt, 5.0)
+    assert history.recall(prompt, before=4.0) == Recall()
+    assert history.recall(prompt, before=6.0) == Recall(25, False, True)
+
+
+def test_memory_is_bounded_and_what_is_in_use_stays():
+    limit, used = 2_000_000, trace(prompt_of(400))
+    others = [trace(prompt_of(100 + 7 * (seed % 90), seed)) for seed in range(1, 3000)]
+    tracemalloc.start()
+    history = History(limit)
+    for now, other in enumerate(others):
+        history.add(used, now)
+        history.add(other, now)
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < limit
+    assert [history.recall(t, 1e9).blocks for t in (used, others[0])] == [25, 0]
+
+
+def test_the_hottest_prefixes_are_those_that_saved_most_lately():
+    hot, keys = HotPrefixes(), {name: name.encode() * 80 for name in "abc"}
+    for name, blocks, now, uses in ("a", 10, 0, 50), ("b", 10, 1200, 2), ("c", 5, 1200, 3):
+        for _ in range(uses):
+            hot.add(keys[name], blocks, now)
+    for number in range(5000):
+        hot.add(number.to_bytes(8), 1, 1200)
+    assert [prefix.key[:1] for prefix in hot.top(2, 1200)] == [b"b", b"c"]
+    assert len(hot.top(9999, 1200)) <= 2048

@@ -22,25 +22,10 @@ _TYPES = {
     "BFloat16Storage": "<u2",
 }
 _MOST_DESCRIPTION = 2048  # bytes
-_OPERATIONS = {"PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID"}
-_OPERATIONS |= {
-    "BINPUT",
-    "BINGET",
-    "MEMOIZE",
-    "BINUNICODE",
-    "SHORT_BINUNICODE",
-    "NEWTRUE",
-    "NEWFALSE",
-}
-_OPERATIONS |= {
-    "BININT",
-    "BININT1",
-    "BININT2",
-    "LONG1",
-    "EMPTY_TUPLE",
-    "TUPLE",
-    "TUPLE1",
-    "TUPLE2",
+_OPERATIONS = {
+    *("PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID"),
+    *("BINPUT", "BINGET", "MEMOIZE", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE"),
+    *("BININT", "BININT1", "BININT2", "LONG1", "EMPTY_TUPLE", "TUPLE", "TUPLE1", "TUPLE2"),
     "TUPLE3",
 }
 
@@ -88,10 +73,14 @@ def read_embeds(text: str, hidden_size: int, most_tokens: int) -> bytes:
         kind, raw = np.dtype(tensor.storage[1]), read(f"data/{tensor.storage[2]}")
         if shape[0] * hidden_size * kind.itemsize > len(raw):
             raise _refusal("must have a value of its own for each element")
+        # NumPy's own check of the bounds can overflow.
+        spans = (
+            (size - 1) * stride for size, stride in zip(shape, tensor.strides[-2:], strict=True)
+        )
+        if (tensor.offset + sum(spans) + 1) * kind.itemsize > len(raw):
+            raise _refusal("must lie within its storage")
         strides = [stride * kind.itemsize for stride in tensor.strides[-2:]]
-        values = np.ndarray(
-            shape, kind, raw, tensor.offset * kind.itemsize, strides
-        )  # checks bounds
+        values = np.ndarray(shape, kind, raw, tensor.offset * kind.itemsize, strides)
     except RequestError:
         raise
     except Exception:  # zipfile, pickle and NumPy each have many ways to say that it is malformed

@@ -106,7 +106,7 @@ def make_request(
     """A prompt is tokens, or embeddings. The tokenizer's `end_token` also ends an answer."""
     embeds = b""
     if isinstance(prompt, bytes):
-        embeds, prompt = prompt, [0] * (len(prompt) // 4 // spec.architecture.hidden_size)
+        embeds, prompt = prompt, [0] * (len(prompt) // 4 // spec.architecture.embedding_size)
     given = {f.name: v for f in fields(options) if (v := getattr(options, f.name)) is not None}
     defaults, vocab_size = dict(spec.defaults), spec.architecture.vocab_size
     if "max_tokens" in defaults:  # a default must not make a long prompt an error

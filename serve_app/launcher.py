@@ -3,6 +3,7 @@
 `python -m serve_app.launcher COMMAND...` runs any command that way, `serve run` for one.
 """
 
+import json
 import os
 import secrets
 import site
@@ -75,9 +76,29 @@ def _user_token(home: Path) -> Path:
     return path
 
 
+def _as_utf8(argument: str) -> str:
+    """Serve reads only UTF-8, and Windows often saves a config as UTF-16."""
+    if not argument.endswith((".yaml", ".yml")) or not os.path.isfile(argument):
+        return argument
+    raw = Path(argument).read_bytes()
+    try:
+        text = raw.decode(encoding := json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        sys.exit(f"warmroute: {argument}, line {line}: this is not UTF-8. Save the file as UTF-8.")
+    if encoding.startswith("utf-8"):
+        return argument
+    with tempfile.TemporaryFile() as copy:  # it has no name, so a key in it is not left behind
+        copy.write(text.encode())
+        copy.seek(0)
+        os.set_inheritable(descriptor := os.dup(copy.fileno()), True)
+    return f"/dev/fd/{descriptor}"
+
+
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit("usage: python -m serve_app.launcher COMMAND...")
     # An environment's own commands are found whether or not it is activated.
     path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    os.execvpe(sys.argv[1], sys.argv[1:], os.environ | quiet_environment() | {"PATH": path})
+    command = [*map(_as_utf8, sys.argv[1:])] if sys.argv[1] == "serve" else sys.argv[1:]
+    os.execvpe(command[0], command, os.environ | quiet_environment() | {"PATH": path})

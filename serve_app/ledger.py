@@ -55,15 +55,15 @@ class Ledger:
                 totals.update(report.gauges)
         return totals
 
-    def recall(self, trace: Trace, age_s: float, reused: int) -> Recall:
+    def recall(self, trace: Trace, age_s: float) -> Recall:
         """What was known of a prompt `age_s` ago."""
         return self._history.recall(trace, time.monotonic() - age_s)
 
-    def remember(self, trace: Trace, age_s: float, reused: int) -> Recall:
-        recall, now = self.recall(trace, age_s, reused), time.monotonic()
+    def remember(self, trace: Trace, age_s: float) -> Recall:
+        recall, now = self.recall(trace, age_s), time.monotonic()
         self._history.add(trace, now)
-        if reused > trace.opening:
-            self._hot.add(trace.keys, reused, now)
+        if trace.reused:
+            self._hot.add(trace.keys, trace.reused, now)
         return recall
 
     def overview(self) -> tuple[list[dict[str, float]], list[Hot]]:

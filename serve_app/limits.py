@@ -49,20 +49,3 @@ def check_entries(param: str, entries: int) -> None:
     if entries > REPLY_ENTRIES:
         reason = f"A reply may have {REPLY_ENTRIES} tokens and alternatives at most."
         raise RequestError(reason, param)
-
-
-def characters(value: Any) -> int:
-    """In all of a JSON value's texts."""
-    if isinstance(value, dict | list):
-        return sum(map(characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 0
-
-
-def check_characters(param: str, characters: int, max_tokens: int, longest_token: int) -> None:
-    """Refuse a text that could not fit even if all of its tokens were the longest there is."""
-    if characters > max_tokens * longest_token:
-        raise RequestError(
-            f"The model's maximum context length is {max_tokens} tokens, "
-            f"but {param} has {characters} characters.",
-            param,
-        )

@@ -26,7 +26,6 @@ class Prompts:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._tokenizer = spec, Tokenizer(spec.files())
-        self._room = spec.max_length, self._tokenizer.longest_token
         self._chats = Chats(spec, self._tokenizer)
         self._chats.compiler.prepare()
 
@@ -50,10 +49,10 @@ class Prompts:
         count = len(body.prompt_embeds) + len(prompts)
         check_count("prompt", count, limits.PROMPTS, "prompts")
         check_count("n", count * (options.n or 1), limits.CHOICES, "choices over all prompts")
-        shape = self._spec.architecture.hidden_size, self._spec.max_length
+        shape = self._spec.architecture.embedding_size, self._spec.max_length
         embeds = [read_embeds(text, *shape) for text in body.prompt_embeds]
         longest = max((len(p) for p in prompts if isinstance(p, str)), default=0)
-        limits.check_characters("prompt", longest, *self._room)
+        tokenizer.check_length("prompt", self._spec.max_length, longest)
         grammar, answers, origins = self._chats.grammar(body.response_format), [], list[Origin]()
         for prompt in [*embeds, *prompts]:
             given = (
@@ -110,9 +109,5 @@ class Prompts:
 
     def _chat(self, body: schemas.ChatBody) -> tuple[Answer, Origin]:
         options, chat = body.options(), body.chat(body.messages)
-        # Templates leave out the reasoning of earlier turns.
-        shown = [[m["content"], m.get("tool_calls")] for m in chat.messages]
-        limits.check_characters("messages", limits.characters(shown), *self._room)
-        limits.check_characters("tools", limits.characters(chat.tools), *self._room)
         origin = ChatOrigin(self._tokenizer, self._chats.template, chat)
         return self._chats.answer(chat, options), origin

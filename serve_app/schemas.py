@@ -22,23 +22,27 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
+def text_parts(*kinds: str) -> BeforeValidator:
+    """Joins a list of parts of these types, and of refusals."""
+
+    def text_of(part: Any) -> str:
         kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+        text = part.get("text" if kind in kinds else kind) if kind in (*kinds, "refusal") else None
+        if not isinstance(text, str):
             raise ValueError(f"only text parts are supported, and this one's type is {kind!r:.40}")
-        texts.append(part[kind])
-    return "".join(texts)
+        return text
+
+    def joined(content: Any) -> Any:
+        return "".join(map(text_of, content)) if isinstance(content, list) else content
+
+    return BeforeValidator(joined, json_schema_input_type=str | list[dict[str, Any]])
 
 
 Int = Annotated[int, BeforeValidator(_whole)]  # some clients write every number as a float
 
 
 _Prompt = str | list[int]
-Text = Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | list[dict[str, Any]])]
+Text = Annotated[str, text_parts("text")]
 Texts = Annotated[list[str], BeforeValidator(_listed, json_schema_input_type=str | list[str])]
 
 
@@ -89,7 +93,7 @@ class ChatMessage(BaseModel, strict=True, extra="allow"):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[ToolCall] | None = None
-    reasoning_content: str | None = None
+    reasoning_content: Text | None = None
 
     def for_template(self, index: int) -> dict[str, Any]:
         def refusal(name: str, reason: str) -> RequestError:

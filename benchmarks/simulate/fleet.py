@@ -144,4 +144,4 @@ class _Shape(NamedTuple):
 
     attention_crossover: float
     vocab_size: int = 1 << 31
-    hidden_size: int = 1
+    embedding_size: int = 1

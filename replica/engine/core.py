@@ -235,7 +235,10 @@ class Engine:
             (spec.max_length, "The model's maximum context length"),
             (self.cache.total * self._block_size, "The size of the KV cache (kv_cache_tokens)"),
         )
-        if len(request.embeds) not in (0, 4 * len(request.prompt) * spec.architecture.hidden_size):
+        if len(request.embeds) not in (
+            0,
+            4 * len(request.prompt) * spec.architecture.embedding_size,
+        ):
             raise RequestError("The embeddings are for another model.", "prompt_embeds")
         check_request(request, spec.architecture.vocab_size, room, limit)
         wanted = request.sampling.max_tokens

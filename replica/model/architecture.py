@@ -1,5 +1,6 @@
 """One dense decoder covers Llama, Mistral, Qwen2 and Qwen3. This reads its shape from a config."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ class Architecture:
     windows: tuple[int, ...]  # for each layer; 0 is full attention
     max_positions: int
     borrowed: str = ""  # the model_type, if transformers' code runs it and the rest is unused
+    narrow_inputs: int = 0  # the embeddings' width, where it is not `hidden_size`
     norm_eps: float = 0.0
     tied_embeddings: bool = False
     qkv_bias: bool = False
@@ -49,6 +51,10 @@ class Architecture:
     rope_frequencies: tuple[float, ...] = ()
     rope_scale: float = 1.0
     awq_group: int = 0  # inputs with one scale; -1 is all of them, and 0 is no AWQ
+
+    @property
+    def embedding_size(self) -> int:
+        return self.narrow_inputs or self.hidden_size
 
     @property
     def attention_crossover(self) -> float:
@@ -148,7 +154,9 @@ def _awq_group(config: Any) -> int:
 
 def layer_windows(config: Any) -> tuple[int, ...]:
     window = getattr(config, "sliding_window", None) or 0
-    if config.model_type == "llama":
+    # A model that does not declare the key ignores it, and so does Moshi's mask.
+    declared = inspect.signature(type(config).__init__).parameters.keys() | dir(type(config))
+    if "sliding_window" not in declared or config.model_type == "moshi":
         require("sliding_window", window, (0,))
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     for kind in kinds:

@@ -16,7 +16,6 @@ _ATTENTION: dict[str, tuple[Any, ...]] = {
     "add_cross_attention": (False,),
     "is_encoder_decoder": (False,),
     "num_kv_shared_layers": (0,),
-    "quantization_config": (),
     "compression_config": (),
     "text_config": (),
 }
@@ -43,6 +42,11 @@ def read_borrowed(raw: dict[str, Any], files: ModelFiles, trusted: bool) -> Arch
         config = transformers.AutoConfig.from_pretrained(**source_of(files, trusted))
     except Exception as error:
         raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    if (quantized := raw.get("quantization_config")) is not None:
+        method = quantized.get("quant_method") if isinstance(quantized, dict) else None
+        raise SetupError(
+            f"quantization_config.quant_method = {method!r} is not supported for {family}"
+        )
     for key, values in _ATTENTION.items():
         if (value := getattr(config, key, None)) is not None:
             require(key, value if isinstance(value, int | float) else {}, values)
@@ -68,6 +72,8 @@ def read_borrowed(raw: dict[str, Any], files: ModelFiles, trusted: bool) -> Arch
         windows=layer_windows(config),
         max_positions=max_positions(config),
         borrowed=str(family),
+        narrow_inputs=getattr(config, "word_embed_proj_dim", 0)
+        or getattr(config, "embedding_size", 0),
     )
 
 

@@ -101,7 +101,7 @@ class Answer:
                     break
         if text and finish:
             self._write(index, text.finish(), last=True)
-        called = finish == "stop" and reader and choice.tool_calls
+        called = finish == "stop" and reader and not reader.cut_short and choice.tool_calls
         choice.finish_reason = "tool_calls" if called else finish
         return finish is not None and output.finish is None
 

@@ -47,7 +47,15 @@ SYNTAXES = (
     _MISTRAL,
     replace(_MISTRAL, start=" ["),
     Syntax(
-        "[TOOL_CALLS]", "", "", "[ARGS]", "", "[TOOL_CALLS]", "", ("[TOOL_CALLS]", "[ARGS]"), True
+        "[TOOL_CALLS]",
+        "",
+        "",
+        "[ARGS]",
+        "",
+        "[TOOL_CALLS]",
+        "",
+        ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+        True,
     ),
     Syntax("", middle='", "parameters": '),  # Llama 3
 )
@@ -75,30 +83,30 @@ def for_template(messages: list[Message], syntax: Syntax) -> list[Message]:
 def as_plain_turns(messages: list[Message], tools: list[Tool]) -> list[Message]:
     """The same conversation with only the system, user and assistant roles."""
     turns: list[Message] = []
-    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (_GENERIC_TAG.sub("&lt;", message["content"]) for message in group)
-            text = "\n".join(f"<tool_response>\n{result}\n</tool_response>" for result in results)
-            turns.append({"role": "user", "content": text})
-            continue
-        for message in group:
-            calls = [call["function"] for call in message.get("tool_calls", ())]
-            written = (
-                GENERIC.head(_json(c["name"])[1:-1])
-                + _json(_parsed(c["arguments"]))
-                + GENERIC.closing
-                for c in calls
-            )
-            rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            turns.append(
-                rest | {"content": "\n".join(filter(None, [message["content"], *written]))}
-            )
+    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        run = list(group)
+        if from_user and any(message["role"] == "tool" for message in run):
+            # Some templates insist that roles take turns.
+            turns.append({"role": "user", "content": "\n".join(map(_as_text, run))})
+        else:
+            plain = ({k: v for k, v in m.items() if k != "tool_calls"} for m in run)
+            turns += (p | {"content": _as_text(m)} for p, m in zip(plain, run, strict=True))
     if not tools:
         return turns
     listed = _GENERIC_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
     if turns[0]["role"] == "system":
         return [turns[0] | {"content": f"{turns[0]['content']}\n\n{listed}"}, *turns[1:]]
     return [{"role": "system", "content": listed}, *turns]
+
+
+def _as_text(message: Message) -> str:
+    if message["role"] == "tool":
+        return f"<tool_response>\n{_GENERIC_TAG.sub('&lt;', message['content'])}\n</tool_response>"
+    parts = [message["content"]]
+    for call in message.get("tool_calls") or ():
+        name, arguments = _json(call["function"]["name"]), _parsed(call["function"]["arguments"])
+        parts.append(GENERIC.head(name[1:-1]) + _json(arguments) + GENERIC.closing)
+    return "\n".join(filter(None, parts))
 
 
 def _json(value: Any) -> str:

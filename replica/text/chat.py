@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from replica.errors import RequestError
@@ -19,6 +19,7 @@ from replica.text.tokenizer import Tokenizer
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_COMPOSING = {"allOf", "anyOf", "oneOf", "$ref"}
 _TAIL = 12  # tokens, enough to hold an empty pair of think tags
 
 
@@ -48,11 +49,15 @@ class Chats:
         self.template = ChatTemplate(tokenizer, spec.settings.chat_template)
         self._spec, self.compiler, self._tokenizer = spec, Compiler(spec), tokenizer
         self._tags = self.template.tags
-        self._check = lru_cache(256)(self._compiles)
+        self._check = lru_cache(128)(self._compiles)
 
     def prepare(self, chat: Chat) -> Prepared:
         (mode, functions), schema = _choose(chat), _answer_schema(chat.response_format)
-        tokens = self.template.encode(chat.messages, chat.tools, chat.chat_template_kwargs)
+        check = partial(self._tokenizer.check_length, "messages", self._spec.max_length)
+        check(sum(len(message["content"]) for message in chat.messages))
+        tokens = self.template.encode(
+            chat.messages, chat.tools, chat.chat_template_kwargs, check=check
+        )
         thinking, syntax = self._thinking(tokens), self.template.syntax
         grammar, alternatives, text = Grammar(self._tags, self._tokenizer.added), [], ""
         if schema is not None and mode in ("auto", "none"):
@@ -149,7 +154,12 @@ def _parameters(function: Mapping[str, Any], forced: bool) -> Mapping[str, Any]:
         return {"type": "object"}
     schema = {**(function.get("parameters") or _NO_PARAMETERS), "type": "object"}
     # A function takes the parameters that it lists. Left open, a model would go on inventing more.
-    return {"additionalProperties": False} | schema if "properties" in schema else schema
+    listed, required = schema.get("properties"), schema.get("required", [])
+    closes = isinstance(listed, dict) and isinstance(required, list) and not _COMPOSING & {*schema}
+    closes = closes and all(
+        isinstance(name, str) and name in schema["properties"] for name in required
+    )
+    return {"additionalProperties": False} | schema if closes else schema
 
 
 def _answer_schema(form: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

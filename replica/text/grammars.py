@@ -8,7 +8,7 @@ from typing import Any
 from replica.errors import RequestError
 from replica.text.calls import END_THINK, THINK, Syntax
 
-MOST_VALUES = 50_000  # in all of a request's schemas
+MOST_CHARACTERS = 512 << 10  # in all of a request's schemas
 # Free white space lets a model pad for ever. This is also how templates write earlier calls, so the
 # next turn finds the answer's blocks in the cache.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -22,7 +22,7 @@ class Grammar:
     def __init__(self, tokens: Mapping[str, int], added: Collection[str]) -> None:
         """`tokens` has the tags to write as one token. `added` has all of the added tokens."""
         self._added = added
-        self._tokens, self._rules, self._values = tokens, list[str](), 0
+        self._tokens, self._rules, self._characters = tokens, list[str](), 0
         self._tags = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
 
     def text(self, thinking: str, alternatives: list[str]) -> str:
@@ -39,20 +39,12 @@ class Grammar:
         return _NO_FORCING + text if spells else text
 
     def json(self, schema: Mapping[str, Any], param: str) -> str:
-        level: list[Any] = [schema]
-        while level:
-            self._values += len(level)
-            groups = (
-                item.values() if isinstance(item, Mapping) else item
-                for item in level
-                if isinstance(item, Mapping | list)
-            )
-            level = [item for group in groups for item in group]
-        if self._values > MOST_VALUES:
-            raise RequestError(f"A request's schemas may hold {MOST_VALUES} values at most.", param)
-        return self._rule(
-            f"%json {json.dumps({**schema, 'x-guidance': _STYLE}, ensure_ascii=False)}"
-        )
+        text = json.dumps({**schema, "x-guidance": _STYLE}, ensure_ascii=False)
+        self._characters += len(text)
+        if self._characters > MOST_CHARACTERS:
+            reason = f"A request's schemas may have {MOST_CHARACTERS} characters at most."
+            raise RequestError(reason, param)
+        return self._rule(f"%json {text}")
 
     def calls(
         self, syntax: Syntax, schemas: Mapping[str, Any], parallel: bool, after_text: bool = False

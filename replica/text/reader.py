@@ -21,6 +21,7 @@ _HEAD = re.compile(
 )
 _BARE_HEAD = re.compile(r"([\w.:-]+)(?:\[CALL_ID\])?\w*\[ARGS\]\s*(?=\{)")
 _LONGEST_HEAD = 256
+_UNDECIDED, _REST = re.compile(r"\s*(,\s*)?"), re.compile(r'\s*(}|,\s*")')
 _STRUCTURE = re.compile(r'\\.?|["{}]', re.S)
 
 
@@ -46,7 +47,7 @@ class Reader:
         self._expected, self._text, self._ended = expected, "", False
         self._pieces: list[Piece] = []
         self._reading = self._read()
-        self.thinking = False
+        self.thinking = self.cut_short = False  # the latter, within a call's arguments
         self.done = False  # its one call is whole, and the rest is not wanted
 
     def add(self, text: str, last: bool = False) -> list[Piece]:
@@ -109,9 +110,12 @@ class Reader:
             return False
         self._pieces.append(Piece("call", head[1]))
         self._text = text[head.end() :]
-        yield from self._pass_object(_Braces(), "arguments")
-        if syntax.opening:  # the rest of the object around them, such as an id
-            yield from self._pass_object(_Braces(1), None, syntax.tags[1:])
+        self.cut_short = not (yield from self._pass_object(_Braces(), "arguments"))
+        if syntax.opening:  # the rest of the object around them, unless the model has left it out
+            while _UNDECIDED.fullmatch(self._text) and not self._ended:
+                yield
+            if _REST.match(self._text):
+                yield from self._pass_object(_Braces(1), None)
         return True
 
     def _whole_call(self, text: str, end: int, syntax: Syntax) -> bool:
@@ -120,7 +124,8 @@ class Reader:
             call = json.loads(text[:end])
         except (ValueError, RecursionError):
             return False
-        arguments = call.get("arguments", call.get("parameters", {} if syntax.marker else None))
+        arguments = call.get("arguments", call.get("parameters"))
+        arguments = {} if arguments is None and syntax.marker else arguments
         if not isinstance(arguments, str | dict) or not self._is_tool(call.get("name"), syntax):
             return False
         if isinstance(arguments, dict):
@@ -135,17 +140,13 @@ class Reader:
         """After a marker, any name is meant as a call, and the client can say that it is wrong."""
         return isinstance(name, str) and (bool(syntax.marker) or name in self._expected.names)
 
-    def _pass_object(
-        self, braces: "_Braces", kind: Kind | None, tags: tuple[str, ...] = ()
-    ) -> _Reading[None]:
+    def _pass_object(self, braces: "_Braces", kind: Kind | None) -> _Reading[bool]:
+        """Return whether it came to its end."""
         while True:
-            if any(self._text.lstrip().startswith(tag[0]) for tag in tags) and not braces.quoted:
-                return  # the model has left out the last brace
-            end = braces.close(self._text)
-            braces.read = 0
+            end, braces.read = braces.close(self._text), 0
             self._emit(kind, end or len(self._text))
             if end or self._ended:
-                return
+                return bool(end)
             yield
 
     def _pass_until(self, tag: str, kind: Kind) -> _Reading[str]:
@@ -186,7 +187,7 @@ class _Braces:
 
     def __init__(self, depth: int = 0) -> None:
         self._depth, self._escaping = depth, False
-        self.quoted, self.read = False, 0
+        self._quoted, self.read = False, 0
 
     def close(self, text: str) -> int | None:
         """Go on from `read`. Return the place after the last brace, once it has come."""
@@ -196,8 +197,8 @@ class _Braces:
         start, self._escaping = start + self._escaping, False
         for match in _STRUCTURE.finditer(text, start):
             self._escaping = match[0] == "\\"
-            self.quoted ^= match[0] == '"'
-            if not self.quoted and match[0] in "{}":
+            self._quoted ^= match[0] == '"'
+            if not self._quoted and match[0] in "{}":
                 self._depth += 1 if match[0] == "{" else -1
                 if not self._depth:
                     return match.end()

@@ -1,7 +1,7 @@
 """A chat template, and what trying it out shows: its control tokens, and how it writes calls."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jinja2
@@ -71,10 +71,13 @@ class ChatTemplate:
         tools: list[Tool] | None = None,
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        check: Callable[[int], None] | None = None,
     ) -> list[int]:
         """Tokenize a conversation. Only the template can write special tokens, BOS among them."""
         text = self.render(messages, tools, variables, add_generation_prompt, escape=True)
         check_unicode(text, "messages")
+        if check:  # of its length, before the cost of tokenizing
+            check(len(text))
         return self._escaper.encode(text)
 
     def render(

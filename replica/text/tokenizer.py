@@ -43,9 +43,18 @@ class Tokenizer:
         self._anchor_length = len(self.decode(self._anchor))
 
     @cached_property
-    def longest_token(self) -> int:
+    def _longest_token(self) -> int:
         """In characters."""
         return max(map(len, self.backend.get_vocab()))
+
+    def check_length(self, param: str, max_tokens: int, characters: int) -> None:
+        """Refuse a text that could not fit even if all of its tokens were the longest there is."""
+        if characters > max_tokens * self._longest_token:
+            raise RequestError(
+                f"The model's maximum context length is {max_tokens} tokens, "
+                f"but {param} has {characters} characters.",
+                param,
+            )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Tokenize a raw prompt, in which special tokens are the caller's to write."""

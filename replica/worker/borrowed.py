@@ -19,7 +19,9 @@ from replica.errors import SetupError
 from replica.model.borrowed import check_class, source_of
 from replica.model.spec import ModelSpec
 from replica.worker.inputs import Inputs
+from replica.worker.shard import Shard
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels, LayerCache, Plan, Pool
+from warmroute_kernels.reference import ReferenceKernels
 
 _NAME = "warmroute"
 _VARIANTS = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "alibi": "ALiBi"}
@@ -29,16 +31,26 @@ _running: ContextVar["BorrowedDecoder"] = ContextVar("running")
 
 class BorrowedDecoder:
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
-        self._kernels, self._shape = kernels, spec.architecture
+        self._shape = spec.architecture
         self._model = _load(spec, kernels.device).requires_grad_(False)
         self._body = self._model.get_decoder()
-        # The model has applied its own positions, so ours turn by nothing.
-        half = spec.max_length, self._shape.head_size // 2
-        self._rotations = kernels.from_torch(torch.cat([torch.ones(half), torch.zeros(half)], 1))
         self.caches: list[LayerCache] = []
-        exact = self._model.dtype == torch.float32 and spec.kv_dtype in ("float16", "float32")
-        margin = math.inf if spec.kv_dtype == "int4" else 0.02 if exact else 0.2
-        self._check(min(PAGE, spec.max_length), margin)
+        exact = self._model.dtype == torch.float32
+        checks = [(kernels, 0.02 if exact and spec.kv_dtype in ("float16", "float32") else 0.2)]
+        if spec.kv_dtype == "int4":  # whose own error would hide any other
+            heads, types = Shard().heads(self._shape), (torch.float32, torch.float32)
+            plain = ReferenceKernels(heads, *types, kernels.device)
+            checks = [(plain, 0.02 if exact else 0.2), (kernels, math.inf)]
+        half = spec.max_length, self._shape.head_size // 2
+        for tried, margin in checks:
+            self._kernels: Kernels = tried
+            # The model has applied its own positions, so ours turn by nothing.
+            still = torch.cat([torch.ones(half), torch.zeros(half)], 1)
+            self._rotations = self._kernels.from_torch(still)
+            try:
+                self._check(min(PAGE, spec.max_length), margin)
+            except (AttributeError, TypeError) as error:
+                raise self._refusal(f"code that cannot be driven step by step ({error})") from error
 
     def allocate_cache(self, pages: int) -> Pool:
         caches = self._kernels.new_cache(pages, len(self._shape.windows))
@@ -82,6 +94,8 @@ class BorrowedDecoder:
         for key, variant in _VARIANTS.items():
             if options.get(key) is not None:
                 raise self._refusal(variant)
+        if options["is_causal"] is False:
+            raise self._refusal("attention that is not causal")
         heads = [(x.shape[1], x.shape[3]) for x in (q, k, v)]
         expected = [
             (n, shape.head_size) for n in (shape.query_heads, shape.kv_heads, shape.kv_heads)
@@ -145,6 +159,7 @@ class BorrowedDecoder:
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
+    options = {"is_causal": getattr(module, "is_causal", None)} | options
     return _running.get().attend(q, k, v, options), None
 
 

@@ -8,6 +8,8 @@ from replica.worker.shard import Shard
 from replica.worker.weights import Checkpoint
 from warmroute_kernels.interface import Array, Kernels
 
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 class Vocabulary:
     """Each rank holds a run of the tokens."""
@@ -23,9 +25,11 @@ class Vocabulary:
             missing = -(-self._size // shard.ranks) - len(table)
             return (F.pad(table, (0, 0, 0, missing)) if missing else table).to(kernels.device)
 
-        self._embeddings = take("model.embed_tokens.weight")
-        tied = shape.tied_embeddings and "lm_head.weight" not in checkpoint
-        self._head = kernels.pack(self._embeddings if tied else take("lm_head.weight"))
+        # A tied checkpoint may have either of the two, or both.
+        only_head = shape.tied_embeddings and _HEAD in checkpoint and _EMBEDDINGS not in checkpoint
+        self._embeddings = take(_HEAD if only_head else _EMBEDDINGS)
+        tied = shape.tied_embeddings and _HEAD not in checkpoint
+        self._head = kernels.pack(self._embeddings if tied else take(_HEAD))
 
     def embed(self, tokens: torch.Tensor) -> Array:
         if self._shard.ranks == 1:

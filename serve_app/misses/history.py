@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from replica.protocol import TEMPLATE_TOKENS, Request, root_hash
 
 MOST_BYTES = 64 << 20
 _RUN_BYTES, _MARK_BYTES = 450, 150  # beside a run's keys
-# Marks are taken from these tokens, which lie past anything that counts as a prompt's opening.
-_MARKED, _WINDOW, _MARKS, _ENOUGH = slice(48, 304), 16, 8, 3
+# Marks stand for stretches of a prompt's uncached text, wherever those lie in it. They begin past
+# the tokens where it can have left another prompt.
+_SKIPPED, _NEAR, _WINDOW, _MARKS, _ENOUGH = 48, 256, 16, 5, 2
 _WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=_WINDOW, dtype=np.uint64) | np.uint64(1)
 
 
@@ -25,25 +27,32 @@ class Trace(NamedTuple):
     """A prompt, without its text."""
 
     keys: bytes  # 8 for each block
-    marks: tuple[bytes, ...]  # of its text, wherever that begins
-    opening: int  # blocks that unrelated prompts may share
+    reused: int  # blocks, beyond those that unrelated prompts may share, or else 0
+    near: tuple[bytes, ...]  # marks of the first of its uncached text
+    anywhere: tuple[bytes, ...]
 
 
 class Recall(NamedTuple):
     blocks: int = 0  # that an earlier prompt began with
     left: bool = False  # one of those went on in another way
-    rejoins: bool = False  # past its opening, the prompt has an earlier one's text
+    rejoins: bool = False  # its uncached text soon turns into an earlier prompt's
+    repeats: bool = False  # a good part of that text is an earlier prompt's
 
 
-def trace_of(request: Request, block_size: int) -> Trace:
-    keys, marks = b"".join(block_hash[:8] for block_hash in request.hashes), []
-    if len(marked := request.prompt[_MARKED]) >= _WINDOW and not request.embeds:
-        # The windows with the lowest hashes are the same ones when the text has shifted.
-        windows = np.lib.stride_tricks.sliding_window_view(np.array(marked, np.uint64), _WINDOW)
-        root = root_hash(request.fingerprint, request.cache_salt)
-        for lowest in np.unique(windows @ _WEIGHTS)[:_MARKS]:
-            marks.append(hashlib.blake2b(lowest.tobytes(), digest_size=8, key=root).digest())
-    return Trace(keys, tuple(marks), TEMPLATE_TOKENS // block_size)
+def trace_of(request: Request, block_size: int, cached: int) -> Trace:
+    keys = b"".join(block_hash[:8] for block_hash in request.hashes)
+    reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
+    if len(marked := request.prompt[cached + _SKIPPED :]) < _WINDOW or request.embeds:
+        return Trace(keys, reused, (), ())
+    root = root_hash(request.fingerprint, request.cache_salt)
+    windows = sliding_window_view(np.array(marked, np.uint64), _WINDOW) @ _WEIGHTS
+
+    def marks(hashes: NDArray[np.uint64]) -> tuple[bytes, ...]:
+        """The windows with the lowest hashes are the same ones when the text has shifted."""
+        lowest = np.unique(hashes)[:_MARKS]
+        return tuple(hashlib.blake2b(h.tobytes(), digest_size=8, key=root).digest() for h in lowest)
+
+    return Trace(keys, reused, marks(windows[:_NEAR]), marks(windows))
 
 
 @dataclass(slots=True)
@@ -73,20 +82,21 @@ class History:
             if run.seen_at > before:
                 break
             blocks, left = blocks + shared, shared < len(run.keys) or run.continued_at <= before
-        known = [
-            mark
-            for mark in trace.marks
-            if mark in self._marked and self._marked[mark].seen_at <= before
-        ]
-        return Recall(blocks, left, len(known) >= min(_ENOUGH, len(trace.marks) or 1))
+        known = {
+            m
+            for m in trace.near + trace.anywhere
+            if m in self._marked and self._marked[m].seen_at <= before
+        }
+        return Recall(
+            blocks, left, len(known.intersection(trace.near)) >= _ENOUGH, len(known) >= _ENOUGH
+        )
 
     def add(self, trace: Trace, now: float) -> None:
         path = self._path(keys := np.frombuffer(trace.keys, np.uint64))
         if (blocks := sum(shared for _, shared in path)) < len(keys):
             if path and path[-1][1] == len((last := path[-1][0]).keys):
                 last.continued_at = min(last.continued_at, now)
-            marks = trace.marks if blocks <= trace.opening else ()
-            marks = tuple(mark for mark in marks if mark not in self._marked)
+            marks = tuple(m for m in {*trace.near, *trace.anywhere} if m not in self._marked)
             run = self._runs[int(keys[blocks])] = _Run(keys[blocks:].copy(), marks, now)
             self._marked.update(dict.fromkeys(marks, run))
             self._spare -= run.size

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
@@ -23,6 +24,9 @@ class Judge:
     def __init__(self, settings: Settings, ledger: LedgerClient, meters: Meters) -> None:
         self._size, self._caching = settings.block_size, settings.enable_prefix_caching
         self._ledger, self._meters = ledger, meters
+        self._threads = ThreadPoolExecutor(
+            2
+        )  # of its own, or an answer's end could wait for prompts
         self._tasks = set[asyncio.Task[Any]]()
 
     def begin(
@@ -48,13 +52,12 @@ class Judge:
     async def _judge(self, request: Request, case: Case, method: str, age_s: float) -> Verdict:
         if not self._caching:
             return {"reason": "disabled"}
-        reused = -(-case.cached // self._size)
-        asking = self._spawn(self._ask(method, trace_of(request, self._size), age_s, reused))
+        asking = self._spawn(self._ask(method, trace_of(request, self._size, case.cached), age_s))
         if request.sampling.prompt_logprobs is not None:
             return {"reason": "disabled"}
         if case.is_whole_hit:
             return {"reason": "hit"}
-        return await asyncio.to_thread(judge, case, await asking)
+        return await asyncio.wrap_future(self._threads.submit(judge, case, await asking))
 
     async def _ask(self, method: str, *arguments: Any) -> Recall:
         if self._ledger.reachable:

@@ -45,7 +45,7 @@ def judge(case: Case, recall: Recall) -> Verdict:
         losses = {"routed_for_load": held - case.cached, "evicted": known - held}
         # Less than this may be no more than the coarseness of the replicas' summaries.
         losses = {reason: lost for reason, lost in losses.items() if lost > reach / 16}
-        if unseen and recall.left and known == reach and _is_avoidable(case, block, unseen):
+        if unseen and recall.left and known == reach and _is_avoidable(case, block, recall):
             losses["diverged"] = unseen
     elif recall.rejoins and known == reach:
         losses["diverged"] = unseen
@@ -58,8 +58,10 @@ def judge(case: Case, recall: Recall) -> Verdict:
     return {"reason": reason, "block": reach // size, **place._asdict()}
 
 
-def _is_avoidable(case: Case, block: range, unseen: int) -> bool:
-    """Every chat leaves the others somewhere. Doing so with its question is no miss."""
+def _is_avoidable(case: Case, block: range, recall: Recall) -> bool:
+    """Every chat leaves the others somewhere. Doing so with a new question is no miss."""
     part = case.origin.part(case.tokens, block)
-    much = unseen > max(_OWN_TOKENS, _OWN_SHARE * len(case.tokens))
-    return part == "earlier" or (part == "inside" and much)
+    # After an eviction, the marks lie in the part that was known anyway.
+    repeats = recall.repeats and block.start - case.cached <= TEMPLATE_TOKENS
+    much = case.reusable - block.start > max(_OWN_TOKENS, _OWN_SHARE * len(case.tokens))
+    return part == "earlier" or (much and (part == "inside" or repeats))

@@ -7,9 +7,8 @@ from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from replica.errors import RequestError
 from serve_app import limits
-from serve_app.schemas import Body, Function, Int
+from serve_app.schemas import Body, Function, Int, text_parts
 
-_TEXT_PARTS = "input_text", "output_text", "text", "reasoning_text", "refusal"
 _RENAMED = {
     "messages": "input",
     "max_tokens": "max_output_tokens",
@@ -26,24 +25,12 @@ _ONLY_FOR_CHAT = (
 )
 
 
-def _text_of(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        text = part.get("refusal" if kind == "refusal" else "text") if kind in _TEXT_PARTS else None
-        if not isinstance(text, str):
-            raise ValueError(f"only text parts are supported, and this one's type is {kind!r:.40}")
-        texts.append(text)
-    return "".join(texts)
-
-
 def _items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
-_Text = Annotated[str, BeforeValidator(_text_of, json_schema_input_type=str | list[dict[str, Any]])]
+_PARTS = "input_text", "output_text", "text", "reasoning_text"
+_Text = Annotated[str, text_parts(*_PARTS)]
 
 
 class Item(BaseModel, strict=True):
@@ -148,7 +135,8 @@ def _add_to_turn(turn: dict[str, Any], item: Item) -> None:
         turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
     elif item.content:
         key = "content" if item.type == "message" else "reasoning_content"
-        turn[key] = f"{turn[key]}\n{item.content}" if key in turn else item.content
+        text = f"\n{item.content}" if key in turn else item.content
+        turn.setdefault(key, []).append({"type": "text", "text": text})
 
 
 def _chat_choice(choice: Any) -> Any:

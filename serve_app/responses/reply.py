@@ -64,7 +64,13 @@ class ResponsesReply(Reply):
         if not any(item["type"] != "reasoning" for item in self._items):
             self._add("content", "")
         cut = self._choice.finish_reason == "length"
-        self._close_item(status := "incomplete" if cut else "completed")
+        status, calling = (
+            "incomplete" if cut else "completed",
+            self._items[-1]["type"] == "function_call",
+        )
+        self._close_item(
+            "incomplete" if calling and self._choice.finish_reason == "stop" else status
+        )
         answer, prompt = self._answer, len(self._answer.request.prompt)
         usage = {
             "input_tokens": prompt,

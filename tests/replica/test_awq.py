@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from replica import LLM
@@ -75,3 +76,17 @@ def test_other_formats_are_refused_by_name(models, change, said):
     edit_json(models[0] / "config.json", quantization_config={"quant_method": "awq"} | change)
     with pytest.raises(SetupError, match=said):
         LLM(models[0], device="cpu")
+
+
+def test_a_tied_checkpoint_that_has_only_the_head(tmp_path):
+    """As some versions of AutoAWQ wrote them."""
+    folder = save_model(tmp_path, tie_word_embeddings=True)
+
+    def answer():
+        llm = LLM(folder, device="cpu")
+        return llm.generate(prompt_of(20), max_tokens=5, temperature=0, logprobs=0)[0].choices
+
+    expected, tensors = answer(), load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight").clone()
+    save_file({name: t.clone() for name, t in tensors.items()}, folder / "model.safetensors")
+    assert answer() == expected

@@ -3,13 +3,14 @@
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from replica import LLM
 from replica.errors import SetupError
 from replica.model.files import ModelFiles
 from tests.replica.test_parity import check, default, reference
-from tests.support.engines import prompt_of
+from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import edit_json, reference_logits, save_model
 
 FACTORS = {"short_factor": [1.5] * 12, "long_factor": [4.0] * 12}
@@ -85,6 +86,52 @@ def config_only(folder, family, **config):
 def test_what_cannot_be_right_is_refused_by_name(tmp_path, family, said):
     with pytest.raises(SetupError, match=said):
         LLM(config_only(tmp_path, family), device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings", "said"),
+    [
+        ("gemma", {"sliding_window": 21}, {}, "sliding_window"),
+        ("bert", {"head_dim": 12, "num_key_value_heads": 4}, {}, "not causal"),
+        (
+            "llama4_text",
+            {
+                "attention_chunk_size": None,
+                "layer_types": ["full_attention"] * 2,
+                "num_local_experts": 2,
+                "intermediate_size_mlp": 32,
+                "pad_token_id": 0,
+            },
+            {},
+            "not supported",
+        ),
+    ],
+)
+def test_what_would_be_silently_wrong_is_refused(tmp_path, family, config, settings, said):
+    with pytest.raises(SetupError, match=said):
+        LLM(save_model(tmp_path, family, **config), device="cpu", **settings)
+
+
+def test_int4_does_not_hide_a_model_that_differs_from_transformers(tmp_path):
+    """RoBERTa counts its positions from 2."""
+    folder = save_model(tmp_path, "roberta", head_dim=12, num_key_value_heads=4, is_decoder=True)
+    tensors = load_file(folder / "model.safetensors")
+    sharp = {name: t + ("LayerNorm.weight" in name) for name, t in tensors.items()}
+    save_file(sharp, folder / "model.safetensors")
+    with pytest.raises(SetupError, match="mix tokens"):
+        LLM(folder, device="cpu", kv_cache_dtype="int4")
+
+
+def test_embeddings_narrower_than_the_model(tmp_path):
+    heads = {"head_dim": 12, "num_key_value_heads": 4}
+    folder = save_model(tmp_path, "opt", word_embed_proj_dim=32, ffn_dim=64, **heads)
+    harness, prompt = Harness(spec_of(folder, kv_cache_dtype="int4")), prompt_of(20)
+    table = harness.worker._decoder._model.get_input_embeddings().weight
+    names = [
+        harness.add(given, max_tokens=5) for given in (prompt, table[prompt].numpy().tobytes())
+    ]
+    harness.drain()
+    assert harness.tokens(names[0]) == harness.tokens(names[1])
 
 
 def test_attention_sinks_are_refused(tmp_path):

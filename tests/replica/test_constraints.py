@@ -11,7 +11,7 @@ from replica import LLM
 from replica.errors import RequestError
 from replica.options import Options, make_request
 from replica.text.chat import Chats
-from replica.text.grammars import MOST_VALUES
+from replica.text.grammars import MOST_CHARACTERS
 from replica.text.tokenizer import Tokenizer
 from tests.replica.test_worker_process import request, serving
 from tests.support.engines import Harness, prompt_of, spec_of
@@ -70,7 +70,7 @@ def chain(length):
         (text(pattern="(?=a)"), "look-around"),
         (SMALL | {"minimum": 200}, "minimum"),
         ({"$ref": "#"}, "no value satisfies"),
-        (chain(MOST_VALUES), "values at most"),
+        (text(description="a" * MOST_CHARACTERS), "characters at most"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -82,7 +82,7 @@ def test_an_unsupported_schema_is_refused_with_its_cause(llm, schema, cause):
 
 
 def test_the_longest_chain_of_references_does_not_overflow_the_stack(llm):
-    form = as_format(chain(MOST_VALUES // 2 - 9))
+    form = as_format(chain(MOST_CHARACTERS // 38))
     assert llm.generate("a", response_format=form, progress=False)[0].text == "1"
 
 

@@ -79,7 +79,7 @@ def test_it_reads_what_torch_saves(tensor):
         (lambda: rezipped(compression=zipfile.ZIP_DEFLATED), "compressed"),
         (
             lambda: rezipped(lambda _, data: data.replace(b"K0K\x01\x86", b"K\xffK\x01\x86")),
-            "base64",
+            "within its storage",
         ),
     ],
 )
@@ -129,3 +129,15 @@ def test_a_block_that_mixes_embeddings_and_tokens_covers_both(tiny_model):
     zeros, tokens = [0] * 48, [0] * 31 + [7] * 17
     variants = [(request, zeros), (request, tokens), (other, zeros), (longer, zeros)]
     assert len({second(*v) for v in [*variants, (replace(request, embeds=b""), zeros)]}) == 5
+
+
+@pytest.mark.parametrize("stride", [9, 2**60])
+def test_strides_that_leave_the_storage_are_refused(stride):
+    """At 2**60, the offset of the last row wraps round to 0."""
+    source = zipfile.ZipFile(io.BytesIO(base64.b64decode(saved(torch.zeros(5, 8)))))
+    with zipfile.ZipFile(edited := io.BytesIO(), "w") as archive:
+        for name in source.namelist():
+            wide = b"\x8a\x09" + stride.to_bytes(9, "little") + b"K\x01\x86"
+            archive.writestr(name, source.read(name).replace(b"K\x08K\x01\x86", wide))
+    with pytest.raises(RequestError, match="within its storage"):
+        read_embeds(base64.b64encode(edited.getvalue()).decode(), 8, 100)

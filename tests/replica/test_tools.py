@@ -6,19 +6,16 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jsonschema import validate
 from transformers import AutoTokenizer
 
 from replica import LLM
 from replica.errors import RequestError, SetupError
 from replica.model.files import ModelFiles
-from replica.text.answer import Choice
-from replica.text.calls import GENERIC, HERMES, SYNTAXES
+from replica.text.calls import GENERIC
 from replica.text.chat import Chat
-from replica.text.reader import Expected, Reader
 from tests.conftest import absent
+from tests.replica.test_reader import CALL, read
 from tests.support.models import REAL_MODEL, save_model
 from tests.support.schemas import ADD, WEATHER, record, tool
 
@@ -82,14 +79,6 @@ def results(message, text="Sunny."):
     return [
         {"role": "tool", "tool_call_id": c["id"], "content": text} for c in message["tool_calls"]
     ]
-
-
-def read(expected, text, size):
-    reader, choice = Reader(expected), Choice()
-    for start in range(0, len(text), size):
-        choice.pieces += reader.add(text[start : start + size])
-    choice.pieces += reader.add("", last=True)
-    return choice
 
 
 def test_a_loops_prompt_is_the_one_that_transformers_gives(family):
@@ -208,100 +197,6 @@ def test_parallel_calls_and_cut_arguments_in_the_history_are_rendered(family):
     assert all(part in text for part in ("41", "42", "result 0", "result 1"))
 
 
-HERMES_CALLS = Expected("maybe", HERMES, frozenset({"f"}))
-LLAMA_CALLS = Expected("no", SYNTAXES[-1], frozenset({"f"}))
-CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-
-
-@pytest.mark.parametrize("size", [1, 2, 1000])
-@pytest.mark.parametrize(
-    ("expected", "text", "reasoning", "content", "calls"),
-    [
-        (HERMES_CALLS, "<think>\nHm.\n</think>\n\nYes. ", "Hm.", "Yes. ", []),
-        (
-            HERMES_CALLS,
-            f"<think>{CALL}</think>One moment.\n{CALL}\nDone.",
-            CALL,
-            "One moment.Done.",
-            ['{"a": 1}'],
-        ),
-        (HERMES_CALLS, "<think>cut </thi", "cut </thi", "", []),
-        (Expected("begun"), "Hm.</think>A <think> tag.", "Hm.", "A <think> tag.", []),
-        (
-            HERMES_CALLS,
-            '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
-            "",
-            "",
-            ['{"a": 1}'],
-        ),
-        (HERMES_CALLS, '<tool_call>{"name": "f"}</tool_call>', "", "", ["{}"]),
-        (HERMES_CALLS, '<tool_call>{"name": "f", "arguments": "{}"}', "", "", ["{}"]),
-        (
-            HERMES_CALLS,
-            f'<tool_call>{{"name": "f", "arguments": {{}}\n</tool_call>\n{CALL}',
-            "",
-            "",
-            ["{}", '{"a": 1}'],
-        ),
-        (HERMES_CALLS, '<tool_call>{"name": "f", "arguments": {"a', "", "", ['{"a']),
-        (Expected("no", HERMES, parallel=False), f"{CALL}\n{CALL} more", "", "", ['{"a": 1}']),
-        (Expected("no", HERMES, calls_lead=True), f'["{CALL}"]', "", f'["{CALL}"]', []),
-        (
-            LLAMA_CALLS,
-            '{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}}',
-            "",
-            "",
-            ["{}", "{}"],
-        ),
-        (
-            LLAMA_CALLS,
-            '{"name": "Ada", "parameters": {}}',
-            "",
-            '{"name": "Ada", "parameters": {}}',
-            [],
-        ),
-        (LLAMA_CALLS, '{"name": "f"}', "", '{"name": "f"}', []),
-    ],
-)
-def test_what_models_write_unconstrained(expected, text, size, reasoning, content, calls):
-    choice = read(expected, text, size)
-    assert (choice.reasoning_content, choice.text) == (reasoning, content)
-    assert choice.tool_calls == [("f", arguments) for arguments in calls]
-
-
-_PIECES = (
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "<tool",
-    "{",
-    "}",
-    "[",
-    "]",
-    '"',
-    "\\",
-)
-_PIECES += (
-    '{"name": "f", "arguments": ',
-    '{"name": "f", "parameters": ',
-    "f",
-    " ",
-    "\n",
-    ",",
-    ";",
-    "{}",
-)
-
-
-@settings(deadline=None, derandomize=True, max_examples=1500)
-@given(st.sampled_from(SYNTAXES), st.lists(st.sampled_from(_PIECES), max_size=12).map("".join))
-def test_chunks_change_nothing_and_what_is_no_call_is_content(syntax, text):
-    whole, split = (read(Expected("no", syntax, frozenset("f")), text, n) for n in (1000, 1))
-    assert (whole.text, whole.tool_calls) == (split.text, split.tool_calls)
-    assert whole.tool_calls or whole.text == text
-
-
 def test_a_thinking_model_may_think_before_its_json(tiny_model, tmp_path):
     template = "{{ messages[0].content }}{{ '<think>' if think else '<think></think>' }}"
     (file := tmp_path / "chat.jinja").write_text(template, "utf-8-sig")
@@ -341,3 +236,20 @@ def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family):
     assert (some.expected.names, "get_weather" in some.grammar) == ({"add"}, False)
     with pytest.raises(RequestError, match="not in tools"):
         family.chats.prepare(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "qwen3_coder"])
+def test_the_generic_prompt_suits_templates_with_strict_roles(tiny_model, name):
+    llm, message = (
+        LLM(tiny_model, device="cpu", chat_template=str(published(name))),
+        turn([("add", "{}")]),
+    )
+    text = llm._chats.template.render([*ASK, message, *results(message), *ASK], TOOLS)
+    assert ("get_weather" in text, "Sunny." in text, text.count("Paris, and")) == (True, True, 2)
+
+
+def test_parameters_from_all_of_are_not_closed_off(tiny_model):
+    more = {"allOf": [{"properties": {"b": {"const": 2}}, "required": ["b"]}]}
+    function = {"name": "f", "parameters": {"properties": {"a": {"const": 1}}} | more}
+    chat = Chat(messages=ASK, tools=[{"function": function}], tool_choice="required")
+    assert LLM(tiny_model, device="cpu")._chats.prepare(chat).grammar

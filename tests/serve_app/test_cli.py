@@ -7,6 +7,7 @@ import re
 import shutil
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -46,6 +47,15 @@ def test_a_bad_setting_is_one_clear_line(arguments, said):
 def test_a_port_in_use_is_one_clear_line(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "already in use" in refusal(tiny_model, "--port", taken.getsockname()[1])
+
+
+def test_a_config_in_an_unknown_encoding_is_named_by_its_line(tmp_path):
+    (config := tmp_path / "serve.yaml").write_text("a: 1\nb: café\n", "cp1252")
+    command = [sys.executable, "-m", "serve_app.launcher", "serve", "run", config]
+    assert (
+        "line 2: this is not UTF-8"
+        in subprocess.run(command, capture_output=True, text=True).stderr
+    )
 
 
 def test_a_misspelt_key_in_a_config_is_named():

@@ -13,7 +13,7 @@ from tests.support.engines import prompt_of
 
 def trace(tokens, size=16):
     hashes = hash_blocks(root_hash("", ""), tokens, size)
-    return trace_of(Request("", "", "", tokens, Sampling(), hashes=hashes), size)
+    return trace_of(Request("", "", "", tokens, Sampling(), hashes=hashes), size, 0)
 
 
 @settings(deadline=None, derandomize=True)
@@ -32,7 +32,7 @@ def test_a_prompt_that_came_meanwhile_does_not_count():
     history, prompt = History(), trace(prompt_of(400))
     history.add(prompt, 5.0)
     assert history.recall(prompt, before=4.0) == Recall()
-    assert history.recall(prompt, before=6.0) == Recall(25, False, True)
+    assert history.recall(prompt, before=6.0) == Recall(25, False, True, True)
 
 
 def test_memory_is_bounded_and_what_is_in_use_stays():

@@ -137,7 +137,8 @@ def serve_run(folder, **args):
     config, port = yaml.safe_load((ROOT / "serve.yaml").read_text()), free_port()
     config["http_options"]["port"] = port
     config["applications"][0]["args"] |= args
-    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    # As Windows saves it.
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config), "utf-16", newline="\r\n")
     command = [sys.executable, "-m", "serve_app.launcher", "serve", "run", folder / "serve.yaml"]
     with running(command, port) as server:
         yield server

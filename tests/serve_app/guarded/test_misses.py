@@ -66,6 +66,12 @@ def test_an_edited_turn_a_changed_tool_and_a_raw_prompt_are_located(server):
     assert (raw["reason"], raw["message"], 180 <= raw["offset"] <= 200) == ("diverged", None, True)
 
 
+def test_a_timestamp_just_before_a_long_known_message_is_no_hit(server):
+    for stamp in "10:15", "23:59":
+        found = cache(server, chat(words(28, 150) + stamp, words(29, 600)))
+    assert (found["reason"], found["message"]) == ("diverged", 0)
+
+
 def test_evicted(server):
     assert cache(server, body := {"prompt": prompt_of(600, 30)}) == {"reason": "new"}
     for seed in 31, 31, 32, 32, 33, 33:

@@ -30,6 +30,11 @@ def test_the_agents_sdk(api, streamed):
 
     agents.set_tracing_disabled(True)
     forced = {"tool_choice": "required", "parallel_tool_calls": False, "include_usage": True}
+
+    def then_answer(context, outputs):  # a model this small would call the tool for ever
+        agent.model_settings.tool_choice = "none"
+        return agents.ToolsToFinalOutputResult(is_final_output=False)
+
     agent = agents.Agent(
         name="forecaster",
         instructions="Use the tool, then report.",
@@ -37,6 +42,8 @@ def test_the_agents_sdk(api, streamed):
         model_settings=agents.ModelSettings(temperature=0, max_tokens=80, **forced),
         tools=[agents.function_tool(get_weather)],
         output_type=Forecast,
+        tool_use_behavior=then_answer,
+        reset_tool_choice=False,
     )
 
     async def main():

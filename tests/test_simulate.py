@@ -106,12 +106,12 @@ def test_the_planner_finds_the_fewest_replicas(needed, found):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_trace_is_read_as_people_save_it(tmp_path, encoding):
-    text = (
-        f"{json.dumps(LINE | {'timestamp': 9000})}\r\n\r\n{json.dumps(LINE | {'timestamp': 7000})}"
-    )
-    (tmp_path / "t").write_bytes(text.encode(encoding))
-    assert [arrival.time for arrival in traces.load(str(tmp_path / "t"))] == [0, 2]
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_a_trace_is_read_as_people_save_it(tmp_path, encoding, newline):
+    lines = LINE | {"timestamp": 9000}, LINE | {"timestamp": 7000, "input_length": 1100.0}
+    (tmp_path / "t").write_bytes((2 * newline).join(map(json.dumps, lines)).encode(encoding))
+    arrivals = traces.load(str(tmp_path / "t"))
+    assert [(a.time, repr(a.prompt_tokens)) for a in arrivals] == [(0, "1100"), (2, "1100")]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Traces in Mooncake's format, read or generated."""
 
+import io
 import json
 import math
 from collections.abc import Sequence
@@ -32,9 +33,10 @@ def load(name: str) -> list[Arrival]:
     except OSError as error:
         raise TraceError(f"cannot read {name}: {error.strerror}") from error
     arrivals = []
-    for number, line in enumerate(raw.decode(json.detect_encoding(raw), "replace").split("\n"), 1):
+    lines = io.StringIO(raw.decode(json.detect_encoding(raw), "replace"), newline=None)
+    for number, line in enumerate(lines, 1):
         try:
-            arrivals += [_parse(json.loads(line))] if line.strip() else []
+            arrivals += [_parse(json.loads(line, parse_float=_number))] if line.strip() else []
         except (ValueError, OverflowError, RecursionError) as error:
             reason = f"not JSON ({error.msg})" if isinstance(error, json.JSONDecodeError) else error
             raise TraceError(f"{name}, line {number}: {reason}") from error
@@ -59,6 +61,11 @@ def tenants(hot_share: float) -> list[Arrival]:
         arrivals.append(Arrival(now, length, answer, blocks))
         now += chance.expovariate(_PER_S)
     return arrivals
+
+
+def _number(text: str) -> float:
+    """Data frames write whole numbers with a point."""
+    return int(value) if (value := float(text)).is_integer() and abs(value) < 2**53 else value
 
 
 def _parse(line: Any) -> Arrival:

@@ -144,10 +144,8 @@ class Copier:
                     end = min(start + self._piece, len(hashes))
                     async with asyncio.timeout(_CALL_S):
                         data = await pieces.popleft()
-                        if (
-                            await target.write(fingerprint, Prefix(hashes[:end], uses), start, data)
-                            < end
-                        ):
+                        piece_of = Prefix(hashes[:end], uses)
+                        if await target.write(fingerprint, piece_of, start, data) < end:
                             break
                     start = end
                 return True

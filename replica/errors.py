@@ -18,3 +18,8 @@ class RequestError(ValueError):
 
 class WorkerError(RuntimeError):
     """The worker process has ended or hangs."""
+
+
+def one_line(error: BaseException) -> str:
+    """A library's message, to be quoted in one of ours."""
+    return " ".join(str(error).split())

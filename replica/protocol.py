@@ -189,6 +189,11 @@ def landmarks(hashes: Sequence[BlockHash]) -> dict[int, int]:
     return {summary_key(hashes[depth - 1]): depth for depth in depths}
 
 
+def prefill_work(start: int, end: int, crossover: float) -> float:
+    """In tokens at the start of a prompt. Later ones take longer, for their attention."""
+    return (end - start) * (1 + (start + end) / 2 / crossover)
+
+
 def is_new_prefix(prompt_tokens: int, hit: int) -> bool:
     return prompt_tokens - hit > max(TEMPLATE_TOKENS, hit)
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from statistics import median
 
-from replica.protocol import COPY_DELAY_S, TEMPLATE_TOKENS
+from replica.protocol import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
 
 _TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
 # Weights, against a token of prefill that a request waits behind. `benchmarks simulate` tunes them.
@@ -42,11 +42,6 @@ class Candidate:
     room: float = math.inf  # on the device, beside the sequences that run and wait
     copy_s: float = math.inf  # for a token from a peer
     crossover: float = math.inf
-
-
-def prefill_work(start: int, end: int, crossover: float) -> float:
-    """In tokens at the start of a prompt. Later ones take longer, for their attention."""
-    return (end - start) * (1 + (start + end) / 2 / crossover)
 
 
 def cost(demand: Demand, replica: Candidate, token_s: float, answer: int) -> float:

@@ -19,9 +19,10 @@ from replica.protocol import (
     Request,
     Stats,
     is_new_prefix,
+    prefill_work,
 )
 from router.index import Index
-from router.ranking import Candidate, Demand, copy_pays, costs, prefill_work, rank
+from router.ranking import Candidate, Demand, copy_pays, costs, rank
 
 _PICK_LIFETIME_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that name a prefix: past the template, before the question

@@ -14,11 +14,8 @@ _LONGEST_RETRY_S = 30
 
 class Admission:
     def __init__(self, settings: Settings, view: FleetView) -> None:
-        self._most, self._timeout_s, self._view = (
-            settings.most_queued,
-            settings.queue_timeout_s,
-            view,
-        )
+        self._most, self._timeout_s = settings.most_queued, settings.queue_timeout_s
+        self._view = view
         self.queued = 0
 
     def check(self) -> None:

@@ -34,7 +34,7 @@ class Engine:
         self._service = service = EngineService(name, spec, worker, peers.named if peers else None)
         service.running.add_done_callback(_exit_on_failure)
         self._leaving = asyncio.Event()
-        if peers and limit_s:
+        if peers and spec.settings.hands_over:
             await service.copier.warm_up([*peers.alike().values()], limit_s)
             self._handing_over = asyncio.create_task(self._hand_over(peers, limit_s))
         await service.compute_warm_prompts()

@@ -59,11 +59,8 @@ class Exchange:
         self, holder: Holder, hashes: Sequence[BlockHash], expected: int, pace: Pace
     ) -> Copy | None:
         """Claim the blocks past `expected` if copying them is cheaper than computing them."""
-        start, end, size = (
-            self._cache.match(hashes),
-            min(holder.blocks, len(hashes)),
-            self._block_size,
-        )
+        start, end = self._cache.match(hashes), min(holder.blocks, len(hashes))
+        size = self._block_size
         if end <= expected or hashes[start] in self._claims or holder.replica in self._shunned():
             return None
         compute_s = pace.work(expected * size, (end - expected) * size) * pace.token_s

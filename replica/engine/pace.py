@@ -2,6 +2,8 @@
 
 import math
 
+from replica.protocol import prefill_work
+
 _MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
 _MEMORY = 0.8  # the weight that earlier steps keep at each new one
 
@@ -14,7 +16,7 @@ class Pace:
         self._seconds, self._work, self.token_s = step_s, step_s / token_s, token_s
 
     def work(self, position: int, tokens: int) -> float:
-        return tokens * (1 + (position + tokens / 2) / self._crossover)
+        return prefill_work(position, position + tokens, self._crossover)
 
     def prefill_budget(self, decode_work: float) -> float:
         """Decodes go first, but prefills always get half a step, so that they cannot starve."""

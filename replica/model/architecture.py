@@ -4,7 +4,7 @@ import inspect
 from dataclasses import dataclass
 from typing import Any
 
-from replica.errors import SetupError
+from replica.errors import SetupError, one_line
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -93,7 +93,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     try:
         config = AutoConfig.for_model(**raw)
     except Exception as error:
-        raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+        raise SetupError(f"config.json is not valid: {one_line(error)}") from error
     head_size = (
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from replica.errors import SetupError
+from replica.errors import SetupError, one_line
 from replica.model.architecture import Architecture, layer_windows, max_positions, require
 from replica.model.files import ModelFiles
 
@@ -41,7 +41,7 @@ def read_borrowed(raw: dict[str, Any], files: ModelFiles, trusted: bool) -> Arch
     try:
         config = transformers.AutoConfig.from_pretrained(**source_of(files, trusted))
     except Exception as error:
-        raise SetupError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+        raise SetupError(f"config.json is not valid: {one_line(error)}") from error
     if (quantized := raw.get("quantization_config")) is not None:
         method = quantized.get("quant_method") if isinstance(quantized, dict) else None
         raise SetupError(

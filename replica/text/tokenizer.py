@@ -5,7 +5,7 @@ from functools import cached_property
 
 from transformers import AutoTokenizer
 
-from replica.errors import RequestError, SetupError
+from replica.errors import RequestError, SetupError, one_line
 from replica.model.files import ModelFiles
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -27,7 +27,7 @@ class Tokenizer:
             self.loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
             self.backend = self.loaded.backend_tokenizer
         except Exception as error:
-            reason = " ".join(str(error).split())
+            reason = one_line(error)
             raise SetupError(f"the tokenizer of {files.model!r} does not load: {reason}") from error
         self.backend.no_truncation()
         self.backend.no_padding()

@@ -15,7 +15,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from replica.errors import SetupError
+from replica.errors import SetupError, one_line
 from replica.model.borrowed import check_class, source_of
 from replica.model.spec import ModelSpec
 from replica.worker.inputs import Inputs
@@ -182,7 +182,7 @@ def _load(spec: ModelSpec, device: torch.device) -> Any:
                 **source, dtype=dtype, use_safetensors=True, output_loading_info=True
             )
         except Exception as error:
-            raise SetupError(f"the model does not load: {' '.join(str(error).split())}") from error
+            raise SetupError(f"the model does not load: {one_line(error)}") from error
         if missing := sorted(report["missing_keys"]):
             raise SetupError(f"the checkpoint has no tensor {missing[0]}")
     check_class(model, spec.architecture.borrowed)

@@ -27,9 +27,8 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
         device = take_gpu(shard)
         from warmroute_kernels.gpu.kernels import GpuKernels
 
-        eager = (
-            settings.enforce_eager or spec.architecture.borrowed
-        )  # whose code may wait for the GPU
+        # Borrowed code may wait for the GPU, which a graph cannot hold.
+        eager = settings.enforce_eager or spec.architecture.borrowed
         graph_tokens = 0 if eager else settings.max_num_batched_tokens
         return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
 

@@ -24,9 +24,7 @@ class Judge:
     def __init__(self, settings: Settings, ledger: LedgerClient, meters: Meters) -> None:
         self._size, self._caching = settings.block_size, settings.enable_prefix_caching
         self._ledger, self._meters = ledger, meters
-        self._threads = ThreadPoolExecutor(
-            2
-        )  # of its own, or an answer's end could wait for prompts
+        self._threads = ThreadPoolExecutor(2)  # or an answer's end could wait for prompts
         self._tasks = set[asyncio.Task[Any]]()
 
     def begin(

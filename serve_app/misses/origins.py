@@ -92,11 +92,8 @@ class ChatOrigin:
                 content = content.replace(core, mark + core + mark, 1)
             marked.append(message | {"content": content})
         rendered = self.template.render(marked, self.chat.tools, self.chat.chat_template_kwargs)
-        pieces, spans, length = (
-            re.split(nonce + r"(\d{7})", rendered),
-            dict[int, tuple[int, int]](),
-            0,
-        )
+        pieces = re.split(nonce + r"(\d{7})", rendered)
+        spans, length = dict[int, tuple[int, int]](), 0
         for piece, number in zip(pieces[::2], pieces[1::2], strict=False):
             length += len(piece)
             spans[int(number)] = spans.get(int(number), (length,))[0], length

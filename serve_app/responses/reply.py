@@ -64,10 +64,8 @@ class ResponsesReply(Reply):
         if not any(item["type"] != "reasoning" for item in self._items):
             self._add("content", "")
         cut = self._choice.finish_reason == "length"
-        status, calling = (
-            "incomplete" if cut else "completed",
-            self._items[-1]["type"] == "function_call",
-        )
+        status = "incomplete" if cut else "completed"
+        calling = self._items[-1]["type"] == "function_call"
         self._close_item(
             "incomplete" if calling and self._choice.finish_reason == "stop" else status
         )

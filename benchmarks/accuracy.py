@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--questions", type=int, default=30)
     parser.add_argument(
-        "--lm-eval", default="lm_eval", help="Its command: pip install 'lm_eval[api]' accelerate"
+        "--lm-eval", default="lm_eval", help="Its command: pip install 'lm_eval[api,hf]'"
     )
 
 

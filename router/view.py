@@ -245,6 +245,18 @@ class FleetView:
             if replica := self._replicas.get(name):
                 replica.take_load(load)
 
+    def cancel(self, name: str, streams: int) -> None:
+        """Stop counting streams that this gateway has left, as at the end of a tool call.
+
+        The caller's next turn would otherwise meet its own last one until the next report.
+        """
+        with self._lock:
+            if replica := self._replicas.get(name):
+                left = max(0, replica.load.running - streams)
+                replica.load = replica.load._replace(
+                    running=left, ahead=min(left, replica.load.ahead)
+                )
+
     def withdraw(self, request_id: str) -> None:
         """Forget a pick that its replica has not accepted."""
         with self._lock:

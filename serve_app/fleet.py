@@ -146,6 +146,7 @@ class Fleet:
             job.hits[errand.index] = self.view.hits(request)
         stream: Any = self._generate.remote(request=request, prefer=errand.prefer)
         errand.prefer, errand.replica, errand.heard_at = None, None, time.monotonic()
+        computing = set[int]()
         try:
             if (update := await self._start(errand, request, stream)) is None:
                 return
@@ -165,6 +166,8 @@ class Fleet:
                 update = await anext(stream)
         finally:
             self.view.withdraw(request.id)
+            if computing and errand.replica:
+                self.view.cancel(errand.replica, len(computing))
             stream.cancel()
 
     async def _start(self, errand: _Errand, request: Request, stream: Any) -> Update | None:

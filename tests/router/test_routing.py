@@ -198,6 +198,33 @@ def test_a_busy_holders_prefix_is_copied_sooner_than_it_would_be_recomputed():
     )
 
 
+@pytest.mark.parametrize("hit", [48, 192, 320, 4000])
+@pytest.mark.parametrize("token_s", [1e-3, 4e-3, 2e-2])
+def test_a_next_turn_stays_on_its_idle_replica_however_cheap_a_copy_is(hit, token_s):
+    other = replace(IDLE, token_s=token_s, copy_s=1e-5)
+    home = replace(other, id="home", hit=hit, held=hit, placed_at=1.0)
+    ranked = rank(Demand(hit + 67, 16, 0, held=hit), [other, home])
+    assert [replica.id for replica in ranked] == ["home", "a"]
+
+
+def test_a_stream_that_the_gateway_has_ended_stops_counting_at_once(spec):
+    fleet = Fleet(spec, 2)
+    home = fleet.send(prompt_of(64), wait=False, max_tokens=100)
+    for _ in range(3):
+        fleet.replicas[home].step()
+    fleet.report()
+    next_turn = fleet.request(prompt_of(1000))
+
+    def cheapest():
+        prospects, _ = fleet.view.foresee(next_turn, "prefix", copies=False)
+        return min(prospects, key=lambda prospect: prospect.cost_s).id
+
+    assert cheapest() != home
+    fleet.view.cancel(home, 1)
+    fleet.report()  # with nothing new
+    assert cheapest() == home
+
+
 def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
     slow, fast = (Harness(spec, PaperWorker(spec, token_s=seconds)) for seconds in (0.06, 1e-3))
     for harness in slow, fast:

@@ -70,6 +70,7 @@ def test_there_are_never_more_replicas_than_gpus(monkeypatch):
     assert (fitted.device, fitted.min_replicas, fitted.most_replicas) == ("cuda", 1, 1)
 
 
+@pytest.mark.slow
 def test_a_replica_that_cannot_start_ends_the_command_with_the_reason(tiny_model):
     with warmroute_serve(tiny_model, "--kv-cache-tokens", 10**13) as server:
         assert server.process.wait(240) == 1
@@ -107,6 +108,7 @@ def is_loopback(text):
 
 
 @pytest.mark.skipif(not shutil.which("strace") and not os.environ.get("CI"), reason="needs strace")
+@pytest.mark.slow
 def test_its_cluster_keeps_to_this_machine(tiny_model, tmp_path):
     trace = tmp_path / "trace"
     strace = "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace

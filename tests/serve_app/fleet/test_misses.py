@@ -16,10 +16,12 @@ def body(length, seed):
 
 
 def deploy(cluster, replicas, **settings):
-    cluster.deploy(**settings, min_replicas=replicas)
+    """With one gateway: another would learn of a busy replica only from its next report."""
+    cluster.deploy(**settings, min_replicas=replicas, max_gateways=1)
     eventually(lambda: cluster.application()["status"] != "RUNNING")
     cluster.wait_until_running()
     cluster.server.wait_for_replicas(replicas)
+    eventually(lambda: len(cluster.actors("Gateway")) == 1, 90)
 
 
 def test_routed_for_load_and_the_host_tier(cluster, server, settings):

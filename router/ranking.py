@@ -3,7 +3,6 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from itertools import filterfalse
 from statistics import median
 
 from replica.protocol import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
@@ -98,14 +97,13 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
     # A hit this small decides nothing, or one template block would draw every new tenant.
     trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 20)
     limit = seconds[ranked[0].id] + _OWN_WORK * trivial * speeds[ranked[0].hardware]
-
-    def is_tied(replica: Candidate) -> bool:
+    tied, others = list[Candidate](), list[Candidate]()
+    for replica in ranked:
         # A quick copy nearly evens the costs, but is not worth making just to take turns.
-        return seconds[replica.id] <= limit and not (
+        is_tied = seconds[replica.id] <= limit and not (
             ranked[0].hit - replica.hit > trivial and copy_pays(demand, replica)
         )
-
-    tied = [*filter(is_tied, ranked)]
+        (tied if is_tied else others).append(replica)
     least = min(replica.held / replica.capacity for replica in tied)
 
     def tie_break(replica: Candidate) -> tuple[bool, float, int, bytes]:
@@ -114,4 +112,4 @@ def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
         rendezvous = hashlib.blake2b(f"{demand.key} {replica.id}".encode(), digest_size=8).digest()
         return fuller, replica.placed_at, replica.held, rendezvous
 
-    return [*sorted(tied, key=tie_break), *filterfalse(is_tied, ranked)]
+    return sorted(tied, key=tie_break) + others

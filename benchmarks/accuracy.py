@@ -11,7 +11,7 @@ from pathlib import Path
 from random import Random
 
 from benchmarks.servers import serving, warmroute
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 
 _COMMON = {"dataset_path": "json", "test_split": "test", "doc_to_text": "{{question}}"}
 _TASKS: dict[str, dict[str, object]] = {

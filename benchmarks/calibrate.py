@@ -18,11 +18,11 @@ from benchmarks.servers import serving, warmroute
 from benchmarks.simulate.fleet import Replay, Setup
 from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK, Arrival
-from replica.model.spec import resolve
+from replica.model_config.spec import resolve
 from replica.protocol import Sampling
 from replica.settings import Settings
 from replica.steps import Admission, Step
-from replica.worker.runner import Worker
+from replica.worker.model_runner import Worker
 
 _KV_TOKENS, _TENANTS = 12 * BLOCK, 8
 _SETTINGS: dict[str, Any] = {"cpu_threads": 1, "speculative_tokens": 0, "block_size": BLOCK}

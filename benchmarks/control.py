@@ -13,8 +13,8 @@ from benchmarks.gpu.driver import dummy_spec
 from benchmarks.gpu.scale import LLAMA_3_8B
 from benchmarks.idle_worker import IdleWorker
 from replica.engine.core import Engine
-from replica.model.spec import ModelSpec
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Request, landmarks
 from replica.steps import WorkerInfo
 from router.view import FleetView

@@ -73,7 +73,7 @@ def _transformers(model: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
-    from replica.model.files import ModelFiles
+    from replica.model_config.files import ModelFiles
 
     peer = AutoModelForCausalLM.from_pretrained(ModelFiles(model).folder, dtype=torch.float32)
 

@@ -13,11 +13,11 @@ from benchmarks.load.client import drive
 from benchmarks.load.report import summarize
 from benchmarks.load.workloads import Chat, Turn, Workload
 from benchmarks.servers import free_port
-from replica.model.spec import ModelSpec, resolve
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec, resolve
 from replica.protocol import Output
 from replica.settings import Settings
-from replica.text.answer import Answer
+from replica.text.output_processor import Answer
 from replica.text.tokenizer import Tokenizer
 from serve_app.local import cluster
 

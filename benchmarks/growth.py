@@ -10,8 +10,8 @@ from random import Random
 
 from benchmarks.idle_worker import IdleWorker
 from replica.engine.core import Engine
-from replica.model.spec import ModelSpec, resolve
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 
 

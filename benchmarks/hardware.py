@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from benchmarks import engine
-from replica.model.spec import resolve
+from replica.model_config.spec import resolve
 from replica.settings import Settings
 from warmroute_kernels.cpu.target import LANES
 from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply

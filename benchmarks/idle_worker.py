@@ -5,7 +5,7 @@ import os
 from random import Random
 from typing import Self
 
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from replica.steps import Step, StepResult, WorkerInfo
 
 STEP_S = 0.005

@@ -11,7 +11,7 @@ from statistics import fmean, median
 from typing import Any
 
 from replica import LLM
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from replica.text.tokenizer import Tokenizer
 
 _WINDOW, _CONTEXT, _DECODED = 512, 1024, 32

@@ -13,7 +13,7 @@ from replica.hardware import usable_cores
 from replica.protocol import Sampling
 from replica.steps import Admission
 from replica.worker.inputs import NO_GUESS, SampleRows
-from replica.worker.sampler import sample
+from replica.worker.sample.sampler import sample
 from replica.worker.sequence_table import SequenceTable
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads

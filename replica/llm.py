@@ -11,19 +11,19 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from replica.engine.core import Engine
-from replica.engine.pins import pin_warm_prompts
 from replica.errors import RequestError
-from replica.model.spec import resolve
-from replica.options import Options, make_request
+from replica.executor.blocking import BlockingWorker
+from replica.input_processor import Options, make_request
+from replica.kv_cache.warm_prompts import pin_warm_prompts
+from replica.model_config.spec import resolve
 from replica.protocol import Logprobs, Output
 from replica.settings import Settings
-from replica.text.answer import Answer, Choice
-from replica.text.calls import Message
 from replica.text.chat import Chat, Chats
+from replica.text.output_processor import Answer, Choice
 from replica.text.tokenizer import Tokenizer
-from replica.text.warm import with_warm_prompts
-from replica.worker.blocking import BlockingWorker
-from replica.worker.runner import Worker
+from replica.text.tool_formats import Message
+from replica.text.warm_prompts import with_warm_prompts
+from replica.worker.model_runner import Worker
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from ray.serve.config import DeploymentActorConfig
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
-from replica.model.spec import ModelSpec, resolve
+from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
-from replica.text.warm import with_warm_prompts
+from replica.text.warm_prompts import with_warm_prompts
 from router.adapter import PrefixRouter, ScalingPolicy
 from router.scaling import Rules
 from serve_app import ledger

@@ -13,11 +13,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
+from replica.async_engine import EngineService
 from replica.errors import RequestError
-from replica.model.spec import ModelSpec
+from replica.executor.process import WorkerProcess
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Request, Update
-from replica.service import EngineService
-from replica.worker.process import WorkerProcess
 from router.scaling import pressure_of
 from serve_app.access import key_digest
 from serve_app.peers import Peers

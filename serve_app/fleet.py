@@ -15,7 +15,7 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError, WorkerError
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Request, Update
 from router.view import gateway_view
 from serve_app.errors import ApiError

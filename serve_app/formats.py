@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from replica.protocol import Logprobs
-from replica.text.answer import Answer, Choice
+from replica.text.output_processor import Answer, Choice
 from replica.text.tokenizer import Tokenizer
 from serve_app.replies import Cursor, call_id
 from serve_app.schemas import ChatBody, CompletionBody

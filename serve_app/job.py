@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from replica.protocol import Update
-from replica.text.answer import Answer
+from replica.text.output_processor import Answer
 from serve_app.errors import ApiError
 from serve_app.limits import check_entries
 from serve_app.meters import Meters

@@ -18,7 +18,7 @@ from typing import Any
 import psutil
 
 from replica.errors import SetupError
-from replica.model.spec import ModelSpec, resolve
+from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 from serve_app.access import KEY_VARIABLE, find_key, key_digest
 from serve_app.launcher import quiet_environment
@@ -67,9 +67,9 @@ def _check_port(host: str, port: int) -> None:
 
 def _prepare(settings: Settings) -> ModelSpec:
     """Download the model here, where its progress can be seen, and check the device."""
-    from replica.text.template import ChatTemplate
+    from replica.text.chat_template import ChatTemplate
     from replica.text.tokenizer import Tokenizer
-    from replica.text.warm import with_warm_prompts
+    from replica.text.warm_prompts import with_warm_prompts
 
     spec = resolve(settings)
     if spec.settings.device == "cuda":

@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.responses import HTMLResponse
 
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Stats, summary_key
 from serve_app.misses.hot import Hot
 

@@ -2,13 +2,13 @@
 
 from typing import Any, TypeVar
 
-from replica.embeds import read_embeds
 from replica.errors import RequestError
-from replica.model.spec import ModelSpec
-from replica.options import check_count, make_request
+from replica.input_processor import check_count, make_request
+from replica.model_config.spec import ModelSpec
+from replica.prompt_embeds import read_embeds
 from replica.protocol import check_tokens
-from replica.text.answer import Answer
 from replica.text.chat import Chats
+from replica.text.output_processor import Answer
 from replica.text.tokenizer import Tokenizer
 from serve_app import limits, schemas
 from serve_app.errors import ApiError

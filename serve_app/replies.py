@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 from starlette.types import Send
 
-from replica.text.answer import Answer, Choice
+from replica.text.output_processor import Answer, Choice
 from serve_app.errors import ApiError, as_api_error
 from serve_app.job import Job
 from serve_app.misses.origins import Origin

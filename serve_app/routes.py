@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from serve_app import openapi, overview
 from serve_app.access import RequireKey
 from serve_app.admission import Admission

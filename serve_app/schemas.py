@@ -8,7 +8,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationE
 from pydantic_core import from_json
 
 from replica.errors import RequestError
-from replica.options import Options
+from replica.input_processor import Options
 from replica.text.chat import Chat
 from serve_app import limits
 from serve_app.unsupported import refuse_unsupported

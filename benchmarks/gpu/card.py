@@ -12,7 +12,7 @@ from benchmarks.gpu.results import Job, Skipped
 from benchmarks.gpu.scale import FULL, TINY
 from replica.errors import SetupError
 from replica.worker import device
-from replica.worker.shard import Shard
+from replica.worker.layers.tensor_parallel import Shard
 
 
 class Card:

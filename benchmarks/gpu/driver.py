@@ -12,11 +12,11 @@ from typing import Any
 
 from benchmarks.gpu import profiling
 from replica.engine.core import Engine
-from replica.model.spec import ModelSpec, resolve
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec, resolve
 from replica.protocol import Output
 from replica.settings import Settings
-from replica.worker.runner import Worker
+from replica.worker.model_runner import Worker
 from warmroute_kernels.interface import Kernels
 
 

@@ -12,9 +12,9 @@ from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
 from replica.protocol import Output, Prefix, hash_blocks, root_hash
-from replica.worker.constraints import banned
 from replica.worker.device import open_kernels
-from replica.worker.shard import Shard
+from replica.worker.layers.tensor_parallel import Shard
+from replica.worker.sample.grammar_masks import banned
 from warmroute_kernels.reference import ReferenceKernels
 
 _TOLERANCE = 0.1  # in a logprob, between bfloat16 and float32

@@ -14,10 +14,10 @@ from typing import Any
 from benchmarks.gpu import profiling
 from benchmarks.gpu.driver import dummy_spec_in
 from benchmarks.gpu.trace import trace_path
-from replica.options import Options, make_request
+from replica.async_engine import EngineService
+from replica.executor.process import WorkerProcess
+from replica.input_processor import Options, make_request
 from replica.protocol import Output, Request
-from replica.service import EngineService
-from replica.worker.process import WorkerProcess
 
 _SITE = str(Path(__file__).with_name("worker_site"))
 _POLL_S = 0.001

@@ -13,7 +13,7 @@ from benchmarks.gpu.profiling import recorded_work
 from benchmarks.gpu.results import Figure, Skipped
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.trace import idle_share
-from replica.model.architecture import Architecture
+from replica.model_config.architecture import Architecture
 from replica.protocol import Totals
 
 AnyDriver: TypeAlias = Driver | ProcessDriver

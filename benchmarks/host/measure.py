@@ -16,11 +16,11 @@ from typing import Any
 
 from benchmarks.gpu.driver import dummy_spec
 from benchmarks.gpu.scale import LLAMA_3_8B
-from replica.model.spec import ModelSpec
-from replica.options import Options, make_request
+from replica.async_engine import EngineService
+from replica.executor.process import WorkerProcess
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Request
-from replica.service import EngineService
-from replica.worker.process import WorkerProcess
 
 # Llama-3-8B's heads, which shape the attention tasks. All that only costs the device is small.
 _MODEL = LLAMA_3_8B | {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 16}

@@ -17,8 +17,8 @@ from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.replica import Replica
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
-from replica.model.architecture import Architecture
-from replica.model.spec import ModelSpec
+from replica.model_config.architecture import Architecture
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Output, Request, Sampling
 from replica.settings import Settings
 

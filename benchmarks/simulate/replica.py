@@ -10,8 +10,8 @@ from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
 from benchmarks.simulate.worker import TimedWorker
 from replica.engine.core import Engine
-from replica.engine.exchange import Copy
-from replica.model.spec import ModelSpec
+from replica.kv_cache.connector import Copy
+from replica.model_config.spec import ModelSpec
 from replica.protocol import Load, Output, Prefix
 from replica.steps import Step
 

@@ -4,8 +4,8 @@ import math
 from itertools import starmap
 from typing import NamedTuple
 
-from replica.engine.pace import Pace
 from replica.engine.scheduler import Scheduler
+from replica.engine.step_cost import Pace
 
 _READING_S = 0.05  # for a token; a stream that keeps up with this is not felt to be slow
 _SAFE_LEAD_S = 4.0  # over a reader, that outlasts most prefills

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from itertools import count
 
 from replica.engine.backlog import measure
-from replica.engine.beams import Beams
-from replica.engine.cache import BlockCache
-from replica.engine.eviction import LeastRecentlyUsed, LikelyReuse
-from replica.engine.exchange import Copy, Exchange
-from replica.engine.pace import Pace
+from replica.engine.beam_search import Beams
 from replica.engine.scheduler import Plan, Run, Scheduler
 from replica.engine.sequence import Sequence
+from replica.engine.step_cost import Pace
 from replica.errors import RequestError
-from replica.model.spec import ModelSpec
+from replica.kv_cache.block_pool import BlockCache
+from replica.kv_cache.connector import Copy, Exchange
+from replica.kv_cache.eviction import LeastRecentlyUsed, LikelyReuse
+from replica.model_config.spec import ModelSpec
 from replica.protocol import (
     Finish,
     Load,

@@ -4,9 +4,9 @@ from bisect import insort
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from replica.engine.cache import BlockCache
-from replica.engine.pace import Pace
 from replica.engine.sequence import Seat, Sequence
+from replica.engine.step_cost import Pace
+from replica.kv_cache.block_pool import BlockCache
 from replica.protocol import BlockHash
 from replica.settings import Settings
 from replica.steps import Admission, Step, max_logit_rows

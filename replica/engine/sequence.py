@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from replica.engine.blocks import Block
-from replica.engine.eviction import Visit
+from replica.kv_cache.blocks import Block
+from replica.kv_cache.eviction import Visit
 from replica.protocol import BlockHash, Logprobs, Request, hash_request
 
 

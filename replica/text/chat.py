@@ -7,15 +7,15 @@ from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from replica.errors import RequestError
-from replica.grammar import Compiler
-from replica.model.spec import ModelSpec
-from replica.options import Options, make_request
-from replica.text.answer import Answer
-from replica.text.calls import END_THINK, THINK, Message, Tool
-from replica.text.grammars import Grammar
-from replica.text.reader import Expected
-from replica.text.template import ChatTemplate
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import ModelSpec
+from replica.structured_output.compiler import Compiler
+from replica.structured_output.grammar import Grammar
+from replica.text.chat_template import ChatTemplate
+from replica.text.output_parser import Expected
+from replica.text.output_processor import Answer
 from replica.text.tokenizer import Tokenizer
+from replica.text.tool_formats import END_THINK, THINK, Message, Tool
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}

@@ -6,7 +6,7 @@ from functools import cached_property
 from transformers import AutoTokenizer
 
 from replica.errors import RequestError, SetupError, one_line
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # In a byte-level vocabulary a printable byte stands for itself, and the rest count up from U+0100.

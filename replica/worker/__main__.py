@@ -8,8 +8,8 @@ import sys
 import threading
 
 from replica.errors import SetupError
-from replica.worker import precompile
-from replica.worker.channel import WorkerEnd
+from replica.executor import grammar_cache
+from replica.executor.channel import WorkerEnd
 
 
 def main() -> None:
@@ -19,9 +19,9 @@ def main() -> None:
     engine, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
 
     from replica.worker.device import open_kernels
-    from replica.worker.runner import Worker
-    from replica.worker.serving import serve_steps
-    from replica.worker.shard import Shard
+    from replica.worker.layers.tensor_parallel import Shard
+    from replica.worker.loop import serve_steps
+    from replica.worker.model_runner import Worker
 
     spec, rank, meeting_file = pickle.loads(engine.read())
     try:
@@ -34,7 +34,7 @@ def main() -> None:
     constraints = worker.constraints
     constraints.compiler.prepare()
     orders = grammars, constraints.keep, constraints.drop
-    threading.Thread(target=precompile.serve, args=orders, daemon=True).start()
+    threading.Thread(target=grammar_cache.serve, args=orders, daemon=True).start()
     gc.freeze()  # a full collection of torch's objects would take several steps' time
     engine.write(pickle.dumps(worker.info))
     serve_steps(worker, engine, reports=rank == 0)

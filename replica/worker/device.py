@@ -12,9 +12,9 @@ import torch
 
 from replica import hardware
 from replica.errors import SetupError
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from replica.worker.cores import FreeCores
-from replica.worker.shard import Shard
+from replica.worker.layers.tensor_parallel import Shard
 from warmroute_kernels.interface import Kernels
 
 _USE_CPU = "or set device to cpu"

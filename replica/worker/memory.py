@@ -8,7 +8,7 @@ import torch
 
 from replica import hardware
 from replica.errors import SetupError
-from replica.model.spec import ModelSpec
+from replica.model_config.spec import ModelSpec
 from warmroute_kernels.interface import PAGE, Kernels
 
 _CPU_SHARE = 0.25  # of free memory, for all replicas together

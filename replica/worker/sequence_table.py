@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from replica.errors import SetupError
 from replica.steps import Admission
-from replica.worker.drafts import Lookup
-from replica.worker.penalties import LogitEdits
+from replica.worker.sample.penalties import LogitEdits
+from replica.worker.spec_decode.ngram_proposer import Lookup
 from warmroute_kernels.interface import PAGE
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from replica.errors import RequestError
 from replica.text.chat import Chat
-from replica.text.template import ChatTemplate
+from replica.text.chat_template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 
 # Before a chat's last message, at the start of it, or well inside it. A raw prompt is one message.

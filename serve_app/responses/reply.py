@@ -4,8 +4,8 @@ import time
 import uuid
 from typing import Any
 
-from replica.text.answer import Answer
-from replica.text.reader import Kind
+from replica.text.output_parser import Kind
+from replica.text.output_processor import Answer
 from serve_app.errors import ApiError
 from serve_app.misses.origins import Origin
 from serve_app.misses.reasons import Verdict

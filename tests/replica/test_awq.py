@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from replica import LLM
 from replica.errors import SetupError
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.conftest import absent
 from tests.replica.test_parity import reference
 from tests.support.awq import quantize, save_awq

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from replica.errors import RequestError
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.support.engines import Harness, PaperWorker, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, save_model
 

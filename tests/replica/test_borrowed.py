@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from replica import LLM
 from replica.errors import SetupError
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.replica.test_parity import check, default, reference
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import edit_json, reference_logits, save_model

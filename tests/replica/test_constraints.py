@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from replica import LLM
 from replica.errors import RequestError
-from replica.text.grammars import MOST_CHARACTERS
+from replica.structured_output.grammar import MOST_CHARACTERS
 from tests.replica.test_worker_process import request, serving
 from tests.support.constrained import REPEATING, as_format, constrained, run
 from tests.support.engines import spec_of

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from replica import copies, steps
-from replica.options import Options, make_request
+from replica import steps
+from replica.async_engine import EngineService
+from replica.executor.process import WorkerProcess
+from replica.input_processor import Options, make_request
 from replica.protocol import Holder
-from replica.service import EngineService
-from replica.worker.process import WorkerProcess
-from replica.worker.runner import Worker
+from replica.worker.model_runner import Worker
 from router.view import FleetView
 from tests.support.engines import prompt_of, spec_of
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from replica.options import Options, make_request
-from replica.worker.runner import Worker
+from replica.input_processor import Options, make_request
+from replica.worker.model_runner import Worker
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL
 

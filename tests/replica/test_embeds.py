@@ -9,9 +9,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from replica.embeds import read_embeds
 from replica.errors import RequestError
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.prompt_embeds import read_embeds
 from replica.protocol import hash_request
 from tests.replica.test_determinism import flat
 from tests.support.engines import Harness, prompt_of, spec_of

@@ -59,7 +59,7 @@ def test_a_card_is_found_without_its_driver(tmp_path, monkeypatch):
 
 
 def test_a_card_that_cannot_be_used_is_an_error_and_not_a_cpu(tiny_model, monkeypatch):
-    monkeypatch.setattr("replica.model.spec.has_nvidia_gpu", lambda: True)
+    monkeypatch.setattr("replica.model_config.spec.has_nvidia_gpu", lambda: True)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert spec_of(tiny_model, device="auto").settings.device == "cuda"

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from replica import LLM
 from replica.errors import RequestError
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.support.models import REAL_MODEL, edit_json, reference_logits
 
 

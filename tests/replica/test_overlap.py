@@ -11,11 +11,11 @@ import torch
 from replica import steps
 from replica.protocol import Sampling
 from replica.steps import Admission, Step
-from replica.worker import runner, sampler, tiers
+from replica.worker.layers.tensor_parallel import Shard
+from replica.worker.loop import serve_steps
+from replica.worker.model_runner import Worker
 from replica.worker.phases import HostClock
-from replica.worker.runner import Worker
-from replica.worker.serving import serve_steps
-from replica.worker.shard import Shard
+from replica.worker.sample import sampler
 from tests.replica.test_determinism import PENALTIES, flat
 from tests.support.engines import Harness, spec_of
 from warmroute_kernels.cpu.kernels import CpuKernels

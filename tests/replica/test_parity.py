@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from replica.model.files import ModelFiles
-from replica.worker.shard import Shard
+from replica.model_config.files import ModelFiles
+from replica.worker.layers.tensor_parallel import Shard
 from tests.support.engines import logits_through_engine, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, edit_json, reference_logits, save_model
 from warmroute_kernels.reference import ReferenceKernels

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replica.text.answer import Choice
-from replica.text.calls import HERMES, SYNTAXES
-from replica.text.reader import Expected, Reader
+from replica.text.output_parser import Expected, Reader
+from replica.text.output_processor import Choice
+from replica.text.tool_formats import HERMES, SYNTAXES
 
 
 def read(expected, text, size):

@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 
 from replica.protocol import Sampling
 from replica.steps import NO_TOKEN, Admission
-from replica.worker import sampler
 from replica.worker.inputs import NO_GUESS, SampleRows
-from replica.worker.penalties import LogitEdits
+from replica.worker.sample import sampler
+from replica.worker.sample.penalties import LogitEdits
 from replica.worker.sequence_table import SequenceTable
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from replica.engine.cache import BlockCache
-from replica.engine.eviction import LeastRecentlyUsed, Visit
 from replica.engine.scheduler import MAX_OVERTAKE_S
 from replica.errors import RequestError
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.kv_cache.block_pool import BlockCache
+from replica.kv_cache.eviction import LeastRecentlyUsed, Visit
 from replica.steps import decode_step
 from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
 

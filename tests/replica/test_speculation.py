@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from replica.worker.drafts import Drafter, Lookup
-from replica.worker.runner import Worker
-from replica.worker.shard import Shard
+from replica.worker.layers.tensor_parallel import Shard
+from replica.worker.model_runner import Worker
+from replica.worker.spec_decode.ngram_proposer import Drafter, Lookup
 from tests.replica.test_determinism import PENALTIES, flat
 from tests.support.engines import Harness, prompt_of, spec_of
 from warmroute_kernels.reference import ReferenceKernels

@@ -10,9 +10,9 @@ import torch
 from replica import LLM
 from replica.errors import SetupError, WorkerError
 from replica.settings import Settings
-from replica.worker.decoder import Decoder
 from replica.worker.device import open_kernels
-from replica.worker.shard import Shard
+from replica.worker.layers.tensor_parallel import Shard
+from replica.worker.models.decoder import Decoder
 from serve_app.app import _engine_resources
 from tests.replica.test_worker_process import request, serving
 from tests.support.children import ROOT

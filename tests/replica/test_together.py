@@ -6,8 +6,8 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from replica.worker.blocking import BlockingWorker
-from replica.worker.runner import Worker
+from replica.executor.blocking import BlockingWorker
+from replica.worker.model_runner import Worker
 from tests.replica.test_awq import WIDE
 from tests.replica.test_determinism import flat
 from tests.support.awq import save_awq

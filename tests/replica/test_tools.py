@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from replica import LLM
 from replica.errors import RequestError, SetupError
-from replica.model.files import ModelFiles
-from replica.text.calls import GENERIC
+from replica.model_config.files import ModelFiles
 from replica.text.chat import Chat
+from replica.text.tool_formats import GENERIC
 from tests.conftest import absent
 from tests.replica.test_reader import CALL, read
 from tests.support.models import REAL_MODEL, save_model

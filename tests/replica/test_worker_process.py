@@ -9,11 +9,11 @@ from statistics import mean
 import psutil
 import pytest
 
+from replica.async_engine import EngineService
 from replica.errors import SetupError, WorkerError
-from replica.options import Options, make_request
-from replica.service import EngineService
-from replica.worker.channel import FRAME
-from replica.worker.process import WorkerProcess
+from replica.executor.channel import FRAME
+from replica.executor.process import WorkerProcess
+from replica.input_processor import Options, make_request
 from tests.replica.test_determinism import flat
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, save_model
@@ -92,5 +92,5 @@ def test_decoding_four_sequences_takes_at_most_64_bytes_a_step(length):
 
 
 def test_the_engine_process_loads_no_torch():
-    imports = "import sys, replica.service, router.view; sys.exit('torch' in sys.modules)"
+    imports = "import sys, replica.async_engine, router.view; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", imports]).returncode == 0

@@ -6,7 +6,7 @@ from itertools import count, pairwise
 
 import pytest
 
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
 from replica.protocol import is_landmark
 from router.ranking import Candidate, Demand, rank
 from router.view import FleetView

@@ -1,6 +1,6 @@
 """Requests with a grammar. The GPU's cases use them, so this imports no pydantic or jsonschema."""
 
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
 from replica.text.chat import Chats
 from replica.text.tokenizer import Tokenizer
 from tests.support.engines import Harness, prompt_of

@@ -10,12 +10,12 @@ import torch
 
 from replica import steps
 from replica.engine.core import Engine
-from replica.model.spec import resolve
-from replica.options import Options, make_request
+from replica.input_processor import Options, make_request
+from replica.model_config.spec import resolve
 from replica.protocol import Logprobs
 from replica.settings import Settings
 from replica.steps import StepResult, WorkerInfo
-from replica.worker.runner import Worker
+from replica.worker.model_runner import Worker
 from tests.support.models import VOCAB
 
 

@@ -53,7 +53,7 @@ def _install() -> None:
     import torch
     import triton
 
-    from replica.worker import device, rehearsal
+    from replica.worker import device
     from warmroute_kernels.gpu.kernels import GpuKernels
 
     stream = SimpleNamespace(wait_stream=_nothing, wait_event=_nothing)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoTokenizer
 
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.support.engines import prompt_of
 from tests.support.models import REAL_MODEL
 from tests.support.servers import eventually

@@ -4,7 +4,7 @@ import openai
 import pytest
 from safetensors import safe_open
 
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 from tests.replica.test_embeds import saved
 from tests.support.models import REAL_MODEL
 

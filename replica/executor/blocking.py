@@ -1,0 +1,42 @@
+"""A worker in child processes, for a caller that cannot await."""
+
+import asyncio
+import threading
+from concurrent.futures import Future
+from weakref import finalize
+
+from replica.executor.process import WorkerProcess
+from replica.model_config.spec import ModelSpec
+from replica.steps import Step, StepResult, WorkerInfo
+
+
+class BlockingWorker:
+    """It has an event loop of its own, as the caller's may be running. Collecting it ends both."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._loop = loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, daemon=True).start()
+        finalize(self, loop.call_soon_threadsafe, loop.call_later, 0.1, loop.stop)
+        self._worker = asyncio.run_coroutine_threadsafe(WorkerProcess.start(spec), loop).result()
+        finalize(self, loop.call_soon_threadsafe, self._worker.close)
+        self._sent = 0
+        self._reading: Future[StepResult] | None = None
+        self.info: WorkerInfo = self._worker.info
+
+    @property
+    def busy(self) -> bool:
+        return self._sent > 0
+
+    def send(self, step: Step) -> None:
+        self._sent += 1
+        self._loop.call_soon_threadsafe(self._worker.send, step)
+
+    def receive(self) -> StepResult:
+        """If it is interrupted, the next call goes on waiting for the same result."""
+        reading = self._reading or asyncio.run_coroutine_threadsafe(
+            self._worker.receive(), self._loop
+        )
+        self._reading = reading
+        result = reading.result()
+        self._sent, self._reading = self._sent - 1, None
+        return result

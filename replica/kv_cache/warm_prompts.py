@@ -1,0 +1,27 @@
+"""Warm prompts. Their blocks are evicted only when no other can be, so they block no request."""
+
+import logging
+
+from replica.kv_cache.block_pool import BlockCache
+from replica.model_config.spec import ModelSpec
+from replica.protocol import Request, Sampling, hash_blocks, root_hash
+
+logger = logging.getLogger("ray.serve")
+
+_SHARE = 0.5  # of the device's blocks
+
+
+def pin_warm_prompts(spec: ModelSpec, cache: BlockCache) -> list[Request]:
+    """Pin as much as fits, in the order given. Return the requests that compute it."""
+    size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
+    for number, tokens in enumerate(spec.warm_prompts, 1):
+        hashes = hash_blocks(root, tokens, size)
+        room = int(_SHARE * cache.total) - len(cache.pinned) + len(cache.pinned & {*hashes})
+        if len(hashes) > room:
+            kept = f"only {room * size} of its {len(tokens)} tokens are kept"
+            logger.warning(f"warm_prompts, number {number}: {kept}, for pins may take half a cache")
+        if hashes := hashes[:room]:
+            cache.pinned.update(hashes)
+            prompt, names = list(tokens[: len(hashes) * size]), (spec.dialect, spec.fingerprint)
+            requests.append(Request(f"warm {number}", *names, prompt, Sampling(max_tokens=1)))
+    return requests

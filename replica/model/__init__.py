@@ -1,1 +1,0 @@
-"""A model as its files describe it: found, checked and fingerprinted, with no weights loaded."""

@@ -1,0 +1,1 @@
+"""A checkpoint's files and shape: found, checked and fingerprinted, with no weights loaded."""

@@ -1,0 +1,177 @@
+"""Everything about a model that a fleet must agree on, resolved once."""
+
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from replica.errors import SetupError
+from replica.hardware import has_nvidia_gpu
+from replica.model_config.architecture import FAMILIES, Architecture, read_architecture
+from replica.model_config.files import ModelFiles
+from replica.model_config.transformers_backend import read_borrowed
+from replica.settings import Settings
+
+PAGE_FORMAT = 2  # raise it when a change to the kernels alters what a cached page holds
+
+# Keys of generation_config.json that become defaults, with their names in a request.
+_DEFAULTS = {
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+}
+# Keys that would change the answer, with the value that leaves it alone.
+_UNIMPLEMENTED = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "penalty_alpha": 0,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "sequence_bias": [],
+    "stop_strings": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    settings: Settings  # with `device` chosen, `revision` a commit, the template read, and no key
+    name: str  # in the API
+    architecture: Architecture
+    dtype: str
+    kv_dtype: str
+    max_length: int
+    end_tokens: tuple[int, ...]
+    defaults: dict[str, Any]  # for the fields that a request leaves out
+    fingerprint: str  # equal where cached pages are interchangeable
+    dialect: str  # equal where token ids are, as between most old and new replicas in an update
+    warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
+
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.settings.model, self.settings.revision)
+
+
+def resolve(settings: Settings) -> ModelSpec:
+    """Fetch and check the model's small files. The weights are left to whoever needs them."""
+    files = ModelFiles(settings.model, settings.revision)
+    config = files.read_json("config.json")
+    if config.get("model_type") in (*FAMILIES,):
+        architecture = read_architecture(config)
+    else:
+        architecture = read_borrowed(config, files, settings.trust_remote_code)
+        if settings.quantization or settings.tensor_parallel_size > 1:
+            setting = "quantization" if settings.quantization else "tensor_parallel_size"
+            raise SetupError(f"{setting} is only for these families: {', '.join(FAMILIES)}")
+    architecture.check_ranks(settings.tensor_parallel_size)
+    generation = files.read_json("generation_config.json")
+
+    device = settings.device
+    if device == "auto":
+        device = "cuda" if has_nvidia_gpu() else "cpu"
+    if settings.quantization == "int8" and device != "cpu":
+        raise SetupError("quantization: int8 runs only on a CPU")
+    if settings.quantization and (settings.quantization == "awq") != bool(architecture.awq_group):
+        actual = "is" if architecture.awq_group else "is not"
+        raise SetupError(
+            f"quantization is {settings.quantization}, but the checkpoint {actual} AWQ"
+        )
+    dtype: str = settings.dtype
+    if dtype == "auto":
+        dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
+        if dtype not in ("bfloat16", "float16", "float32"):
+            raise SetupError(f"config.json has dtype = {dtype!r}, which is not supported")
+    kv_dtype: str = settings.kv_cache_dtype
+    if kv_dtype == "auto":
+        # A CPU computes in float32, where float16 keeps three more bits than bfloat16 would.
+        kv_dtype = "float16" if device == "cpu" and dtype == "bfloat16" else dtype
+
+    max_length = settings.max_model_len or architecture.max_positions
+    if max_length > architecture.max_positions:
+        rope = str(config.get("rope_scaling") or config.get("rope_parameters"))
+        kinds = [kind for kind in ("dynamic", "longrope") if kind in rope]
+        reason = "".join(f": past that, {kind} RoPE would depend on the batch" for kind in kinds)
+        limit = f"the model's limit is {architecture.max_positions}"
+        raise SetupError(f"max_model_len is {max_length}, but {limit}{reason}")
+    dummy = settings.load_format == "dummy"
+    identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
+    variant = settings.quantization == "int8", settings.tensor_parallel_size
+    name = settings.served_model_name or settings.model
+    dialect = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
+    return ModelSpec(
+        settings=replace(
+            settings,
+            model=str(files.folder) if files.is_local else settings.model,
+            revision=files.revision,
+            device=device,
+            chat_template=_template_text(settings.chat_template),
+            api_key=None,
+        ),
+        name=name,
+        architecture=architecture,
+        dtype=dtype,
+        kv_dtype=kv_dtype,
+        max_length=max_length,
+        end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
+        defaults=_sampling_defaults(generation),
+        fingerprint=_fingerprint(files, repr((*identity, *variant))),
+        dialect=dialect.hexdigest(),
+    )
+
+
+def _template_text(setting: str | None) -> str | None:
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        raw = Path(setting).expanduser().read_bytes()
+        text = raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        reason = f"chat_template is neither a template nor a text file: {error}"
+        raise SetupError(reason) from None
+    if "{{" not in text:
+        raise SetupError(f"chat_template: {setting} holds no Jinja template")
+    return text
+
+
+def _end_tokens(*stated: int | list[int] | None) -> tuple[int, ...]:
+    lists = [[ids] if isinstance(ids, int) else ids or [] for ids in stated]
+    return tuple(sorted({token for ids in lists for token in ids}))
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    for key, neutral in _UNIMPLEMENTED.items():
+        if generation.get(key) not in (None, neutral):
+            raise SetupError(f"generation_config.json has {key}, which is not supported")
+    defaults = {"temperature": 0.0} if generation.get("do_sample") is False else {}
+    stated = {name: generation.get(key) for key, name in _DEFAULTS.items()}
+    return defaults | {name: value for name, value in stated.items() if value is not None}
+
+
+def _digest_with_tokenizer(files: ModelFiles, identity: str) -> hashlib.blake2b:
+    digest = hashlib.blake2b(identity.encode(), digest_size=16)
+    for path in files.tokenizer():
+        digest.update(path.read_bytes())
+    return digest
+
+
+def _fingerprint(files: ModelFiles, identity: str) -> str:
+    digest = _digest_with_tokenizer(files, identity)
+    if files.is_local:
+        for path in sorted(files.folder.glob("*.safetensors")):
+            digest.update(f"{path.name} {path.stat().st_size} {path.stat().st_mtime_ns}".encode())
+    else:
+        digest.update(f"{files.model} {files.revision}".encode())
+    return digest.hexdigest()

@@ -1,0 +1,74 @@
+"""Compiles grammars with llguidance: a gateway checks them, and a worker follows them."""
+
+import re
+import threading
+from concurrent.futures import Future
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from replica.errors import RequestError
+from replica.model_config.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+# The compiler recurses along `$ref`s, and an overflow would end the process. This much holds the
+# longest chain that `replica.structured_output.grammar` lets through.
+_STACK_BYTES = 512 << 20
+_STACK_LOCK = threading.Lock()
+_PLACE = re.compile(
+    r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n<non-.*", re.S
+)
+
+
+class Compiler:
+    """Safe to use from several threads, none of which holds the interpreter's lock for long."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+
+    def prepare(self) -> None:
+        """Making the vocabulary does hold that lock, so a server does it before it has streams."""
+        _ = self.vocabulary
+
+    @cached_property
+    def vocabulary(self) -> "LLTokenizer | str":
+        """Or why there is none."""
+        try:
+            from llguidance import LLTokenizer
+
+            if (path := self._spec.files().find("tokenizer.json")) is None:
+                return "the model has no tokenizer.json"
+            size, ends = self._spec.architecture.vocab_size, list(self._spec.end_tokens)
+            return LLTokenizer(path.read_text("utf-8"), n_vocab=size, eos_token=ends or None)
+        except (ImportError, ValueError) as error:
+            return str(error)
+
+    def compile(self, grammar: str, param: str | None = None) -> "LLMatcher":
+        """Return a matcher at the start of a Lark grammar."""
+        if isinstance(vocabulary := self.vocabulary, str):
+            raise RequestError(f"Answers cannot be constrained: {vocabulary}.", param)
+        from llguidance import LLMatcher, LLParserLimits
+
+        compiled = Future[LLMatcher]()
+
+        def run() -> None:
+            try:
+                limits = LLParserLimits(verbose_errors=False)
+                matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+                matcher.compute_bitmask()  # which finds a grammar that allows nothing
+                compiled.set_result(matcher)
+            except BaseException as error:
+                compiled.set_exception(error)
+
+        with _STACK_LOCK:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                threading.Thread(target=run, daemon=True).start()
+            finally:
+                threading.stack_size(usual)
+        if error := compiled.result().get_error():
+            cause = " ".join(_PLACE.sub("", error).split()).partition(". Enable")[0]
+            cause = "no value satisfies it" if cause.startswith("NoExtension") else cause
+            raise RequestError(f"The JSON schema is not supported: {cause:.500}", param)
+        return compiled.result()

@@ -1,0 +1,33 @@
+"""Turns `warm_prompts` into the tokens that requests with those system prompts begin with."""
+
+from dataclasses import replace
+from itertools import takewhile
+
+from replica.errors import RequestError, SetupError
+from replica.model_config.spec import ModelSpec
+
+
+def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
+    if not spec.settings.warm_prompts:
+        return spec
+    from replica.text.chat_template import ChatTemplate  # here, since these load transformers
+    from replica.text.tokenizer import Tokenizer
+
+    template, prompts = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template), []
+    for number, text in enumerate(spec.settings.warm_prompts, 1):
+        system = {"role": "system", "content": text}
+        try:
+            chats = [
+                template.encode([system, {"role": "user", "content": question}])
+                for question in ("a", "0")
+            ]
+        except RequestError as error:
+            raise SetupError(f"warm_prompts, number {number}: {error}") from error
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(*chats, strict=False))
+        prompts.append(tuple(token for token, _ in common))
+        if len(prompts[-1]) >= spec.max_length:
+            raise SetupError(
+                f"warm_prompts, number {number}: it has {len(prompts[-1])} tokens, "
+                f"but max_model_len is {spec.max_length}"
+            )
+    return replace(spec, warm_prompts=tuple(prompts))

@@ -1,0 +1,1 @@
+"""The models' weights and forward passes."""

@@ -1,0 +1,74 @@
+"""A checkpoint's tensors by name, each checked against the shape that the config implies."""
+
+import zlib
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from replica.errors import SetupError
+from replica.model_config.spec import ModelSpec
+
+
+class Checkpoint:
+    def __init__(self, spec: ModelSpec, device: torch.device) -> None:
+        self._dtype, self._device = getattr(torch, spec.dtype), device
+        self._dummy = spec.settings.load_format == "dummy"
+        self._unread = {}
+        for path in [] if self._dummy else spec.files().weights():
+            try:
+                with safe_open(path, "pt") as file:
+                    self._unread.update(dict.fromkeys(file.keys(), path))
+            except SafetensorError as error:
+                raise SetupError(f"{path.name} is damaged: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._unread
+
+    def take(
+        self, name: str, *shape: int, part: tuple[slice, ...] = (), dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        """The file is mapped, so what lies outside `part` is not read."""
+        if self._dummy:
+            return _random(name, shape, self._device)[part].to(dtype or self._dtype, copy=True)
+        tensor = self._read(name)
+        fits = tensor.is_floating_point() and tensor.dtype.itemsize >= 2
+        _check(name, tensor, fits, "floats", shape)
+        return tensor[part].to(dtype or self._dtype).contiguous()
+
+    def take_words(self, name: str, *shape: int, part: tuple[slice, ...]) -> torch.Tensor:
+        if self._dummy:
+            return _random(name, shape, self._device).view(torch.int32)[part]
+        tensor = self._read(name)
+        _check(name, tensor, tensor.dtype == torch.int32, "int32", shape)
+        return tensor[part]
+
+    def _read(self, name: str) -> torch.Tensor:
+        if name not in self._unread:
+            raise SetupError(f"the checkpoint has no tensor {name}")
+        # Opened for each tensor, so that its mapped pages go when the tensor does.
+        with safe_open(self._unread.pop(name), "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor
+
+    def check_all_read(self) -> None:
+        """A tensor that the model has no use for belongs to a feature that it lacks."""
+        for name in self._unread:
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise SetupError(f"the checkpoint has the tensor {name}, which is not supported")
+
+
+def _check(name: str, tensor: torch.Tensor, fits: bool, kind: str, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape or not fits:
+        raise SetupError(
+            f"{name} is {tensor.dtype} {list(tensor.shape)}, "
+            f"but config.json implies {kind} of {list(shape)}"
+        )
+
+
+def _random(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
+    """The same on every replica, and scaled to keep activations near 1."""
+    if name.endswith("norm.weight"):
+        return torch.ones(shape, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    bound = 0.005 if name.endswith("scales") else (3 / shape[-1]) ** 0.5
+    return torch.empty(shape, device=device).uniform_(-bound, bound, generator=generator)

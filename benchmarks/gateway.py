@@ -19,7 +19,7 @@ from replica.protocol import Output
 from replica.settings import Settings
 from replica.text.output_processor import Answer
 from replica.text.tokenizer import Tokenizer
-from serve_app.local import cluster
+from serve_app.cli.serve import cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

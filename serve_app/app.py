@@ -15,10 +15,10 @@ from replica.settings import Settings
 from replica.text.warm_prompts import with_warm_prompts
 from router.adapter import PrefixRouter, ScalingPolicy
 from router.scaling import Rules
-from serve_app import ledger
-from serve_app.access import KEY_VARIABLE, key_digest
 from serve_app.config import parse_settings
 from serve_app.deployments import Engine, Gateway
+from serve_app.http.auth import KEY_VARIABLE, key_digest
+from serve_app.observability import aggregator
 
 logger = logging.getLogger("ray.serve")
 
@@ -76,7 +76,7 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
     )
     # On the head, where it keeps no idle worker node alive.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    books: Any = ray.remote(ledger.Ledger)
+    books: Any = ray.remote(aggregator.Ledger)
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         **_gateway_count(settings),
@@ -88,7 +88,7 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
         max_queued_requests=settings.most_queued + 1000,  # in Serve's proxy, while none is up
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         deployment_actors=[
-            DeploymentActorConfig(name=ledger.NAME, actor_class=books, actor_options=on_head)
+            DeploymentActorConfig(name=aggregator.NAME, actor_class=books, actor_options=on_head)
         ],
         max_surge_percent=100,  # in an update, new gateways start before old ones stop
         graceful_shutdown_timeout_s=GATEWAY_DRAIN_S,

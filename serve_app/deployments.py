@@ -19,8 +19,8 @@ from replica.executor.process import WorkerProcess
 from replica.model_config.spec import ModelSpec
 from replica.protocol import Request, Update
 from router.scaling import pressure_of
-from serve_app.access import key_digest
-from serve_app.peers import Peers
+from serve_app.client.peers import Peers
+from serve_app.http.auth import key_digest
 
 logger = logging.getLogger("ray.serve")
 
@@ -101,7 +101,7 @@ class Gateway:
         self._spec, self._engines, self._digest = spec, engines, digest or key_digest()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        from serve_app.routes import create_app  # here, to keep transformers out of the engines
+        from serve_app.http.app import create_app  # here, to keep transformers out of the engines
 
         name = serve.get_replica_context().replica_id.unique_id
         return create_app(name, self._spec, self._engines, self._digest)

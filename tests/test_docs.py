@@ -45,7 +45,7 @@ def test_the_map_of_the_code_names_what_exists():
 def test_commands_and_settings_files_parse(monkeypatch):
     served, measured = [], []
     monkeypatch.setattr(
-        "serve_app.local.serve_locally", lambda settings, **_: served.append(settings)
+        "serve_app.cli.serve.serve_locally", lambda settings, **_: served.append(settings)
     )
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")

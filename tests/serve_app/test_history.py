@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from replica.protocol import Request, Sampling, hash_blocks, root_hash
-from serve_app.misses.history import History, Recall, trace_of
-from serve_app.misses.hot import HotPrefixes
+from serve_app.observability.misses.history import History, Recall, trace_of
+from serve_app.observability.misses.hot_prefixes import HotPrefixes
 from tests.support.engines import prompt_of
 
 

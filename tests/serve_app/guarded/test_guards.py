@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from replica.errors import SetupError
-from serve_app.access import KEY_VARIABLE, find_key
+from serve_app.http.auth import KEY_VARIABLE, find_key
 from tests.serve_app.guarded.conftest import KEY, QUEUE
 from tests.support.servers import eventually, worker_of
 

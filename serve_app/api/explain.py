@@ -13,9 +13,9 @@ from replica.errors import RequestError
 from replica.protocol import Request
 from replica.settings import Settings
 from router.view import FleetView, Prospect
-from serve_app.misses.judge import Judge
-from serve_app.peers import RemotePeer
-from serve_app.replies import Reply
+from serve_app.api.replies import Reply
+from serve_app.client.peers import RemotePeer
+from serve_app.observability.misses.classifier import Judge
 
 _ASKED, _PATIENCE_S = 8, 2.0  # replicas whose exact figures replace their summaries'
 _WHY = {

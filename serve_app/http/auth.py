@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from replica.errors import SetupError
-from serve_app.errors import ApiError
+from serve_app.http.errors import ApiError
 
 KEY_VARIABLE = "WARMROUTE_API_KEY"
 _PUBLIC = "/health", "/dashboard"

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from replica.protocol import TEMPLATE_TOKENS
-from serve_app.misses.history import Recall
-from serve_app.misses.origins import Origin
+from serve_app.observability.misses.history import Recall
+from serve_app.observability.misses.origins import Origin
 
 Reason: TypeAlias = Literal["hit", "new", "diverged", "evicted", "routed_for_load", "disabled"]
 Verdict: TypeAlias = dict[str, Any]  # a reply's `cache`

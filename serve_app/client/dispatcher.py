@@ -18,10 +18,10 @@ from replica.errors import RequestError, WorkerError
 from replica.model_config.spec import ModelSpec
 from replica.protocol import Request, Update
 from router.view import gateway_view
-from serve_app.errors import ApiError
-from serve_app.job import Job
-from serve_app.meters import Meters
-from serve_app.peers import prime
+from serve_app.client.peers import prime
+from serve_app.client.request_state import Job
+from serve_app.http.errors import ApiError
+from serve_app.observability.meters import Meters
 
 logger = logging.getLogger("ray.serve")
 

@@ -19,22 +19,23 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from replica.model_config.spec import ModelSpec
-from serve_app import openapi, overview
-from serve_app.access import RequireKey
-from serve_app.admission import Admission
-from serve_app.errors import as_api_error
-from serve_app.fleet import Fleet
-from serve_app.job import Job
-from serve_app.ledger_client import LedgerClient
-from serve_app.limits import read_body
-from serve_app.meters import Meters
-from serve_app.metrics import Metrics
-from serve_app.misses.explain import Explainer
-from serve_app.misses.judge import Judge
-from serve_app.prompts import Prompts
-from serve_app.replies import Reply
-from serve_app.request_log import JOB, RequestLog
-from serve_app.schemas import read_json
+from serve_app.api.bodies import read_json
+from serve_app.api.explain import Explainer
+from serve_app.api.prompts import Prompts
+from serve_app.api.replies import Reply
+from serve_app.client.dispatcher import Fleet
+from serve_app.client.request_state import Job
+from serve_app.http import openapi
+from serve_app.http.admission import Admission
+from serve_app.http.auth import RequireKey
+from serve_app.http.errors import as_api_error
+from serve_app.http.limits import read_body
+from serve_app.observability import dashboard
+from serve_app.observability.aggregator_client import LedgerClient
+from serve_app.observability.meters import Meters
+from serve_app.observability.metrics import Metrics
+from serve_app.observability.misses.classifier import Judge
+from serve_app.observability.request_log import JOB, RequestLog
 
 _Content: TypeAlias = dict[str, Any]
 
@@ -97,18 +98,18 @@ def create_app(
 
     async def describe(_: Request) -> Response:
         own = {"gateway": gateway, "queued": admission.queued}
-        return JSONResponse(overview.describe(spec, fleet.view.snapshot()) | own)
+        return JSONResponse(dashboard.describe(spec, fleet.view.snapshot()) | own)
 
     async def page(_: Request) -> Response:
-        return overview.page()
+        return dashboard.page()
 
     async def page_data(_: Request) -> Response:
         await metrics.report()
         (moments, hottest), replicas = await ledger.call("overview"), fleet.view.snapshot()
         size = spec.settings.block_size
-        prefixes = [overview.describe_prefix(hot, size, replicas) for hot in hottest]
+        prefixes = [dashboard.describe_prefix(hot, size, replicas) for hot in hottest]
         more = {"block_size": size, "moments": moments, "prefixes": prefixes}
-        return JSONResponse(overview.describe(spec, replicas) | more)
+        return JSONResponse(dashboard.describe(spec, replicas) | more)
 
     async def specification(_: Request) -> Response:
         return JSONResponse(await asyncio.to_thread(openapi.describe, routes, spec.name))

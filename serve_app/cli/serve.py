@@ -20,9 +20,9 @@ import psutil
 from replica.errors import SetupError
 from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
-from serve_app.access import KEY_VARIABLE, find_key, key_digest
+from serve_app.cli.status import fetch_fleet
+from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
 from serve_app.launcher import quiet_environment
-from serve_app.status import fetch_fleet
 
 _STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _OUR_LINE = re.compile(rb"^INFO (\S+ [\d:]+)\S* .*? -- ((?:request|replica) id=.*)", re.MULTILINE)

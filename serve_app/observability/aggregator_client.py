@@ -7,8 +7,8 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 
-from serve_app import ledger
-from serve_app.errors import ApiError
+from serve_app.http.errors import ApiError
+from serve_app.observability import aggregator
 
 
 class Unreachable(ApiError):
@@ -26,7 +26,7 @@ class LedgerClient:
         try:
             async with asyncio.timeout(timeout_s):
                 if self._actor is None:
-                    lookup = self._finder.submit(serve.get_deployment_actor, ledger.NAME)
+                    lookup = self._finder.submit(serve.get_deployment_actor, aggregator.NAME)
                     self._actor = await asyncio.wrap_future(lookup)
                 result = await getattr(self._actor, method).remote(*arguments)
         except (RayError, TimeoutError, ValueError):  # the last while Serve is making it anew

@@ -5,7 +5,7 @@ from typing import Any
 from starlette.requests import Request
 
 from replica.errors import RequestError
-from serve_app.errors import ApiError
+from serve_app.http.errors import ApiError
 
 BODY_BYTES = 16 << 20
 JSON_DEPTH = 64

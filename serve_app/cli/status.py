@@ -7,7 +7,7 @@ from http.client import HTTPException
 from typing import Any
 
 from replica.errors import SetupError
-from serve_app.access import KEY_VARIABLE
+from serve_app.http.auth import KEY_VARIABLE
 
 _HEADINGS = "REPLICA", "PID", "RUNNING", "WAITING", "BACKLOG", "BLOCKS", "IN USE", "CACHED"
 

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from replica.errors import RequestError
-from serve_app import limits
-from serve_app.schemas import Body, Function, Int, text_parts
+from serve_app.api.bodies import Body, Function, Int, text_parts
+from serve_app.http import limits
 
 _RENAMED = {
     "messages": "input",

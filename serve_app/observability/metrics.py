@@ -11,9 +11,9 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from replica.protocol import Stats
 from replica.settings import Settings
 from router.view import FleetView
-from serve_app.ledger import Samples
-from serve_app.ledger_client import LedgerClient, Unreachable
-from serve_app.meters import Meters
+from serve_app.observability.aggregator import Samples
+from serve_app.observability.aggregator_client import LedgerClient, Unreachable
+from serve_app.observability.meters import Meters
 
 _REPORT_S = 1.0
 

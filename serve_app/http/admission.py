@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from replica.settings import Settings
 from router.view import FleetView
-from serve_app.errors import ApiError
+from serve_app.http.errors import ApiError
 
 _FEW = 16  # short prefills overtake a long one, so a backlog of few requests is no reason to refuse
 _LONGEST_RETRY_S = 30

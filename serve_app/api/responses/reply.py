@@ -6,11 +6,11 @@ from typing import Any
 
 from replica.text.output_parser import Kind
 from replica.text.output_processor import Answer
-from serve_app.errors import ApiError
-from serve_app.misses.origins import Origin
-from serve_app.misses.reasons import Verdict
-from serve_app.replies import Reply, call_id, event
-from serve_app.responses.body import ResponsesBody
+from serve_app.api.replies import Reply, call_id, event
+from serve_app.api.responses.body import ResponsesBody
+from serve_app.http.errors import ApiError
+from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.reasons import Verdict
 
 # For each type of item: the start of its id, and of its events' names.
 _NAMES = {

@@ -8,19 +8,19 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
-from serve_app import schemas
-from serve_app.responses.body import ResponsesBody
+from serve_app.api import bodies
+from serve_app.api.responses.body import ResponsesBody
 
 _GENERATIONS: dict[str, type[BaseModel]] = {
-    "/v1/chat/completions": schemas.ChatBody,
-    "/v1/completions": schemas.CompletionBody,
+    "/v1/chat/completions": bodies.ChatBody,
+    "/v1/completions": bodies.CompletionBody,
     "/v1/responses": ResponsesBody,
 }
 _BODIES: dict[str, list[type[BaseModel]]] = {
     **{path: [body] for path, body in _GENERATIONS.items()},
     "/v1/cache/explain": [*_GENERATIONS.values()],
-    "/tokenize": [schemas.TokenizeBody],
-    "/detokenize": [schemas.DetokenizeBody],
+    "/tokenize": [bodies.TokenizeBody],
+    "/detokenize": [bodies.DetokenizeBody],
 }
 _NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
 

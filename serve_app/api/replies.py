@@ -10,11 +10,11 @@ from pydantic_core import to_json
 from starlette.types import Send
 
 from replica.text.output_processor import Answer, Choice
-from serve_app.errors import ApiError, as_api_error
-from serve_app.job import Job
-from serve_app.misses.origins import Origin
-from serve_app.misses.reasons import Verdict
-from serve_app.schemas import GenerationBody
+from serve_app.api.bodies import GenerationBody
+from serve_app.client.request_state import Job
+from serve_app.http.errors import ApiError, as_api_error
+from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.reasons import Verdict
 
 
 class Reply(ABC):

@@ -8,9 +8,9 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from replica.errors import SetupError
 from replica.settings import Settings
-from serve_app.access import KEY_VARIABLE, find_key
+from serve_app.cli.status import fetch_fleet, table
 from serve_app.config import parse_settings
-from serve_app.status import fetch_fleet, table
+from serve_app.http.auth import KEY_VARIABLE, find_key
 
 _URL = "http://127.0.0.1:8000"
 
@@ -59,7 +59,7 @@ def _serve(args: dict[str, Any], unknown: list[str]) -> None:
         flags = [f"--{name}={value}" for name, values in given.items() for value in values]
         command = [sys.executable, "-P", "-m", "serve_app", "serve", *flags, "--", model]
         os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key})
-    from serve_app.local import serve_locally
+    from serve_app.cli.serve import serve_locally
 
     serve_locally(settings, **address)
 

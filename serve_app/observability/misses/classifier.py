@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from replica.protocol import Request
 from replica.settings import Settings
-from serve_app.ledger_client import LedgerClient, Unreachable
-from serve_app.meters import Meters
-from serve_app.misses.history import Recall, trace_of
-from serve_app.misses.origins import Origin
-from serve_app.misses.reasons import Case, Verdict, judge
+from serve_app.observability.aggregator_client import LedgerClient, Unreachable
+from serve_app.observability.meters import Meters
+from serve_app.observability.misses.history import Recall, trace_of
+from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.reasons import Case, Verdict, judge
 
 _T = TypeVar("_T")
 _PATIENCE_S = 1.0  # for the ledger. Without it, `evicted` and `diverged` cannot be told.

@@ -4,8 +4,8 @@ import time
 from collections import Counter, deque
 from typing import Any, NamedTuple, TypeAlias
 
-from serve_app.misses.history import History, Recall, Trace
-from serve_app.misses.hot import Hot, HotPrefixes
+from serve_app.observability.misses.history import History, Recall, Trace
+from serve_app.observability.misses.hot_prefixes import Hot, HotPrefixes
 
 NAME = "ledger"
 _SILENT_S = 5  # after this, a gateway's gauges no longer count

@@ -7,8 +7,8 @@ from typing import Any
 from replica.protocol import Logprobs
 from replica.text.output_processor import Answer, Choice
 from replica.text.tokenizer import Tokenizer
-from serve_app.replies import Cursor, call_id
-from serve_app.schemas import ChatBody, CompletionBody
+from serve_app.api.bodies import ChatBody, CompletionBody
+from serve_app.api.replies import Cursor, call_id
 
 
 @dataclass

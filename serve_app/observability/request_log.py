@@ -12,9 +12,9 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.errors import as_api_error, is_expected
-from serve_app.job import Job
-from serve_app.meters import Meters
+from serve_app.client.request_state import Job
+from serve_app.http.errors import as_api_error, is_expected
+from serve_app.observability.meters import Meters
 
 logger = logging.getLogger("ray.serve")
 

@@ -12,9 +12,9 @@ from starlette.responses import HTMLResponse
 
 from replica.model_config.spec import ModelSpec
 from replica.protocol import Stats, summary_key
-from serve_app.misses.hot import Hot
+from serve_app.observability.misses.hot_prefixes import Hot
 
-_PAGE = files("serve_app").joinpath("dashboard.html").read_text("utf-8")
+_PAGE = files(__package__).joinpath("dashboard.html").read_text("utf-8")
 
 
 def page() -> HTMLResponse:

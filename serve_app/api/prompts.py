@@ -10,15 +10,16 @@ from replica.protocol import check_tokens
 from replica.text.chat import Chats
 from replica.text.output_processor import Answer
 from replica.text.tokenizer import Tokenizer
-from serve_app import limits, schemas
-from serve_app.errors import ApiError
-from serve_app.formats import ChatFormat, CompletionFormat
-from serve_app.misses.origins import ChatOrigin, Origin, RawOrigin
-from serve_app.replies import ChoicesReply, Reply
-from serve_app.responses.body import ResponsesBody, renamed
-from serve_app.responses.reply import ResponsesReply
+from serve_app.api import bodies
+from serve_app.api.formats import ChatFormat, CompletionFormat
+from serve_app.api.replies import ChoicesReply, Reply
+from serve_app.api.responses.body import ResponsesBody, renamed
+from serve_app.api.responses.reply import ResponsesReply
+from serve_app.http import limits
+from serve_app.http.errors import ApiError
+from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
 
-AnyBody = TypeVar("AnyBody", bound=schemas.Body)
+AnyBody = TypeVar("AnyBody", bound=bodies.Body)
 
 
 class Prompts:
@@ -30,7 +31,7 @@ class Prompts:
         self._chats.compiler.prepare()
 
     def chat(self, content: dict[str, Any]) -> Reply:
-        body = self._parse(schemas.ChatBody, content)
+        body = self._parse(bodies.ChatBody, content)
         answer, origin = self._chat(body)
         form = ChatFormat(self._tokenizer, body)
         return ChoicesReply([answer], [origin], body, form, self._spec.name)
@@ -38,13 +39,13 @@ class Prompts:
     def respond(self, content: dict[str, Any]) -> Reply:
         body = self._parse(ResponsesBody, content)
         try:
-            answer, origin = self._chat(schemas.ChatBody.of(body.as_chat()))
+            answer, origin = self._chat(bodies.ChatBody.of(body.as_chat()))
         except RequestError as error:
             raise renamed(error) from None
         return ResponsesReply(answer, origin, body, self._spec.name)
 
     def complete(self, content: dict[str, Any]) -> Reply:
-        body = self._parse(schemas.CompletionBody, content)
+        body = self._parse(bodies.CompletionBody, content)
         options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
         count = len(body.prompt_embeds) + len(prompts)
         check_count("prompt", count, limits.PROMPTS, "prompts")
@@ -79,7 +80,7 @@ class Prompts:
         return self.complete(content) if content.get("input") is None else self.respond(content)
 
     def tokenize(self, content: dict[str, Any]) -> dict[str, Any]:
-        body = self._parse(schemas.TokenizeBody, content)
+        body = self._parse(bodies.TokenizeBody, content)
         if body.prompt is not None and body.messages is None:
             tokens = self._tokenizer.encode(body.prompt, body.add_special_tokens)
         elif body.messages is not None and body.prompt is None:
@@ -91,7 +92,7 @@ class Prompts:
         return {"count": len(tokens), "max_model_len": self._spec.max_length, "tokens": tokens}
 
     def detokenize(self, content: dict[str, Any]) -> dict[str, Any]:
-        body = self._parse(schemas.DetokenizeBody, content)
+        body = self._parse(bodies.DetokenizeBody, content)
         check_tokens("tokens", body.tokens, self._spec.architecture.vocab_size)
         return {"prompt": self._tokenizer.decode(body.tokens)}
 
@@ -107,7 +108,7 @@ class Prompts:
         self.check_model(body.model)
         return body
 
-    def _chat(self, body: schemas.ChatBody) -> tuple[Answer, Origin]:
+    def _chat(self, body: bodies.ChatBody) -> tuple[Answer, Origin]:
         options, chat = body.options(), body.chat(body.messages)
         origin = ChatOrigin(self._tokenizer, self._chats.template, chat)
         return self._chats.answer(chat, options), origin

@@ -10,8 +10,8 @@ from pydantic_core import from_json
 from replica.errors import RequestError
 from replica.input_processor import Options
 from replica.text.chat import Chat
-from serve_app import limits
-from serve_app.unsupported import refuse_unsupported
+from serve_app.api.unsupported import refuse_unsupported
+from serve_app.http import limits
 
 
 def _whole(value: Any) -> Any:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from replica.protocol import Update
 from replica.text.output_processor import Answer
-from serve_app.errors import ApiError
-from serve_app.limits import check_entries
-from serve_app.meters import Meters
-from serve_app.misses.judge import Judge
-from serve_app.misses.origins import Origin
-from serve_app.misses.reasons import Verdict
+from serve_app.http.errors import ApiError
+from serve_app.http.limits import check_entries
+from serve_app.observability.meters import Meters
+from serve_app.observability.misses.classifier import Judge
+from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.reasons import Verdict
 
 
 class Job:

@@ -1,0 +1,1 @@
+"""The APIs' wire types, and their translations to requests and from events."""

@@ -1,0 +1,1 @@
+"""Sends requests to engines, and resumes them when an engine is lost."""

@@ -12,9 +12,9 @@ import numpy as np
 from benchmarks import engine
 from replica.model_config.spec import resolve
 from replica.settings import Settings
-from warmroute_kernels.cpu.target import LANES
-from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.vector import at
+from warmroute_kernels.cpu.simd.target import LANES
+from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.simd.vector import at
 
 _DEPTH, _TILES = 128, 200_000  # one tile's operands fit in L1
 

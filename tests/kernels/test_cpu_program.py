@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.batches import batch_of
 from tests.kernels.test_cpu import cpu, random
-from warmroute_kernels.cpu import crew, step
+from warmroute_kernels.cpu import step, work_stealing
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads
 
@@ -93,10 +93,10 @@ def test_threads_that_are_put_aside_in_an_item_change_nothing(quantized, disturb
 def test_it_ends_even_if_its_threads_do_not_run_at_once():
     """Numba runs these 7 shares on 2 threads, so most of them start after the end."""
     kernels = cpu()
-    layers, run = mlp(kernels), crew.run
+    layers, run = mlp(kernels), work_stealing.run
     expected = layers(random(40, 50).numpy(), None)
     with pytest.MonkeyPatch.context() as patch:
-        board = np.zeros(crew.board_size(20, 7), np.int64)
+        board = np.zeros(work_stealing.board_size(20, 7), np.int64)
         patch.setattr(crew, "run", lambda table, sizes, *_: run(table, sizes, board, 7))
         kernels._product_scratch = np.zeros((7, kernels._product_scratch.shape[1]), np.float32)
         got = kernels.capture(layers)(random(40, 50).numpy(), step.of_rows(40))

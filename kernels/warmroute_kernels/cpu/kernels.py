@@ -10,22 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import (
-    attention,
-    awq,
-    int8,
-    matmul,
-    quantized_kv,
-    rowwise,
-    sampling,
-    step,
-)
-from warmroute_kernels.cpu.int8_tile import GROUP
+from warmroute_kernels.cpu import rowwise, sampling, step
+from warmroute_kernels.cpu.attention import paged, quantized_kv
+from warmroute_kernels.cpu.linear import awq, int8, matmul
 from warmroute_kernels.cpu.memory import Arena, aligned
 from warmroute_kernels.cpu.program import Program
-from warmroute_kernels.cpu.target import HAS_FLOAT16
-from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.cpu.vector import padded
+from warmroute_kernels.cpu.simd.int8_tile import GROUP
+from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
+from warmroute_kernels.cpu.simd.tile import PANEL
+from warmroute_kernels.cpu.simd.vector import padded
 from warmroute_kernels.interface import PAGE, Batch, FourBits, Heads, Layers, Pool
 from warmroute_kernels.plain_copies import PlainCopies
 from warmroute_kernels.quantized_kv import Format
@@ -71,7 +64,7 @@ class CpuKernels(PlainCopies):
             for own in (
                 matmul.BLOCK_ROWS * PANEL,
                 awq.MOST_ROWS * PANEL,
-                attention.scratch_values(heads),
+                paged.scratch_values(heads),
             )
         )
         self._recording: Program | None = None
@@ -171,7 +164,7 @@ class CpuKernels(PlainCopies):
         with self._program(plan) as program:
             out = program.buffer(len(qkv), heads.query * heads.size)
             arguments = qkv, cache, np.array(cache.shape), heads.group, heads.size, window
-            program.add(attention.attend, *arguments, scratch, scratch.shape[1], out)
+            program.add(paged.attend, *arguments, scratch, scratch.shape[1], out)
             return out
 
     def silu_mul(self, gate_up: Floats) -> Floats:

@@ -15,7 +15,7 @@ import numpy as np
 from numba import types
 from numpy.typing import DTypeLike, NDArray
 
-from warmroute_kernels.cpu import crew
+from warmroute_kernels.cpu import work_stealing
 from warmroute_kernels.cpu.memory import aligned
 
 Argument: TypeAlias = NDArray[Any] | int
@@ -44,7 +44,7 @@ class Program:
         self._kept += [array if array.base is None else array.base for array in arrays]
         kinds = tuple(a.dtype if isinstance(a, np.ndarray) else None for a in arguments)
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
-        padding = [0] * (crew.ARGUMENTS - len(words))
+        padding = [0] * (work_stealing.ARGUMENTS - len(words))
         self._rows.append(
             [_compiled(operation, *(k and k.char for k in kinds)).address, *words, *padding]
         )
@@ -52,10 +52,10 @@ class Program:
     def run(self, step: NDArray[np.int32], threads: int) -> None:
         if len(self._table) != len(self._rows):
             self._table = np.array(self._rows, np.int64)
-        if len(self._board) < (size := crew.board_size(len(self._rows), threads)):
+        if len(self._board) < (size := work_stealing.board_size(len(self._rows), threads)):
             self._board = aligned(8 * size).view(np.int64)
         numba.set_num_threads(threads)  # Numba keeps this for each calling thread
-        crew.run(self._table, step, self._board, threads)
+        work_stealing.run(self._table, step, self._board, threads)
 
 
 @cache

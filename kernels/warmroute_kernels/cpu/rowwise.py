@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from warmroute_kernels.cpu import vector
-from warmroute_kernels.cpu.crew import ITEM, take
+from warmroute_kernels.cpu.simd import vector
+from warmroute_kernels.cpu.simd.target import inline, routine, versioned
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, Vector, at, load, splat, store
 from warmroute_kernels.cpu.step import TOKENS, parts
-from warmroute_kernels.cpu.target import inline, routine, versioned
-from warmroute_kernels.cpu.vector import WIDTH, Pointer, Vector, at, load, splat, store
+from warmroute_kernels.cpu.work_stealing import ITEM, take
 from warmroute_kernels.interface import PAGE
 
 

@@ -13,8 +13,8 @@ from numba import njit, prange, types
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu.target import inline, routine, versioned
-from warmroute_kernels.cpu.vector import INT, Pointer, at, emit_call
+from warmroute_kernels.cpu.simd.target import inline, routine, versioned
+from warmroute_kernels.cpu.simd.vector import INT, Pointer, at, emit_call
 
 ARGUMENTS = 10  # the most that an operation has, beside its seat and the step
 LINE = 16  # int64 values that keep two threads' counters off each other's cache lines

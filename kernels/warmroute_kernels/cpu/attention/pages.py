@@ -9,9 +9,9 @@ from typing import Any
 from numba import types
 from numba.extending import overload
 
-from warmroute_kernels.cpu.quantized_kv import widen_keys, widen_values
-from warmroute_kernels.cpu.target import LANES, inline
-from warmroute_kernels.cpu.vector import Pointer, at
+from warmroute_kernels.cpu.attention.quantized_kv import widen_keys, widen_values
+from warmroute_kernels.cpu.simd.target import LANES, inline
+from warmroute_kernels.cpu.simd.vector import Pointer, at
 from warmroute_kernels.interface import PAGE
 
 _CODES = types.int8, types.uint8

@@ -25,7 +25,7 @@ BYTE_DOT = next((kind for feature, kind in _BYTE_DOTS.items() if feature in _FEA
 if sys.platform == "darwin" and platform.machine() == "arm64":  # where LLVM may list no features
     BYTE_DOT = "sdot"
 
-_SOURCES = sorted(Path(__file__).parent.glob("*.py"))
+_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
 inline = njit(forceinline=True, error_model="numpy")

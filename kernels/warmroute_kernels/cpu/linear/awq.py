@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import matmul as plain
-from warmroute_kernels.cpu.crew import THREAD, keep, take
+from warmroute_kernels.cpu.linear import matmul as plain
 from warmroute_kernels.cpu.memory import Arena
-from warmroute_kernels.cpu.nibbles import load_codes
-from warmroute_kernels.cpu.target import LANES, inline, versioned
-from warmroute_kernels.cpu.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, fma, load, store
+from warmroute_kernels.cpu.simd.nibbles import load_codes
+from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
+from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, load, store
+from warmroute_kernels.cpu.work_stealing import THREAD, keep, take
 from warmroute_kernels.interface import FourBits
 
 MOST_ROWS = 128  # of a panel, that are widened at once

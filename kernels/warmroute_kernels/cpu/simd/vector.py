@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-from warmroute_kernels.cpu.target import inline
+from warmroute_kernels.cpu.simd.target import inline
 
 Pointer: TypeAlias = Any
 Vector: TypeAlias = Any

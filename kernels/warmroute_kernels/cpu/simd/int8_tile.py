@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmroute_kernels.cpu.target import BYTE_DOT, LANES
-from warmroute_kernels.cpu.tile import (
+from warmroute_kernels.cpu.simd.target import BYTE_DOT, LANES
+from warmroute_kernels.cpu.simd.tile import (
     PANEL,
     emit_heights,
     emit_in_register,
@@ -17,7 +17,14 @@ from warmroute_kernels.cpu.tile import (
     emit_prefetch,
     emit_rolled_loop,
 )
-from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_load, emit_splat, emit_store
+from warmroute_kernels.cpu.simd.vector import (
+    FLOAT,
+    INT,
+    emit_call,
+    emit_load,
+    emit_splat,
+    emit_store,
+)
 
 GROUP = 64
 # A panel's group: for each four values of depth a word per column, then its scales as bfloat16.

@@ -10,10 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import vector
-from warmroute_kernels.cpu.crew import ITEM, keep, take
-from warmroute_kernels.cpu.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
-from warmroute_kernels.cpu.matmul import (
+from warmroute_kernels.cpu.linear.matmul import (
     even_piece,
     own_scratch,
     panel_item,
@@ -22,10 +19,13 @@ from warmroute_kernels.cpu.matmul import (
     store_panel,
 )
 from warmroute_kernels.cpu.memory import Arena
+from warmroute_kernels.cpu.simd import vector
+from warmroute_kernels.cpu.simd.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
+from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
+from warmroute_kernels.cpu.simd.tile import PANEL
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load_some, splat
 from warmroute_kernels.cpu.step import TOKENS
-from warmroute_kernels.cpu.target import LANES, inline, versioned
-from warmroute_kernels.cpu.tile import PANEL
-from warmroute_kernels.cpu.vector import WIDTH, Pointer, at, load_some, splat
+from warmroute_kernels.cpu.work_stealing import ITEM, keep, take
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[np.int32]:

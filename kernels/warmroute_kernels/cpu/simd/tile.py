@@ -13,8 +13,15 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from warmroute_kernels.cpu.target import ACCUMULATORS, LANES
-from warmroute_kernels.cpu.vector import FLOAT, INT, emit_call, emit_load, emit_splat, emit_store
+from warmroute_kernels.cpu.simd.target import ACCUMULATORS, LANES
+from warmroute_kernels.cpu.simd.vector import (
+    FLOAT,
+    INT,
+    emit_call,
+    emit_load,
+    emit_splat,
+    emit_store,
+)
 
 PANEL = 2 * LANES  # columns in a tile: two vectors
 ROWS = ACCUMULATORS // 2  # the most rows in a tile

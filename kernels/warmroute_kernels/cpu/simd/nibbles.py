@@ -6,7 +6,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from warmroute_kernels.cpu.vector import FLOAT, INT, VECTOR, WIDTH, emit_splat
+from warmroute_kernels.cpu.simd.vector import FLOAT, INT, VECTOR, WIDTH, emit_splat
 
 _FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
 

@@ -1,0 +1,1 @@
+"""Paged attention, and the layouts of its KV pages."""

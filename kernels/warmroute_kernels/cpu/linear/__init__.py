@@ -1,0 +1,1 @@
+"""Matrix products, for each type of weight."""

@@ -1,0 +1,1 @@
+"""The processor's features, and the vector types and inner loops that are written for them."""

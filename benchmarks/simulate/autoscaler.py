@@ -60,7 +60,7 @@ class Autoscaler:
             self._starting.pop() if self._starting else self._hand_over(fleet.pop())
 
     def _warm_up(self, replica: Replica) -> None:
-        room = int(HANDOVER_SHARE * replica.kv_cache.block_pool.total / len(self._fleet))
+        room = int(HANDOVER_SHARE * replica.engine.cache.total / len(self._fleet))
         offers = ([(replica, peer, p) for p in self._valuable(peer, room)] for peer in self._fleet)
         copies = [offer for offer in chain(*zip_longest(*offers)) if offer]
         self._copy(copies, partial(self._join, replica))
@@ -72,7 +72,7 @@ class Autoscaler:
 
     def _hand_over(self, leaving: Replica) -> None:
         room = int(HANDOVER_SHARE * leaving.engine.cache.total * len(self._fleet))
-        caches = [replica.kv_cache.block_pool for replica in self._fleet]
+        caches = [replica.engine.cache for replica in self._fleet]
         own = [
             prefix
             for prefix in self._valuable(leaving, room)
@@ -82,7 +82,7 @@ class Autoscaler:
         self._copy([(heirs[n % len(heirs)], leaving, p) for n, p in enumerate(own)], lambda: None)
 
     def _valuable(self, replica: Replica, room: int) -> list[Prefix]:
-        return replica.kv_cache.connector.valuable(room) if self._settings.hands_over else []
+        return replica.engine.exchange.valuable(room) if self._settings.hands_over else []
 
     def _copy(
         self, copies: list[tuple[Replica, Replica, Prefix]], then: Callable[[], None]

@@ -103,7 +103,7 @@ def _requests(replica: Replica) -> int:
 
 def _cached(request: Request, replica: Replica) -> tuple[int, int]:
     """Blocks on the device, with those that accepted requests will compute, and on the host."""
-    cache = replica.kv_cache.block_pool
+    cache = replica.engine.cache
     stored = request.hashes[: cache.match(request.hashes)]
     promised = (depth for key, depth in landmarks(request.hashes).items() if key in cache.summary)
     on_device = max([sum(cache.tree[h].id < cache.total for h in stored), *promised])

@@ -97,7 +97,7 @@ def test_it_ends_even_if_its_threads_do_not_run_at_once():
     expected = layers(random(40, 50).numpy(), None)
     with pytest.MonkeyPatch.context() as patch:
         board = np.zeros(work_stealing.board_size(20, 7), np.int64)
-        patch.setattr(crew, "run", lambda table, sizes, *_: run(table, sizes, board, 7))
+        patch.setattr(work_stealing, "run", lambda table, sizes, *_: run(table, sizes, board, 7))
         kernels._product_scratch = np.zeros((7, kernels._product_scratch.shape[1]), np.float32)
         got = kernels.capture(layers)(random(40, 50).numpy(), step.of_rows(40))
     assert np.array_equal(got, expected)

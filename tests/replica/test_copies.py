@@ -10,6 +10,7 @@ from replica import steps
 from replica.async_engine import EngineService
 from replica.executor.process import WorkerProcess
 from replica.input_processor import Options, make_request
+from replica.kv_cache import peer_connector
 from replica.protocol import Holder
 from replica.worker.model_runner import Worker
 from router.view import FleetView
@@ -57,8 +58,8 @@ async def ask(service, prompt, holder=None, name="q"):
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(copies, "_PIECE_BYTES", 40_000)
-    monkeypatch.setattr(copies, "_GRACE_S", 0.5)
+    monkeypatch.setattr(peer_connector, "_PIECE_BYTES", 40_000)
+    monkeypatch.setattr(peer_connector, "_GRACE_S", 0.5)
 
 
 @pytest.fixture

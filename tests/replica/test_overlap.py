@@ -11,6 +11,7 @@ import torch
 from replica import steps
 from replica.protocol import Sampling
 from replica.steps import Admission, Step
+from replica.worker import kv_offloader, model_runner
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.loop import serve_steps
 from replica.worker.model_runner import Worker
@@ -43,9 +44,9 @@ class Overlapping(CpuKernels):
 
 @pytest.fixture
 def overlapping(monkeypatch):
-    monkeypatch.setattr(runner, "DeviceClock", HostClock)
-    monkeypatch.setattr(runner, "describe", lambda _: "")
-    monkeypatch.setattr(tiers, "_Lane", lambda *_: None)
+    monkeypatch.setattr(model_runner, "DeviceClock", HostClock)
+    monkeypatch.setattr(model_runner, "describe", lambda _: "")
+    monkeypatch.setattr(kv_offloader, "_Lane", lambda *_: None)
 
     def start(spec):
         kernels = Overlapping(Shard().heads(spec.architecture), torch.float16, 1)

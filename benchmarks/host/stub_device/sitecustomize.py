@@ -53,7 +53,7 @@ def _install() -> None:
     import torch
     import triton
 
-    from replica.worker import device
+    from replica.worker import device, warmup
     from warmroute_kernels.gpu.kernels import GpuKernels
 
     stream = SimpleNamespace(wait_stream=_nothing, wait_event=_nothing)
@@ -87,7 +87,7 @@ def _install() -> None:
         triton.JITFunction: {"run": launch},
         GpuKernels: {"linear": linear, "argmax": lambda _, x: next(picks)[: len(x)].clone()},
         device: {"take_gpu": _returns(torch.device("cpu"))},
-        rehearsal: {"measure_speed": _returns((_TOKEN_S, _FIXED_COST))},
+        warmup: {"measure_speed": _returns((_TOKEN_S, _FIXED_COST))},
     }
     for owner, attributes in stubs.items():
         patch.multiple(owner, **attributes).start()

@@ -19,10 +19,10 @@ from benchmarks.simulate.fleet import Replay, Setup
 from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.model_config.spec import resolve
-from replica.protocol import Sampling
+from replica.protocol import SamplingParams
 from replica.settings import Settings
-from replica.steps import Admission, Step
-from replica.worker.model_runner import Worker
+from replica.steps import NewRequestData, SchedulerOutput
+from replica.worker.model_runner import ModelRunner
 
 _KV_TOKENS, _TENANTS = 12 * BLOCK, 8
 _SETTINGS: dict[str, Any] = {"cpu_threads": 1, "speculative_tokens": 0, "block_size": BLOCK}
@@ -62,12 +62,16 @@ def _trace(requests: int, rate: float) -> list[Arrival]:
 
 
 def _fit(model: str) -> Hardware:
-    worker = Worker(resolve(Settings(model=model, device="cpu", kv_cache_tokens=2048, **_SETTINGS)))
+    worker = ModelRunner(
+        resolve(Settings(model=model, device="cpu", kv_cache_tokens=2048, **_SETTINGS))
+    )
 
     def step_s(position: int, tokens: int) -> float:
         length = position + tokens
-        admission = Admission(0, [9] * length, length, position, 0, 0, Sampling(temperature=0))
-        step = Step([], [admission], [(0, 0, range(4))], [(0, tokens)])
+        admission = NewRequestData(
+            0, [9] * length, length, position, 0, 0, SamplingParams(temperature=0)
+        )
+        step = SchedulerOutput([], [admission], [(0, 0, range(4))], [(0, tokens)])
         return median(worker.execute(step).seconds for _ in range(9))
 
     step_s(0, 64)

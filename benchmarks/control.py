@@ -15,7 +15,7 @@ from benchmarks.idle_worker import IdleWorker
 from replica.engine.core import Engine
 from replica.input_processor import Options, make_request
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request, landmarks
+from replica.protocol import GenerationRequest, summary_keys
 from replica.steps import WorkerInfo
 from router.view import FleetView
 
@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     spec, chance, names = dummy_spec(LLAMA_3_8B, max_replicas=_REPLICAS), Random(0), count()
 
-    def request(shared: list[int], own: int) -> Request:
+    def request(shared: list[int], own: int) -> GenerationRequest:
         prompt = shared + chance.choices(range(1000), k=own)
         return make_request(spec, None, str(next(names)), prompt, Options(max_tokens=700))
 
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     for number in range(_REPLICAS):  # each is full, and has half of the prompt
         engine = Engine(spec, WorkerInfo(26_250, 33e-6), time.time)
         engine.cache.summary.add(chance.getrandbits(64) for _ in range(4000))
-        engine.cache.summary.add(landmarks(probe.hashes[: len(system) // 16]))
+        engine.cache.summary.add(summary_keys(probe.hashes[: len(system) // 16]))
         reports[str(number)] = engine.stats()
     message = pickle.dumps(reports)
 
@@ -80,7 +80,9 @@ def _timed(work: Callable[[], object]) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
-def _scheduling(spec: ModelSpec, scarce: bool, requests: list[Request]) -> Iterator[float]:
+def _scheduling(
+    spec: ModelSpec, scarce: bool, requests: list[GenerationRequest]
+) -> Iterator[float]:
     worker, engine = IdleWorker(spec), Engine(spec, WorkerInfo(9000, 1e-6), time.time)
     for request in requests[:_RUNNING]:
         engine.add(request)

@@ -15,9 +15,9 @@ from benchmarks.load.workloads import Chat, Turn, Workload
 from benchmarks.servers import free_port
 from replica.input_processor import Options, make_request
 from replica.model_config.spec import ModelSpec, resolve
-from replica.protocol import Output
+from replica.protocol import EngineOutput
 from replica.settings import Settings
-from replica.text.output_processor import Answer
+from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from serve_app.cli.serve import cluster
 
@@ -62,9 +62,9 @@ def _deploy(spec: ModelSpec, port: int) -> None:
 
 def _detokenizing_s(spec: ModelSpec, count: int) -> float:
     """For as many tokens, measured apart."""
-    answer = Answer(make_request(spec, None, "", [0], Options()), Tokenizer(spec.files()))
+    answer = OutputProcessor(make_request(spec, None, "", [0], Options()), Tokenizer(spec.files()))
     tokens = Random(0).choices(range(spec.architecture.vocab_size), k=count)
     started = time.process_time()
     for first in range(0, count, 1000):
-        answer.add(Output("", 0, tokens[first : first + 1000], (), (), 0, None))
+        answer.add(EngineOutput("", 0, tokens[first : first + 1000], (), (), 0, None))
     return time.process_time() - started

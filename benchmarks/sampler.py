@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from replica.hardware import usable_cores
-from replica.protocol import Sampling
-from replica.steps import Admission
+from replica.protocol import SamplingParams
+from replica.steps import NewRequestData
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sample.sampler import sample
 from replica.worker.sequence_table import SequenceTable
@@ -19,10 +19,10 @@ from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads
 
 _MIX = (
-    Sampling(temperature=0),
-    Sampling(temperature=0.8),
-    Sampling(temperature=0.7, top_p=0.9),
-    Sampling(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),
+    SamplingParams(temperature=0),
+    SamplingParams(temperature=0.8),
+    SamplingParams(temperature=0.7, top_p=0.9),
+    SamplingParams(temperature=0.7, top_k=20, top_p=0.8, repetition_penalty=1.05),
 )
 
 
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
     kernels, chance = CpuKernels(Heads(1, 1, 2), torch.float32, usable_cores()), Random(0)
     prompts = [chance.choices(range(arguments.vocab), k=300) for _ in range(arguments.requests)]
     sequences = [
-        Admission(n, tokens, 200, 300, 0, 0, _MIX[n % len(_MIX)]._replace(seed=n))
+        NewRequestData(n, tokens, 200, 300, 0, 0, _MIX[n % len(_MIX)]._replace(seed=n))
         for n, tokens in enumerate(prompts)
     ]
     table = SequenceTable(len(sequences), 300, 16, arguments.vocab)
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"{name:25}{1000 * median(seconds):7.1f} ms  x{ratio:.2f}")
 
 
-def _sample_one(row: torch.Tensor, sequence: Admission) -> int:
+def _sample_one(row: torch.Tensor, sequence: NewRequestData) -> int:
     settings, steps = sequence.sampling, transformers.LogitsProcessorList()
     if not settings.temperature:
         return int(row.argmax())

@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 from replica.engine.core import Engine
 from replica.errors import WorkerError
 from replica.executor.process import WorkerProcess
-from replica.kv_cache.peer_connector import Copier, Peer
+from replica.kv_cache.peer_connector import Peer, PeerConnector
 from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Load, Logprobs, Output, Request, Update
+from replica.protocol import EngineLoad, EngineOutput, EngineUpdate, GenerationRequest, Logprobs
 
 # Ray's cost is per update, not per token, so a stream's tokens travel in batches. Its first
 # token and its last never wait.
@@ -32,12 +32,12 @@ _GC_OBJECTS_PER_SEQUENCE = 20
 @dataclass
 class _Stream:
     unfinished: set[int]
-    outputs: list[Output] = field(default_factory=list)
+    outputs: list[EngineOutput] = field(default_factory=list)
     ready: asyncio.Event = field(default_factory=asyncio.Event)
     due: float = 0.0  # when the next tokens may leave
     growing: dict[int, tuple[list[int], list[Logprobs]]] = field(default_factory=dict)  # by choice
 
-    def add(self, output: Output) -> None:
+    def add(self, output: EngineOutput) -> None:
         """A choice's tokens join its output that waits to be sent.
 
         An object for each step would cost the garbage collector, and Ray, far more.
@@ -52,12 +52,12 @@ class _Stream:
             tokens, logprobs = self.growing[output.choice] = [*output.tokens], [*output.logprobs]
             self.outputs.append(output._replace(tokens=tokens, logprobs=logprobs))
 
-    def take(self) -> list[Output]:
+    def take(self) -> list[EngineOutput]:
         outputs, self.outputs, self.growing = self.outputs, [], {}
         return outputs
 
 
-class EngineService:
+class AsyncEngine:
     def __init__(
         self,
         name: str,
@@ -71,14 +71,14 @@ class EngineService:
         self._peer_named, self._copying = peer_named, set[asyncio.Task[None]]()
         self._name, self._spec, self._worker = name, spec, worker
         self.engine = Engine(spec, worker.info, time.time)  # routers compare its times
-        self.copier = Copier(self.engine, spec.fingerprint, self._send_steps)
+        self.copier = PeerConnector(self.engine, spec.fingerprint, self._send_steps)
         self._streams: dict[str, _Stream] = {}
         self._queued: set[str] = set()
         self._last_load = self.engine.load()
         self._trial = asyncio.Lock()
         self.running = asyncio.create_task(self._run())  # it ends only by failing
 
-    async def generate(self, request: Request) -> AsyncGenerator[Update]:
+    async def generate(self, request: GenerationRequest) -> AsyncGenerator[EngineUpdate]:
         """Yield an acceptance, then outputs. Leaving early cancels the request.
 
         Suspects are tried one at a time, each until its first token. A suspect's caller hears that
@@ -87,7 +87,7 @@ class EngineService:
         async with AsyncExitStack() as held, AsyncExitStack() as trial:
             if request.suspect:
                 await trial.enter_async_context(self._trial)
-                yield Update(self._name, False, [], self._load())
+                yield EngineUpdate(self._name, False, [], self._load())
                 await asyncio.sleep(_NOTICE_S)
             if grammar := request.sampling.grammar:
                 await held.enter_async_context(self._worker.grammars.holding(grammar))
@@ -96,7 +96,7 @@ class EngineService:
                     await trial.aclose()
                 yield update
 
-    async def _updates(self, request: Request) -> AsyncGenerator[Update]:
+    async def _updates(self, request: GenerationRequest) -> AsyncGenerator[EngineUpdate]:
         self._check_running()
         if self._peer_named is None or (request.holder and request.holder.replica == self._name):
             request = replace(request, holder=None)
@@ -119,7 +119,9 @@ class EngineService:
                 self._check_running()
                 if outputs := stream.take():
                     stream.due = time.monotonic() + self._interval_s()
-                yield Update(self._name, request.id not in self._queued, outputs, self._load())
+                yield EngineUpdate(
+                    self._name, request.id not in self._queued, outputs, self._load()
+                )
         finally:
             del self._streams[request.id]
             self._queued.discard(request.id)
@@ -136,7 +138,7 @@ class EngineService:
         with suppress(asyncio.CancelledError, WorkerError):
             await self.running
 
-    def _load(self) -> Load:
+    def _load(self) -> EngineLoad:
         """Measuring it visits every sequence, so the updates after one step share it."""
         if self._last_load.version != self.engine.version:
             self._last_load = self.engine.load()

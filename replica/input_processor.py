@@ -7,7 +7,13 @@ from numbers import Integral, Real
 
 from replica.errors import RequestError
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request, Sampling, check_request, hash_request, root_hash
+from replica.protocol import (
+    GenerationRequest,
+    SamplingParams,
+    check_request,
+    hash_request,
+    root_hash,
+)
 
 _INT_MAX = 2**31 - 1
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -31,7 +37,7 @@ _NOT_FOR_BEAMS = {"presence_penalty": 0, "frequency_penalty": 0, "repetition_pen
 _NOT_FOR_BEAMS |= {"min_tokens": 0, "logit_bias": 0}
 # A grammar decides when its answer may end.
 _NOT_FOR_GRAMMARS = "min_tokens", "ignore_eos", "use_beam_search"
-_MOST_STOPS, _LONGEST_STOP, _MOST_STOP_TOKENS, _LONGEST_SALT = 64, 1024, 1024, 1024
+_MAX_STOPS, _LONGEST_STOP, _MAX_STOP_TOKENS, _LONGEST_SALT = 64, 1024, 1024, 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,10 +78,10 @@ class Options:
         for name, neutral in _NOT_FOR_BEAMS.items() if self.use_beam_search else ():
             if getattr(self, name) and getattr(self, name) != neutral:
                 raise RequestError(f"{name} cannot be used with use_beam_search.", name)
-        check_count("stop", len(self.stops), _MOST_STOPS, "strings")
+        check_count("stop", len(self.stops), _MAX_STOPS, "strings")
         longest = max(map(len, self.stops), default=0)
         check_count("stop", longest, _LONGEST_STOP, "characters in a string")
-        check_count("stop_token_ids", len(self.stop_token_ids or ()), _MOST_STOP_TOKENS, "ids")
+        check_count("stop_token_ids", len(self.stop_token_ids or ()), _MAX_STOP_TOKENS, "ids")
         check_count("cache_salt", len(self.cache_salt or ""), _LONGEST_SALT, "characters")
 
     @property
@@ -102,7 +108,7 @@ def make_request(
     prompt: list[int] | bytes,
     options: Options,
     grammar: str = "",
-) -> Request:
+) -> GenerationRequest:
     """A prompt is tokens, or embeddings. The tokenizer's `end_token` also ends an answer."""
     embeds = b""
     if isinstance(prompt, bytes):
@@ -126,9 +132,9 @@ def make_request(
     numbers = {
         name: int(value) if _RANGES[name][0] is Integral else float(value)
         for name, value in chosen.items()
-        if name in _RANGES and name in Sampling._fields
+        if name in _RANGES and name in SamplingParams._fields
     }
-    sampling = Sampling()._replace(**numbers)  # type: ignore[arg-type]
+    sampling = SamplingParams()._replace(**numbers)  # type: ignore[arg-type]
     sampling = sampling._replace(
         # Every request has a seed, so that it can be resumed anywhere.
         seed=secrets.randbits(64) if options.seed is None else sampling.seed % 2**64,
@@ -139,7 +145,9 @@ def make_request(
     )
     outputs: dict[int, list[int]] = {choice: [] for choice in range(options.n or 1)}
     salt = options.cache_salt or ""
-    request = Request(request_id, spec.dialect, spec.fingerprint, prompt, sampling, outputs, salt)
+    request = GenerationRequest(
+        request_id, spec.tokenizer_fingerprint, spec.fingerprint, prompt, sampling, outputs, salt
+    )
     request = replace(request, embeds=embeds, length_penalty=length_penalty)
     check_request(request, vocab_size, spec.max_length, "The model's maximum context length")
     if not spec.settings.enable_prefix_caching:

@@ -16,14 +16,14 @@ from replica.executor.blocking import BlockingWorker
 from replica.input_processor import Options, make_request
 from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import resolve
-from replica.protocol import Logprobs, Output
+from replica.protocol import EngineOutput, Logprobs
 from replica.settings import Settings
-from replica.text.chat import Chat, Chats
-from replica.text.output_processor import Answer, Choice
+from replica.text.chat import Chat, ChatRenderer
+from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from replica.text.tool_formats import Message
 from replica.text.warm_prompts import with_warm_prompts
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class LLM:
         files = self._spec.files()
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None
         parallel = self._spec.settings.tensor_parallel_size > 1
-        self._worker = BlockingWorker(self._spec) if parallel else Worker(self._spec)
+        self._worker = BlockingWorker(self._spec) if parallel else ModelRunner(self._spec)
         self._engine: Engine | None = None
         self._started()
 
@@ -75,7 +75,7 @@ class LLM:
         end_token = tokenizer.end_token if tokenizer else None
         for index, prompt in enumerate(encoded):
             request = make_request(self._spec, end_token, str(index), prompt, chosen, grammar)
-            answers.append(Answer(request, tokenizer, chosen.stops))
+            answers.append(OutputProcessor(request, tokenizer, chosen.stops))
         return self._run(answers, progress)
 
     def chat(
@@ -97,8 +97,8 @@ class LLM:
         return self._run(answers, progress)
 
     @cached_property
-    def _chats(self) -> Chats:
-        return Chats(self._spec, self._text())
+    def _chats(self) -> ChatRenderer:
+        return ChatRenderer(self._spec, self._text())
 
     def _started(self) -> Engine:
         if self._engine is None:
@@ -111,7 +111,7 @@ class LLM:
             self._engine = engine
         return self._engine
 
-    def _outputs(self, engine: Engine) -> Iterator[Output]:
+    def _outputs(self, engine: Engine) -> Iterator[EngineOutput]:
         while True:
             while step := engine.schedule():
                 self._worker.send(step)
@@ -124,7 +124,7 @@ class LLM:
             raise RequestError("The model has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
 
-    def _run(self, listed: list[Answer], progress: bool) -> list[Completion]:
+    def _run(self, listed: list[OutputProcessor], progress: bool) -> list[Completion]:
         answers, engine = {answer.request.id: answer for answer in listed}, self._started()
         try:
             for answer in answers.values():
@@ -140,7 +140,7 @@ class LLM:
             for a in answers.values()
         ]
 
-    def _drain(self, engine: Engine, answers: dict[str, Answer], bar: "tqdm[Any]") -> None:
+    def _drain(self, engine: Engine, answers: dict[str, OutputProcessor], bar: "tqdm[Any]") -> None:
         tokens = 0
         for output in self._outputs(engine):
             answer = answers[output.request_id]

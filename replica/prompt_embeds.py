@@ -21,7 +21,7 @@ _TYPES = {
     "DoubleStorage": "<f8",
     "BFloat16Storage": "<u2",
 }
-_MOST_DESCRIPTION = 2048  # bytes
+_MAX_DESCRIPTION = 2048  # bytes
 _OPERATIONS = {
     *("PROTO", "FRAME", "STOP", "MARK", "GLOBAL", "STACK_GLOBAL", "REDUCE", "BINPERSID"),
     *("BINPUT", "BINGET", "MEMOIZE", "BINUNICODE", "SHORT_BINUNICODE", "NEWTRUE", "NEWFALSE"),
@@ -55,7 +55,7 @@ class _Description(pickle.Unpickler):
         return pid
 
 
-def read_embeds(text: str, hidden_size: int, most_tokens: int) -> bytes:
+def read_embeds(text: str, hidden_size: int, max_tokens: int) -> bytes:
     """Return float32 [tokens, hidden_size]."""
     try:
         archive = zipfile.ZipFile(io.BytesIO(base64.b64decode(text, validate=True)))
@@ -67,7 +67,7 @@ def read_embeds(text: str, hidden_size: int, most_tokens: int) -> bytes:
             return archive.read(files[name])
 
         tensor = _describe(read("data.pkl"))
-        shape = _check_shape(tensor, hidden_size, most_tokens)
+        shape = _check_shape(tensor, hidden_size, max_tokens)
         if "byteorder" in files and read("byteorder") != b"little":
             raise _refusal("must be little-endian")
         kind, raw = np.dtype(tensor.storage[1]), read(f"data/{tensor.storage[2]}")
@@ -95,7 +95,7 @@ def read_embeds(text: str, hidden_size: int, most_tokens: int) -> bytes:
 
 
 def _describe(description: bytes) -> _Tensor:
-    if len(description) <= _MOST_DESCRIPTION:
+    if len(description) <= _MAX_DESCRIPTION:
         operations = {operation.name for operation, _, _ in pickletools.genops(description)}
         if operations <= _OPERATIONS:
             tensor = _Description(io.BytesIO(description)).load()
@@ -110,12 +110,12 @@ def _is_plain(tensor: _Tensor) -> bool:
     return whole and type(file) is str and type(kind) is str and kind in _TYPES.values()
 
 
-def _check_shape(tensor: _Tensor, hidden_size: int, most_tokens: int) -> tuple[int, int]:
+def _check_shape(tensor: _Tensor, hidden_size: int, max_tokens: int) -> tuple[int, int]:
     shape = list(tensor.shape)
     if len(shape) < 2 or shape[:-2] not in ([], [1]) or shape[-1] != hidden_size or not shape[-2]:
         raise _refusal(f"must have the shape [tokens, {hidden_size}], and has {shape[:4]}")
-    if shape[-2] > most_tokens:
-        raise _refusal(f"may have {most_tokens} tokens at most, and has {shape[-2]}")
+    if shape[-2] > max_tokens:
+        raise _refusal(f"may have {max_tokens} tokens at most, and has {shape[-2]}")
     return shape[-2], hidden_size
 
 

@@ -11,14 +11,14 @@ from typing import Literal, NamedTuple, TypeAlias
 from replica.errors import RequestError
 
 BlockHash: TypeAlias = bytes
-Finish: TypeAlias = Literal["stop", "length", "error"]
+FinishReason: TypeAlias = Literal["stop", "length", "error"]
 
 TEMPLATE_TOKENS = 40  # what unrelated prompts may share through the chat template alone
 COPY_DELAY_S = 0.1  # of a copy between replicas, whatever its size: both wait for a step to end
-_LANDMARKS = [*range(1, 32), *(n << shift for shift in range(1, 20) for n in range(16, 32))]
+_SUMMARY_DEPTHS = [*range(1, 32), *(n << shift for shift in range(1, 20) for n in range(16, 32))]
 
 
-class Sampling(NamedTuple):
+class SamplingParams(NamedTuple):
     max_tokens: int | None = None  # None: as many as fit
     min_tokens: int = 0
     stop_token_ids: tuple[int, ...] = ()  # the model's end tokens included
@@ -44,36 +44,36 @@ class Logprobs(NamedTuple):
     top_logprobs: Sequence[float]
 
 
-class Holder(NamedTuple):
+class PrefixHolder(NamedTuple):
     replica: str
     blocks: int  # of a prompt
 
 
-class Prefix(NamedTuple):
+class CachedPrefix(NamedTuple):
     hashes: Sequence[BlockHash]
     uses: int
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerationRequest:
     id: str
-    dialect: str  # of its token ids
+    tokenizer_fingerprint: str  # of its token ids
     fingerprint: str  # at the root of its hashes
     prompt: list[int] = field(repr=False)
-    sampling: Sampling
+    sampling: SamplingParams
     # Each unfinished choice, with the tokens that it already has if it is being resumed.
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []}, repr=False)
     cache_salt: str = field(default="", repr=False)
     # The prompt's block hashes, if the caller has computed them.
     hashes: list[BlockHash] = field(default_factory=list, repr=False)
     suspect: bool = False  # replicas keep dying under it
-    holder: Holder | None = None  # the replica with most of the prompt, to copy it from
+    holder: PrefixHolder | None = None  # the replica with most of the prompt, to copy it from
     # float32 [tokens, hidden size] in place of the prompt's tokens, which are then all 0.
     embeds: bytes = field(default=b"", repr=False)
     length_penalty: float | None = None  # with one, the choices are the best of a beam search
 
 
-class Output(NamedTuple):
+class EngineOutput(NamedTuple):
     """What one step, or several, added to a choice."""
 
     request_id: str
@@ -82,10 +82,10 @@ class Output(NamedTuple):
     logprobs: Sequence[Logprobs]
     prompt_logprobs: Sequence[Logprobs]  # from the second prompt token on; in the first output only
     cached_tokens: int
-    finish: Finish | None
+    finish: FinishReason | None
 
 
-class Load(NamedTuple):
+class EngineLoad(NamedTuple):
     version: int  # rises with every change, so that the newer of two reports is known
     running: int
     waiting: int
@@ -103,7 +103,7 @@ class Load(NamedTuple):
     ahead: float = 0.0  # streams that are too far ahead of their readers to feel a delay
 
 
-class Totals(NamedTuple):
+class EngineCounters(NamedTuple):
     """Since the replica started."""
 
     steps: int = 0
@@ -118,26 +118,26 @@ class Totals(NamedTuple):
     copied: int = 0  # blocks that came from peers
 
 
-class Stats(NamedTuple):
+class EngineStats(NamedTuple):
     pid: int
-    dialect: str
+    tokenizer_fingerprint: str
     hardware: str
     block_size: int
-    load: Load
-    totals: Totals
+    load: EngineLoad
+    totals: EngineCounters
     summary: bytes  # sorted uint64 keys of the landmarks that are held, or will be
     host_summary: bytes = b""
     fingerprint: str = ""
     crossover: float = math.inf  # the position at which a token takes twice the time
 
 
-class Update(NamedTuple):
+class EngineUpdate(NamedTuple):
     """One item of a replica's stream. The first accepts the request."""
 
     replica: str
     started: bool  # until then the request is in the replica's queue
-    outputs: list[Output]
-    load: Load
+    outputs: list[EngineOutput]
+    load: EngineLoad
 
 
 def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
@@ -154,13 +154,17 @@ def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> li
     return hashes
 
 
-def is_landmark(depth: int) -> bool:
+def is_summary_depth(depth: int) -> bool:
     """Whether summaries list a chain's `depth`th block: the first 32, then 16 per doubling."""
-    return depth == last_landmark(depth)
+    return depth == last_summary_depth(depth)
 
 
 def hash_request(
-    request: Request, tokens: Sequence[int], parent: BlockHash, start: int, block_size: int
+    request: GenerationRequest,
+    tokens: Sequence[int],
+    parent: BlockHash,
+    start: int,
+    block_size: int,
 ) -> list[BlockHash]:
     """Hash the blocks of `tokens`, which are a request's from the position `start` on."""
     hashes, row = [], len(request.embeds) // len(request.prompt)
@@ -174,7 +178,7 @@ def hash_request(
     return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
 
 
-def last_landmark(depth: int) -> int:
+def last_summary_depth(depth: int) -> int:
     """The most that a summary shows of a chain of this depth."""
     return depth - depth % (1 << max(0, depth.bit_length() - 5))
 
@@ -183,9 +187,9 @@ def summary_key(block_hash: BlockHash) -> int:
     return int.from_bytes(block_hash[:8], "little")
 
 
-def landmarks(hashes: Sequence[BlockHash]) -> dict[int, int]:
+def summary_keys(hashes: Sequence[BlockHash]) -> dict[int, int]:
     """Map the summary keys along a chain to their depths."""
-    depths = takewhile(len(hashes).__ge__, _LANDMARKS)
+    depths = takewhile(len(hashes).__ge__, _SUMMARY_DEPTHS)
     return {summary_key(hashes[depth - 1]): depth for depth in depths}
 
 
@@ -198,7 +202,7 @@ def is_new_prefix(prompt_tokens: int, hit: int) -> bool:
     return prompt_tokens - hit > max(TEMPLATE_TOKENS, hit)
 
 
-def check_request(request: Request, vocab_size: int, max_tokens: int, limit: str) -> None:
+def check_request(request: GenerationRequest, vocab_size: int, max_tokens: int, limit: str) -> None:
     """Refuse what the model cannot take. `limit` says where the `max_tokens` in all come from."""
     prompt, sampling = request.prompt, request.sampling
     if not prompt:

@@ -121,39 +121,43 @@ class Settings:
         for name in "host_cache_gb", "warm_prompts":
             if getattr(self, name) and not self.enable_prefix_caching:
                 raise SetupError(f"{name} needs enable_prefix_caching")
-        if self.most_replicas < self.min_replicas:
+        if self.effective_max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
-        if self.most_gateways < self.min_gateways:
+        if self.effective_max_gateways < self.min_gateways:
             raise SetupError(f"max_gateways must be at least min_gateways ({self.min_gateways})")
 
     @property
-    def most_replicas(self) -> int:
+    def effective_max_replicas(self) -> int:
         return self.max_replicas or max(1, self.min_replicas)
 
     @property
     def has_peers(self) -> bool:
-        return self.enable_peer_copies and self.enable_prefix_caching and self.most_replicas > 1
+        return (
+            self.enable_peer_copies
+            and self.enable_prefix_caching
+            and self.effective_max_replicas > 1
+        )
 
     @property
     def hands_over(self) -> bool:
         return self.has_peers and self.handover_timeout_s > 0
 
     @property
-    def most_workers(self) -> int:
-        return self.most_replicas * self.tensor_parallel_size
+    def max_workers(self) -> int:
+        return self.effective_max_replicas * self.tensor_parallel_size
 
     @property
-    def most_gateways(self) -> int:
-        return self.max_gateways or max(self.min_gateways, self.most_replicas)
+    def effective_max_gateways(self) -> int:
+        return self.max_gateways or max(self.min_gateways, self.effective_max_replicas)
 
     @property
-    def most_queued(self) -> int:
-        return self.max_queued_requests or max(64, self.max_num_seqs * self.most_replicas)
+    def effective_max_queued_requests(self) -> int:
+        return self.max_queued_requests or max(64, self.max_num_seqs * self.effective_max_replicas)
 
     def on_gpus(self, count: int) -> Self:
         """These settings for CUDA, with no more replicas than the GPUs can hold."""
         if count < (ranks := self.tensor_parallel_size):
             raise SetupError(f"tensor_parallel_size is {ranks}, but only {count} GPU(s) are there")
         count //= ranks
-        least, most = min(self.min_replicas, count), min(self.most_replicas, count)
+        least, most = min(self.min_replicas, count), min(self.effective_max_replicas, count)
         return replace(self, device="cuda", min_replicas=least, max_replicas=most)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import msgpack
 
-from replica.protocol import Logprobs, Sampling
+from replica.protocol import Logprobs, SamplingParams
 from replica.settings import Settings
 
 NO_TOKEN = -1  # sampled where the logits were not finite
@@ -20,18 +20,18 @@ class WorkerInfo(NamedTuple):
     block_bytes: int = 1  # over all ranks
 
 
-class Admission(NamedTuple):
+class NewRequestData(NamedTuple):
     slot: int  # the sequence's name until it is released
     tokens: Sequence[int]  # the prompt, then any output so far
     prompt_length: int
     position: int  # the first token to compute
     shared: int  # tokens in shared blocks, which are never written
     choice: int
-    sampling: Sampling
+    sampling: SamplingParams
     embeds: bytes = b""  # as in a Request
 
 
-class Transfer(NamedTuple):
+class BlockTransfer(NamedTuple):
     """A copy of blocks. With no targets they go into the result; with no sources, from `data`."""
 
     sources: Sequence[int]
@@ -39,20 +39,20 @@ class Transfer(NamedTuple):
     data: bytes = b""
 
 
-class Step(NamedTuple):
+class SchedulerOutput(NamedTuple):
     """Applied in the order of its fields, but with the forks second and the runs last."""
 
     released: Sequence[int]
-    admitted: Sequence[Admission]
+    admitted: Sequence[NewRequestData]
     tables: Sequence[tuple[int, int, Sequence[int]]]  # (slot, i, blocks): table[i:] = blocks
     # (slot, tokens to compute). Reaching the end samples one more. Any beyond it are for a draft.
     runs: Sequence[tuple[int, int]]
-    transfers: Sequence[Transfer] = ()
+    transfers: Sequence[BlockTransfer] = ()
     # (slot, the parent's slot before this step, the token in place of the parent's last)
     forks: Sequence[tuple[int, int, int]] = ()
 
 
-class StepResult(NamedTuple):
+class ModelRunnerOutput(NamedTuple):
     tokens: Sequence[Sequence[int]]  # for each run
     logprobs: Mapping[int, Sequence[Logprobs]]  # by the run's index
     prompt_logprobs: Mapping[int, Sequence[Logprobs]]  # of the prompt token after each one computed
@@ -71,22 +71,25 @@ def max_logit_rows(settings: Settings) -> int:
     return min(max(settings.max_num_seqs, drafting), settings.max_num_batched_tokens)
 
 
-def encode(message: Step | StepResult) -> bytes:
+def encode(message: SchedulerOutput | ModelRunnerOutput) -> bytes:
     return bytes(msgpack.packb(message))
 
 
-def decode_step(data: bytes) -> Step:
+def decode_step(data: bytes) -> SchedulerOutput:
     released, admitted, tables, runs, transfers, forks = msgpack.unpackb(data, use_list=False)
     admissions = [
-        Admission._make([*head, Sampling(*rule), embeds]) for *head, rule, embeds in admitted
+        NewRequestData._make([*head, SamplingParams(*rule), embeds])
+        for *head, rule, embeds in admitted
     ]
-    return Step(released, admissions, tables, runs, [*map(Transfer._make, transfers)], forks)
+    return SchedulerOutput(
+        released, admissions, tables, runs, [*map(BlockTransfer._make, transfers)], forks
+    )
 
 
-def decode_result(data: bytes) -> StepResult:
+def decode_result(data: bytes) -> ModelRunnerOutput:
     tokens, *scored, phases, contents, unfinished = msgpack.unpackb(data, strict_map_key=False)
     sampled, prompts = (
         {run: [Logprobs(*entry) for entry in entries] for run, entries in by_run.items()}
         for by_run in scored
     )
-    return StepResult(tokens, sampled, prompts, phases, contents, unfinished)
+    return ModelRunnerOutput(tokens, sampled, prompts, phases, contents, unfinished)

@@ -5,19 +5,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replica.protocol import BlockHash, Stats, landmarks
+from replica.protocol import BlockHash, EngineStats, summary_keys
 
 _OWNER = np.uint64(0xFFFF)  # a key's low bits give way to 2 * replica + tier
 
 
 class Found(NamedTuple):
-    landmarks: dict[int, int]
+    summary_keys: dict[int, int]
     blocks: list[int]  # for each replica, in any tier
     on_device: list[int]
 
 
 class Index:
-    def __init__(self, replicas: Sequence[Stats]) -> None:
+    def __init__(self, replicas: Sequence[EngineStats]) -> None:
         summaries = [summary for r in replicas for summary in (r.summary, r.host_summary)]
         owners = np.repeat(
             np.arange(len(summaries), dtype=np.uint64), [len(s) // 8 for s in summaries]
@@ -34,7 +34,7 @@ class Index:
     def find(self, hashes: Sequence[BlockHash]) -> Found:
         """A request is looked up for its holder and then for its route, so the last is kept."""
         if self._last is None or self._last[0] is not hashes:
-            self._last = hashes, self._search(landmarks(hashes))
+            self._last = hashes, self._search(summary_keys(hashes))
         return self._last[1]
 
     def _search(self, depths: dict[int, int]) -> Found:

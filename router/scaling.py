@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from replica.protocol import Load
+from replica.protocol import EngineLoad
 
 # Shares of a replica. The gap between the two is what keeps a steady load from flapping.
 _ADD_ABOVE, _REMOVE_BELOW = 0.8, 0.6
@@ -30,7 +30,7 @@ class Pressure(NamedTuple):
     queued: float = 0.0  # requests at the gateways that no replica has taken
 
 
-def pressure_of(load: Load, compute: float) -> Pressure:
+def pressure_of(load: EngineLoad, compute: float) -> Pressure:
     memory = load.used_blocks / load.total_blocks
     return Pressure(
         load.prefill_tokens * load.token_s, memory, compute, load.running + load.waiting

@@ -14,10 +14,10 @@ from typing import Literal, NamedTuple, TypeAlias
 from replica.protocol import (
     TEMPLATE_TOKENS,
     BlockHash,
-    Holder,
-    Load,
-    Request,
-    Stats,
+    EngineLoad,
+    EngineStats,
+    GenerationRequest,
+    PrefixHolder,
     is_new_prefix,
     prefill_work,
 )
@@ -30,7 +30,7 @@ _MOVE_AFTER_S = 1.0
 _OFFER_GAP_S = 0.05  # enough for a moved request to show as a pick
 
 # Why a request went where it did: no replica had more of it, none had any, or for less waiting.
-Decision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
+RoutingDecision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
 
 
 class Prospect(NamedTuple):
@@ -50,14 +50,14 @@ class _Pick:
     uncached: int
     work: float
     streams: int
-    decision: Decision
+    decision: RoutingDecision
     accepted: int | None = None  # the first version of the replica's load that includes it
 
 
 @dataclass
 class _Replica:
-    stats: Stats
-    load: Load  # the newest known, which may have come on a stream
+    stats: EngineStats
+    load: EngineLoad  # the newest known, which may have come on a stream
     placed_at: float = -math.inf  # by this gateway
     offered_at: float = -math.inf
     picks: dict[str, _Pick] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class _Replica:
                 if not self.picked_keys[key]:
                     del self.picked_keys[key]
 
-    def take_load(self, load: Load) -> None:
+    def take_load(self, load: EngineLoad) -> None:
         if load.version > self.load.version:
             self.load = load
 
@@ -118,7 +118,7 @@ class FleetView:
         self._turn = 0
         self._indexed: Index | None = None
 
-    def update(self, reports: Mapping[str, Stats | None]) -> None:
+    def update(self, reports: Mapping[str, EngineStats | None]) -> None:
         """Take the stats of all replicas that can be sent requests.
 
         A controller that has just restarted has none for them, and the last ones then stand.
@@ -142,7 +142,7 @@ class FleetView:
             if routing:
                 self._index()
 
-    def holder(self, request: Request) -> Holder | None:
+    def holder(self, request: GenerationRequest) -> PrefixHolder | None:
         """The replica that has reported most of a prompt, for another to copy it from."""
         with self._lock:
             blocks = self._index().find(request.hashes).blocks
@@ -151,21 +151,21 @@ class FleetView:
                 for (name, replica), count in zip(self._replicas.items(), blocks, strict=True)
                 if count and replica.stats.fingerprint == request.fingerprint
             ]
-        return Holder(max(holders)[2], max(holders)[0]) if holders else None
+        return PrefixHolder(max(holders)[2], max(holders)[0]) if holders else None
 
     def holds(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
         """The leading blocks that each replica has reported."""
         with self._lock:
             return dict(zip(self._replicas, self._index().find(hashes).blocks, strict=True))
 
-    def hits(self, request: Request) -> dict[str, int]:
+    def hits(self, request: GenerationRequest) -> dict[str, int]:
         """The leading tokens that each replica has, or has been sent."""
         with self._lock:
             return {candidate.id: candidate.hit for candidate in self._candidates(request)}
 
     def foresee(
-        self, request: Request, policy: str, copies: bool
-    ) -> tuple[list[Prospect], Decision | None]:
+        self, request: GenerationRequest, policy: str, copies: bool
+    ) -> tuple[list[Prospect], RoutingDecision | None]:
         """What `choose` would do, without counting it."""
         if copies and policy == "prefix":
             request = replace(request, holder=self.holder(request))
@@ -181,12 +181,12 @@ class FleetView:
         return prospects, _decision(ranked, policy)
 
     def choose(
-        self, request: Request, among: set[str], policy: str, prefer: str | None = None
+        self, request: GenerationRequest, among: set[str], policy: str, prefer: str | None = None
     ) -> list[str]:
         """Rank the replicas that can serve a request, and count it against the first."""
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            depths, length = self._index().find(request.hashes).landmarks, _length(request)
+            depths, length = self._index().find(request.hashes).summary_keys, _length(request)
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
@@ -205,7 +205,9 @@ class FleetView:
                 best.placed_at = now
         return [candidate.id for candidate in ranked]
 
-    def idle_replica(self, request: Request, queued_at: str, waited_s: float) -> str | None:
+    def idle_replica(
+        self, request: GenerationRequest, queued_at: str, waited_s: float
+    ) -> str | None:
         """A replica with no queue, once a request has waited longer than moving there would cost.
 
         This is how a backlog reaches the replica that was started for it.
@@ -229,9 +231,9 @@ class FleetView:
                     return there.id
         return None
 
-    def accept(self, request_id: str, name: str, load: Load) -> Decision:
+    def accept(self, request_id: str, name: str, load: EngineLoad) -> RoutingDecision:
         """Take a replica's first update of a request. Return why it went there."""
-        decision: Decision = "load"  # if the first choice was full
+        decision: RoutingDecision = "load"  # if the first choice was full
         with self._lock:
             if (replica := self._replicas.get(name)) and (pick := replica.picks.get(request_id)):
                 pick.accepted, decision = load.version, pick.decision
@@ -239,7 +241,7 @@ class FleetView:
         self.withdraw(request_id)
         return decision
 
-    def observe(self, name: str, load: Load) -> None:
+    def observe(self, name: str, load: EngineLoad) -> None:
         """Take the load that came with an update of a stream."""
         with self._lock:
             if replica := self._replicas.get(name):
@@ -268,7 +270,7 @@ class FleetView:
         with self._lock:
             return set(self._replicas)
 
-    def snapshot(self) -> dict[str, Stats]:
+    def snapshot(self) -> dict[str, EngineStats]:
         with self._lock:
             return {n: r.stats._replace(load=r.load) for n, r in self._replicas.items()}
 
@@ -276,20 +278,20 @@ class FleetView:
         self._indexed = self._indexed or Index([r.stats for r in self._replicas.values()])
         return self._indexed
 
-    def _candidates(self, request: Request) -> list[Candidate]:
+    def _candidates(self, request: GenerationRequest) -> list[Candidate]:
         depths, *found = self._index().find(request.hashes)
         keys, candidates = list(depths), []
         reported = zip(self._replicas.items(), *found, strict=True)
         for (name, replica), blocks, on_device in reported:
-            if replica.stats.dialect == request.dialect:
+            if replica.stats.tokenizer_fingerprint == request.tokenizer_fingerprint:
                 picked = replica.picked_blocks(keys, depths)
                 candidates.append(
                     replica.as_candidate(name, max(blocks, picked), max(on_device, picked))
                 )
         return candidates
 
-    def _demand(self, request: Request) -> Demand:
-        key = [0, *islice(self._index().find(request.hashes).landmarks, _KEY_BLOCKS)][-1]
+    def _demand(self, request: GenerationRequest) -> Demand:
+        key = [0, *islice(self._index().find(request.hashes).summary_keys, _KEY_BLOCKS)][-1]
         holder = request.holder
         replica = holder and self._replicas.get(holder.replica)
         held = holder.blocks * replica.stats.block_size if holder and replica else 0
@@ -302,11 +304,11 @@ class FleetView:
         return candidates[turn:] + candidates[:turn]
 
 
-def _length(request: Request) -> int:
+def _length(request: GenerationRequest) -> int:
     return len(request.prompt) + max(map(len, request.outputs.values()))
 
 
-def _decision(ranked: list[Candidate], policy: str) -> Decision:
+def _decision(ranked: list[Candidate], policy: str) -> RoutingDecision:
     if policy == "round_robin":
         return "round_robin"
     longest = max(candidate.hit for candidate in ranked)

@@ -76,16 +76,17 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
     )
     # On the head, where it keeps no idle worker node alive.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    books: Any = ray.remote(aggregator.Ledger)
+    books: Any = ray.remote(aggregator.MetricsAggregator)
     gateway = serve.deployment(
         serve.ingress()(Gateway),
         **_gateway_count(settings),
         ray_actor_options={"num_cpus": 0},
         # Above what the engines and the queue take, so that they set the limit.
-        max_ongoing_requests=settings.most_queued
-        + settings.most_replicas * settings.max_num_seqs
+        max_ongoing_requests=settings.effective_max_queued_requests
+        + settings.effective_max_replicas * settings.max_num_seqs
         + 1000,
-        max_queued_requests=settings.most_queued + 1000,  # in Serve's proxy, while none is up
+        max_queued_requests=settings.effective_max_queued_requests
+        + 1000,  # in Serve's proxy, while none is up
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         deployment_actors=[
             DeploymentActorConfig(name=aggregator.NAME, actor_class=books, actor_options=on_head)
@@ -99,7 +100,7 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
 
 
 def _engine_count(settings: Settings) -> dict[str, Any]:
-    least, most = settings.min_replicas, settings.most_replicas
+    least, most = settings.min_replicas, settings.effective_max_replicas
     if least == most:
         return {"num_replicas": least}
     target_s = settings.target_ttft_ms / 1000
@@ -117,7 +118,7 @@ def _engine_count(settings: Settings) -> dict[str, Any]:
 
 
 def _gateway_count(settings: Settings) -> dict[str, Any]:
-    least, most = settings.min_gateways, settings.most_gateways
+    least, most = settings.min_gateways, settings.effective_max_gateways
     if least == most:
         return {"num_replicas": least}
     scaling = {
@@ -139,5 +140,5 @@ def _engine_resources(settings: Settings) -> dict[str, float]:
     wanted = ranks * (settings.cpu_threads or 1)
     cpus = ray.cluster_resources().get("CPU", 0) if ray.is_initialized() else 0
     # Ask for less where that lets every replica start. Ray takes fractions only below 1.
-    share = min(wanted, cpus / settings.most_replicas) if cpus else wanted
+    share = min(wanted, cpus / settings.effective_max_replicas) if cpus else wanted
     return {"num_cpus": int(share) or int(100 * share) / 100}

@@ -13,11 +13,11 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.types import ASGIApp
 
-from replica.async_engine import EngineService
+from replica.async_engine import AsyncEngine
 from replica.errors import RequestError
 from replica.executor.process import WorkerProcess
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request, Update
+from replica.protocol import EngineUpdate, GenerationRequest
 from router.scaling import pressure_of
 from serve_app.client.peers import Peers
 from serve_app.http.auth import key_digest
@@ -32,7 +32,7 @@ class Engine:
         name = serve.get_replica_context().replica_id.unique_id
         peers = Peers(name, spec.fingerprint) if spec.settings.has_peers else None
         worker, limit_s = await self.start_worker(spec), spec.settings.handover_timeout_s
-        self._service = service = EngineService(name, spec, worker, peers.named if peers else None)
+        self._service = service = AsyncEngine(name, spec, worker, peers.named if peers else None)
         service.running.add_done_callback(_exit_on_failure)
         self._leaving = asyncio.Event()
         if peers and spec.settings.hands_over:
@@ -43,8 +43,8 @@ class Engine:
         self._sampled = time.monotonic(), service.engine.totals().work_s  # at the last report
 
     async def generate(
-        self, *, request: Request, prefer: str | None = None
-    ) -> AsyncIterator[Update | RequestError]:
+        self, *, request: GenerationRequest, prefer: str | None = None
+    ) -> AsyncIterator[EngineUpdate | RequestError]:
         """`prefer` is for the router. A refusal is yielded, since Serve would log a raised one."""
         try:
             async with aclosing(self._service.generate(request)) as updates:

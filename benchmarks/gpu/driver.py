@@ -14,9 +14,9 @@ from benchmarks.gpu import profiling
 from replica.engine.core import Engine
 from replica.input_processor import Options, make_request
 from replica.model_config.spec import ModelSpec, resolve
-from replica.protocol import Output
+from replica.protocol import EngineOutput
 from replica.settings import Settings
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 from warmroute_kernels.interface import Kernels
 
 
@@ -34,9 +34,9 @@ def dummy_spec_in(folder: str, config: dict[str, Any], **settings: Any) -> Model
 
 class Driver:
     def __init__(self, spec: ModelSpec, kernels: Kernels | None = None) -> None:
-        self.spec, self.worker, self._names = spec, Worker(spec, kernels), count()
+        self.spec, self.worker, self._names = spec, ModelRunner(spec, kernels), count()
         self.engine = Engine(spec, self.worker.info, time.monotonic)
-        self.outputs: dict[str, list[Output]] = defaultdict(list)
+        self.outputs: dict[str, list[EngineOutput]] = defaultdict(list)
 
     def add(self, prompt: list[int] | bytes, **options: Any) -> str:
         name, chosen = str(next(self._names)), Options(ignore_eos=True, **options)

@@ -11,7 +11,7 @@ from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
-from replica.protocol import Output, Prefix, hash_blocks, root_hash
+from replica.protocol import CachedPrefix, EngineOutput, hash_blocks, root_hash
 from replica.worker.device import open_kernels
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.sample.grammar_masks import banned
@@ -56,7 +56,7 @@ def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
     prompt, other = (Random(seed).choices(range(99), k=100) for seed in range(2))
     hashes = hash_blocks(root_hash(spec.fingerprint, ""), prompt, spec.settings.block_size)
 
-    def answer(driver: Driver, tokens: list[int]) -> list[Output]:
+    def answer(driver: Driver, tokens: list[int]) -> list[EngineOutput]:
         name = driver.add(tokens, max_tokens=2, temperature=0, logprobs=1)
         driver.drain()
         return [output._replace(request_id="") for output in driver.outputs[name]]
@@ -72,7 +72,7 @@ def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
     answer(source, other)
     assert answer(source, prompt) == expected
     assert source.engine.totals().restored
-    assert peer.engine.exchange.write(Prefix(hashes, 0), 0, stored) == len(hashes)
+    assert peer.engine.exchange.write(CachedPrefix(hashes, 0), 0, stored) == len(hashes)
     assert answer(peer, prompt) == expected
     while source.engine.cache.cached:
         source.engine.cache.evict()
@@ -86,12 +86,12 @@ def check_logprobs(driver: Driver | ProcessDriver, reference: Driver) -> list[Fi
     prompts = [shared + chance.choices((7, 8), k=12 + n) for n in range(_REQUESTS)]
     options = {"max_tokens": 10, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
     errors = list[float]()
-    for least_cached in 0, _SHARED:
+    for min_cached in 0, _SHARED:
         names = [driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)]
         driver.drain()
         for name, prompt in zip(names, prompts, strict=True):
             outputs = driver.outputs[name]
-            assert outputs[0].cached_tokens >= least_cached
+            assert outputs[0].cached_tokens >= min_cached
             scoring = reference.add(prompt + driver.tokens(name), max_tokens=1, prompt_logprobs=0)
             reference.drain()
             expected = reference.outputs[scoring][0].prompt_logprobs[len(prompt) - 1 :]

@@ -12,7 +12,7 @@ from benchmarks.gpu.results import Job, Jobs
 from benchmarks.gpu.scale import Scale
 from warmroute_kernels.gpu.graphs import GpuPlan
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import Batch, Draw, FourBits, Heads, Kernels
+from warmroute_kernels.interface import AWQWeight, Batch, Draw, Heads, Kernels
 from warmroute_kernels.quantized_kv import BITS
 from warmroute_kernels.reference import ReferenceKernels
 
@@ -100,7 +100,7 @@ def check_awq(kernels: GpuKernels, outputs: int, inputs: int, group: int) -> Non
     for tokens, bias in (1, None), (70, torch.randn(outputs, generator=generator)):
         x = torch.randn(tokens, inputs, generator=generator)
         got, expected = (
-            side.linear(side.from_torch(x), side.pack(FourBits(codes, zeros, scales), bias)).cpu()
+            side.linear(side.from_torch(x), side.pack(AWQWeight(codes, zeros, scales), bias)).cpu()
             for side in (kernels, reference_for(kernels))
         )
         assert_close(got, expected, atol=_TOLERANCE[kernels.dtype], rtol=_TOLERANCE[kernels.dtype])

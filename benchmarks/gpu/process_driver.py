@@ -14,10 +14,10 @@ from typing import Any
 from benchmarks.gpu import profiling
 from benchmarks.gpu.driver import dummy_spec_in
 from benchmarks.gpu.trace import trace_path
-from replica.async_engine import EngineService
+from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
 from replica.input_processor import Options, make_request
-from replica.protocol import Output, Request
+from replica.protocol import EngineOutput, GenerationRequest
 
 _SITE = str(Path(__file__).with_name("worker_site"))
 _POLL_S = 0.001
@@ -30,7 +30,7 @@ class ProcessDriver:
         self._folder, self._names = tempfile.TemporaryDirectory(), count()
         # The worker ends no step while it writes a trace, and the supervisor has its own limit.
         self.spec = dummy_spec_in(self._folder.name, config, step_timeout_s=1e6, **settings)
-        self.outputs: dict[str, list[Output]] = defaultdict(list)
+        self.outputs: dict[str, list[EngineOutput]] = defaultdict(list)
         self._streams: dict[str, asyncio.Task[None]] = {}
         self._error: BaseException | None = None
         self._loop = asyncio.new_event_loop()
@@ -75,15 +75,15 @@ class ProcessDriver:
         self._loop.close()
         self._folder.cleanup()
 
-    async def _start(self) -> tuple[WorkerProcess, EngineService]:
+    async def _start(self) -> tuple[WorkerProcess, AsyncEngine]:
         sys.path.insert(0, _SITE)  # a worker process is given this path
         try:
             worker = await WorkerProcess.start(self.spec)
         finally:
             sys.path.remove(_SITE)
-        return worker, EngineService("benchmark", self.spec, worker)
+        return worker, AsyncEngine("benchmark", self.spec, worker)
 
-    async def _read(self, request: Request) -> None:
+    async def _read(self, request: GenerationRequest) -> None:
         async for update in self._service.generate(request):
             assert all(o.finish != "error" for o in update.outputs), "the logits are not finite"
             self.outputs[request.id] += update.outputs

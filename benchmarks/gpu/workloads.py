@@ -14,7 +14,7 @@ from benchmarks.gpu.results import Figure, Skipped
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.trace import idle_share
 from replica.model_config.architecture import Architecture
-from replica.protocol import Totals
+from replica.protocol import EngineCounters
 
 AnyDriver: TypeAlias = Driver | ProcessDriver
 
@@ -110,12 +110,12 @@ def _decoding(
     driver.cancel(names)
 
 
-def _run_steps(driver: AnyDriver, steps: int) -> tuple[float, Totals]:
+def _run_steps(driver: AnyDriver, steps: int) -> tuple[float, EngineCounters]:
     """Return the time from one result to a later one, and what the totals have gained."""
     before, began = driver.engine.totals(), time.perf_counter()
     driver.run_until(lambda: driver.engine.totals().steps >= before.steps + steps)
     gains = (now - then for now, then in zip(driver.engine.totals(), before, strict=True))
-    return time.perf_counter() - began, Totals._make(gains)
+    return time.perf_counter() - began, EngineCounters._make(gains)
 
 
 def _idle(driver: AnyDriver, steps: int) -> list[Figure]:

@@ -16,11 +16,11 @@ from typing import Any
 
 from benchmarks.gpu.driver import dummy_spec
 from benchmarks.gpu.scale import LLAMA_3_8B
-from replica.async_engine import EngineService
+from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
 from replica.input_processor import Options, make_request
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request
+from replica.protocol import GenerationRequest
 
 # Llama-3-8B's heads, which shape the attention tasks. All that only costs the device is small.
 _MODEL = LLAMA_3_8B | {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 16}
@@ -31,11 +31,11 @@ _WARMUP_STEPS, _POLL_S = 20, 0.02
 _chance, _names = Random(0), count()
 
 
-async def _step_ms(service: EngineService, spec: ModelSpec, case: dict[str, Any]) -> float:
+async def _step_ms(service: AsyncEngine, spec: ModelSpec, case: dict[str, Any]) -> float:
     def tokens(length: int) -> list[int]:
         return _chance.choices(range(_COMMON_TOKENS), k=length)
 
-    async def stream(request: Request) -> None:
+    async def stream(request: GenerationRequest) -> None:
         async for update in service.generate(request):
             if update.outputs:
                 unstarted.discard(request.id)
@@ -70,7 +70,7 @@ async def _step_ms(service: EngineService, spec: ModelSpec, case: dict[str, Any]
 
 async def _serve() -> None:
     spec = dummy_spec(_MODEL, kv_cache_tokens=1 << 21)
-    service = EngineService("host", spec, await WorkerProcess.start(spec))
+    service = AsyncEngine("host", spec, await WorkerProcess.start(spec))
     gc.freeze()  # as a replica does
     try:
         print("ready", flush=True)

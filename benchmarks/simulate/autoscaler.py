@@ -9,7 +9,7 @@ from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.replica import Replica
 from replica.kv_cache.connector import HANDOVER_SHARE
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Prefix
+from replica.protocol import CachedPrefix
 from router.scaling import History, Pressure, Rules, decide, pressure_of
 
 
@@ -81,11 +81,11 @@ class Autoscaler:
         heirs = self._fleet
         self._copy([(heirs[n % len(heirs)], leaving, p) for n, p in enumerate(own)], lambda: None)
 
-    def _valuable(self, replica: Replica, room: int) -> list[Prefix]:
+    def _valuable(self, replica: Replica, room: int) -> list[CachedPrefix]:
         return replica.engine.exchange.valuable(room) if self._settings.hands_over else []
 
     def _copy(
-        self, copies: list[tuple[Replica, Replica, Prefix]], then: Callable[[], None]
+        self, copies: list[tuple[Replica, Replica, CachedPrefix]], then: Callable[[], None]
     ) -> None:
         """Each is a target, a source and a prefix. They go one by one, until the time is up."""
         deadline, left = self._events.now + self._settings.handover_timeout_s, iter(copies)

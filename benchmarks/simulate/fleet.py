@@ -19,7 +19,7 @@ from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
 from replica.model_config.architecture import Architecture
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Output, Request, Sampling
+from replica.protocol import EngineOutput, GenerationRequest, SamplingParams
 from replica.settings import Settings
 
 OURS = "prefix"
@@ -94,8 +94,10 @@ class Replay:
         for block in arrival.blocks[: arrival.prompt_tokens // BLOCK]:
             parent = hashlib.blake2b(parent + b"%d" % block, digest_size=16).digest()
             hashes.append(parent)
-        sampling = Sampling(max_tokens=arrival.output_tokens, seed=index + 1)
-        request = Request(str(index), "", "", [0] * arrival.prompt_tokens, sampling, hashes=hashes)
+        sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1)
+        request = GenerationRequest(
+            str(index), "", "", [0] * arrival.prompt_tokens, sampling, hashes=hashes
+        )
         if self._rule:
             replica = self._rule(request, self._fleet)
         else:
@@ -109,7 +111,7 @@ class Replay:
             self._missed, self._refused = self._missed + 1, self._refused + 1
         replica.changed()
 
-    def _take(self, output: Output) -> None:
+    def _take(self, output: EngineOutput) -> None:
         if not output.finish and int(output.request_id) in self._first_s:
             return
         arrival = self._trace[index := int(output.request_id)]

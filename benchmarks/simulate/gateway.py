@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.simulate.events import Events
 from benchmarks.simulate.replica import Replica
-from replica.protocol import Request, Sampling
+from replica.protocol import GenerationRequest, SamplingParams
 from router.view import FleetView
 
 REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
@@ -24,15 +24,17 @@ class Gateway:
             stats = {replica.name: replica.engine.stats() for replica in fleet}
             self._events.after(_REPORT_AGE_S, partial(self.view.update, stats))
 
-    def route(self, request: Request, fleet: Sequence[Replica]) -> tuple[Request, Replica]:
+    def route(
+        self, request: GenerationRequest, fleet: Sequence[Replica]
+    ) -> tuple[GenerationRequest, Replica]:
         by_name = {replica.name: replica for replica in fleet}
         if self._copies:
             request = replace(request, holder=self.view.holder(request))
         # A real request's max_tokens would not give away the length of its answer.
-        ranked = self.view.choose(replace(request, sampling=Sampling()), {*by_name}, "prefix")
+        ranked = self.view.choose(replace(request, sampling=SamplingParams()), {*by_name}, "prefix")
         return request, by_name[ranked[0]] if ranked else fleet[0]
 
-    def accepted(self, request: Request, replica: Replica) -> None:
+    def accepted(self, request: GenerationRequest, replica: Replica) -> None:
         def answer() -> None:
             self.view.accept(request.id, replica.name, replica.engine.load())
 

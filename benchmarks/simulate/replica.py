@@ -10,10 +10,10 @@ from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
 from benchmarks.simulate.worker import TimedWorker
 from replica.engine.core import Engine
-from replica.kv_cache.connector import Copy
+from replica.kv_cache.connector import PeerCopy
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Load, Output, Prefix
-from replica.steps import Step
+from replica.protocol import CachedPrefix, EngineLoad, EngineOutput
+from replica.steps import SchedulerOutput
 
 
 class Replica:
@@ -23,7 +23,7 @@ class Replica:
         spec: ModelSpec,
         hardware: Hardware,
         events: Events,
-        deliver: Callable[[Output], None],
+        deliver: Callable[[EngineOutput], None],
         streams: bool,
     ) -> None:
         """With `streams`, it notes the load that its streams would carry."""
@@ -34,8 +34,10 @@ class Replica:
         self._link_free_at, self._streams = 0.0, streams
         if spec.settings.enable_peer_copies:
             self.engine.exchange.assume(self._block_s / BLOCK)
-        self.streamed: Load | None = None  # with the last tokens
-        self._steps: deque[tuple[Step, int]] = deque()  # each with the changes that it has seen
+        self.streamed: EngineLoad | None = None  # with the last tokens
+        self._steps: deque[tuple[SchedulerOutput, int]] = (
+            deque()
+        )  # each with the changes that it has seen
         self._changes = self._turn = 0
         self._began = self._round_s = 0.0
         self._rounds = 0  # of the step that runs
@@ -47,7 +49,9 @@ class Replica:
             self._end_after(max(1, math.ceil((self._events.now - self._began) / self._round_s)))
         self._advance()
 
-    def copy_from(self, peer: "Replica", prefix: Prefix, then: Callable[[int], object]) -> None:
+    def copy_from(
+        self, peer: "Replica", prefix: CachedPrefix, then: Callable[[int], object]
+    ) -> None:
         """Copy what is missing, a tier at a time. `then` is given the blocks that came."""
         exchange, first = self.engine.exchange, self.engine.cache.match(prefix.hashes)
 
@@ -70,13 +74,13 @@ class Replica:
 
         ask(first)
 
-    def make(self, copy: Copy, peer: "Replica") -> None:
+    def make(self, copy: PeerCopy, peer: "Replica") -> None:
         began = self._events.now
 
         def end(blocks: int) -> None:
             self.engine.exchange.end(copy, blocks, self._events.now - began)
 
-        self.copy_from(peer, Prefix(copy.hashes, 0), end)
+        self.copy_from(peer, CachedPrefix(copy.hashes, 0), end)
 
     def _advance(self) -> None:
         while step := self.engine.schedule():

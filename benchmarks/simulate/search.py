@@ -6,7 +6,7 @@ from dataclasses import replace
 from benchmarks.simulate.fleet import Setup
 
 _PRECISION = 1.02
-_SLOWEST, _FASTEST, _MOST_REPLICAS = 1 / 64, 1024.0, 256
+_SLOWEST, _FASTEST, _MAX_REPLICAS = 1 / 64, 1024.0, 256
 
 
 def capacity(passes: Callable[[Setup], bool], setup: Setup) -> float:
@@ -24,9 +24,9 @@ def capacity(passes: Callable[[Setup], bool], setup: Setup) -> float:
 def fewest_replicas(passes: Callable[[Setup], bool], setup: Setup) -> int | None:
     low, high = 0, setup.replicas
     while not passes(replace(setup, replicas=high)):
-        if high >= _MOST_REPLICAS:
+        if high >= _MAX_REPLICAS:
             return None
-        low, high = high, min(2 * high, _MOST_REPLICAS)
+        low, high = high, min(2 * high, _MAX_REPLICAS)
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (low, middle) if passes(replace(setup, replicas=middle)) else (middle, high)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
-from replica.steps import Step, StepResult, WorkerInfo
+from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class TimedWorker:
         self._moved_at: dict[int, float] = {}  # by place on the device
         self._tables: dict[int, list[int]] = {}
 
-    def begin(self, step: Step, now: float) -> tuple[float, int]:
+    def begin(self, step: SchedulerOutput, now: float) -> tuple[float, int]:
         """Return one round's seconds, and how many rounds the step has room for."""
         hardware, sequences = self._hardware, self._sequences
         for new in step.admitted:
@@ -49,7 +49,9 @@ class TimedWorker:
         seconds = wait_s + max(hardware.least_step_s, compute_s) + hardware.context_s * context
         return seconds, 1 if self._transfers else rounds
 
-    def end(self, step: Step, rounds: int, seconds: float, now: float) -> StepResult:
+    def end(
+        self, step: SchedulerOutput, rounds: int, seconds: float, now: float
+    ) -> ModelRunnerOutput:
         tokens = []
         for slot, count in step.runs:
             sequence = self._sequences[slot]
@@ -59,11 +61,11 @@ class TimedWorker:
         while self._transfers and self._transfers[0] <= now:
             self._transfers.popleft()
         contents = [bytes(len(t.sources)) for t in step.transfers if not t.targets]
-        return StepResult(
+        return ModelRunnerOutput(
             tokens, {}, {}, [int(1e6 * seconds), 0, 0], contents, len(self._transfers)
         )
 
-    def _transfer(self, step: Step, now: float) -> float:
+    def _transfer(self, step: SchedulerOutput, now: float) -> float:
         """Queue the moves between tiers. Return how long the step waits for those that it needs."""
         for sources, targets, _ in step.transfers:
             moved = min(len(sources), len(targets)) * self._block_bytes

@@ -45,7 +45,7 @@ class Batch:
     shifts: torch.Tensor | None = None
 
 
-class FourBits(NamedTuple):
+class AWQWeight(NamedTuple):
     """A matrix of (code - zero) * scale, with a zero and a scale for each group of inputs."""
 
     codes: torch.Tensor  # uint8 [outputs, inputs]
@@ -96,7 +96,7 @@ class Kernels(Protocol):
     def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
         """Copy in any order. No target may be listed twice."""
 
-    def pack(self, weight: torch.Tensor | FourBits, bias: torch.Tensor | None = None) -> Weight:
+    def pack(self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None) -> Weight:
         """Prepare an [outputs, inputs] matrix for `linear`."""
 
     def from_torch(self, tensor: torch.Tensor) -> Array:

@@ -13,7 +13,7 @@ from warmroute_kernels.interface import PAGE, Heads
 
 INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 BITS = {torch.int8: 8, INT4: 4}
-LEAST_SCALE = 1e-30
+MIN_SCALE = 1e-30
 _GROUP = 32
 
 
@@ -38,7 +38,7 @@ class Format(NamedTuple):
         x, top = new.float().unflatten(-1, (self.groups, -1)), 2**self.bits - 1
         low = x.amin(-1, keepdim=True)
         zero = _to_bfloat16(low, away=low < 0)
-        scale = ((x.amax(-1, keepdim=True) - zero) / top).clamp(min=LEAST_SCALE)
+        scale = ((x.amax(-1, keepdim=True) - zero) / top).clamp(min=MIN_SCALE)
         scale = _to_bfloat16(scale, away=scale > 0)
         codes = ((x - zero) / scale + 0.5).clamp(0, top).to(torch.uint8).flatten(-2)
         if self.bits == 4:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Batch, Draw, FourBits, Heads, Layers, Pool, Weight
+from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Draw, Heads, Layers, Pool, Weight
 from warmroute_kernels.plain_copies import PlainCopies
 from warmroute_kernels.quantized_kv import Format
 
@@ -71,13 +71,13 @@ class ReferenceKernels(TorchKernels, PlainCopies):
     def capture(self, layers: Layers) -> Layers:
         return layers
 
-    def pack(self, weight: Tensor | FourBits, bias: Tensor | None = None) -> Weight:
-        kept = weight if isinstance(weight, FourBits) else self.from_torch(weight)
+    def pack(self, weight: Tensor | AWQWeight, bias: Tensor | None = None) -> Weight:
+        kept = weight if isinstance(weight, AWQWeight) else self.from_torch(weight)
         return kept, None if bias is None else self.from_torch(bias)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         matrix, bias = weight
-        if isinstance(matrix, FourBits):
+        if isinstance(matrix, AWQWeight):
             codes, zeros, scales = (part.float() for part in matrix)
             groups = codes.unflatten(1, (-1, matrix.group)) - zeros[..., None]
             matrix = self.from_torch((groups * scales[..., None]).flatten(1))

@@ -5,7 +5,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from replica.engine.scheduler import Scheduler
-from replica.engine.step_cost import Pace
+from replica.engine.step_cost import StepCostModel
 
 _READING_S = 0.05  # for a token; a stream that keeps up with this is not felt to be slow
 _SAFE_LEAD_S = 4.0  # over a reader, that outlasts most prefills
@@ -19,7 +19,7 @@ class Backlog(NamedTuple):
 
 
 def measure(
-    scheduler: Scheduler, in_flight: list[tuple[int, int]], pace: Pace, now: float
+    scheduler: Scheduler, in_flight: list[tuple[int, int]], pace: StepCostModel, now: float
 ) -> Backlog:
     """A prefill is its first position and its length."""
     unseated = sum([sequence.owed for sequence in scheduler.waiting])

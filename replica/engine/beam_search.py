@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import Sequence
-from replica.kv_cache.block_pool import BlockCache
-from replica.protocol import Finish, Logprobs, Output, Request
+from replica.kv_cache.block_pool import BlockPool
+from replica.protocol import EngineOutput, FinishReason, GenerationRequest, Logprobs
 
 
 class _Path(NamedTuple):
@@ -22,12 +22,12 @@ class _Ended(NamedTuple):
     score: float  # with the length penalty
     tokens: list[int]
     logprobs: tuple[Logprobs, ...]
-    finish: Finish
+    finish: FinishReason
 
 
 @dataclass
 class _Search:
-    request: Request
+    request: GenerationRequest
     first: Sequence
     max_length: int
     beams: dict[Sequence, _Path]
@@ -35,9 +35,9 @@ class _Search:
     ended: list[_Ended] = field(default_factory=list)  # the best first
 
 
-class Beams:
+class BeamSearch:
     def __init__(
-        self, scheduler: Scheduler, cache: BlockCache, block_size: int, caching: bool
+        self, scheduler: Scheduler, cache: BlockPool, block_size: int, caching: bool
     ) -> None:
         self._scheduler, self._cache = scheduler, cache
         self._block_size, self._caching = block_size, caching
@@ -58,7 +58,7 @@ class Beams:
     def parked(self) -> list[Sequence]:
         return [beam for search in self.searches.values() for beam in search.reported]
 
-    def report(self, beam: Sequence, logprobs: Logprobs | None) -> list[Output]:
+    def report(self, beam: Sequence, logprobs: Logprobs | None) -> list[EngineOutput]:
         """Take a beam's logprobs, or None if they are not finite. Return any answers."""
         search = self.searches[beam.request.id]
         if logprobs is None:
@@ -73,7 +73,7 @@ class Beams:
         # Only a vocabulary smaller than `n` could leave too few.
         ended = [*search.ended, *search.ended[-1:] * len(request.outputs)]
         return [
-            Output(
+            EngineOutput(
                 request.id,
                 choice,
                 *best[1:3],

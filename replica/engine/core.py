@@ -8,30 +8,30 @@ from dataclasses import dataclass
 from itertools import count
 
 from replica.engine.backlog import measure
-from replica.engine.beam_search import Beams
-from replica.engine.scheduler import Plan, Run, Scheduler
+from replica.engine.beam_search import BeamSearch
+from replica.engine.scheduler import ScheduledBatch, ScheduledSequence, Scheduler
 from replica.engine.sequence import Sequence
-from replica.engine.step_cost import Pace
+from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
-from replica.kv_cache.block_pool import BlockCache
-from replica.kv_cache.connector import Copy, Exchange
+from replica.kv_cache.block_pool import BlockPool
+from replica.kv_cache.connector import KVConnector, PeerCopy
 from replica.kv_cache.eviction import LeastRecentlyUsed, LikelyReuse
 from replica.model_config.spec import ModelSpec
 from replica.protocol import (
-    Finish,
-    Load,
+    EngineCounters,
+    EngineLoad,
+    EngineOutput,
+    EngineStats,
+    FinishReason,
+    GenerationRequest,
     Logprobs,
-    Output,
-    Request,
-    Stats,
-    Totals,
     check_request,
     hash_request,
     is_new_prefix,
-    landmarks,
     root_hash,
+    summary_keys,
 )
-from replica.steps import NO_TOKEN, Step, StepResult, WorkerInfo
+from replica.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
@@ -51,20 +51,22 @@ class Engine:
         self._hardware = worker.hardware
         self._spec, self._clock = spec, clock
         self._block_size = spec.settings.block_size
-        self._pace = Pace(
+        self._pace = StepCostModel(
             worker.token_s, spec.architecture.attention_crossover, spec.settings.max_step_ms / 1000
         )
         rule = LeastRecentlyUsed()
         if spec.settings.eviction_policy == "reuse":
             rule = LikelyReuse(worker.blocks + worker.host_blocks, self._block_size)
-        self.cache = BlockCache(worker.blocks, rule, worker.host_blocks, self._block_size)
+        self.cache = BlockPool(worker.blocks, rule, worker.host_blocks, self._block_size)
         self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
-        self.exchange = Exchange(self.cache, self.scheduler.claims, spec, worker.block_bytes, clock)
-        self.beams = Beams(
+        self.exchange = KVConnector(
+            self.cache, self.scheduler.claims, spec, worker.block_bytes, clock
+        )
+        self.beams = BeamSearch(
             self.scheduler, self.cache, self._block_size, spec.settings.enable_prefix_caching
         )
         self._requests: dict[str, _Accepted] = {}
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[ScheduledBatch] = deque()
         self._order = count()
         self._version = self._speculated = 0
         self._placed_at = -math.inf
@@ -87,7 +89,7 @@ class Engine:
         """For the oldest step in flight."""
         return self._in_flight[0].work * self._pace.token_s if self._in_flight else 0.0
 
-    def add(self, request: Request) -> Copy | None:
+    def add(self, request: GenerationRequest) -> PeerCopy | None:
         """Accept a request, or raise RequestError and change nothing.
 
         If a copy from its holder pays, the request waits until the caller ends the copy returned.
@@ -112,7 +114,7 @@ class Engine:
             sequences.append(sequence)
             self.scheduler.waiting[sequence] = None
 
-        keys = landmarks(hashes)
+        keys = summary_keys(hashes)
         expected = max((d for key, d in keys.items() if key in self.cache.summary), default=0)
         expected, copy = max(expected, self.cache.match(hashes)), None
         if request.holder and hashes is request.hashes and sequences[0].scores is None:
@@ -141,7 +143,7 @@ class Engine:
                 if choice in (None, sequence.choice):
                     self._end(sequence)
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> SchedulerOutput | None:
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or self.cache.transfers):
             return None
         self._version += 1
@@ -154,7 +156,7 @@ class Engine:
         self._in_flight.append(planned[0])
         return planned[1]
 
-    def commit(self, result: StepResult) -> list[Output]:
+    def commit(self, result: ModelRunnerOutput) -> list[EngineOutput]:
         plan = self._in_flight.popleft()
         self._pace.observe(sum(tokens for _, tokens in plan.prefills), plan.work, result.seconds)
         work_s = min(result.seconds, plan.work * self._pace.token_s)
@@ -179,11 +181,11 @@ class Engine:
                 outputs.append(self._advance(run, result.tokens[index], result.logprobs.get(index)))
         return outputs
 
-    def load(self) -> Load:
+    def load(self) -> EngineLoad:
         in_flight = [prefill for plan in self._in_flight for prefill in plan.prefills]
         queue = measure(self.scheduler, in_flight, self._pace, self._clock())
         cache = self.cache
-        return Load(
+        return EngineLoad(
             version=self._version,
             running=len(self.scheduler.running),
             waiting=len(self.scheduler.waiting),
@@ -201,21 +203,23 @@ class Engine:
             ahead=queue.ahead,
         )
 
-    def stats(self) -> Stats:
+    def stats(self) -> EngineStats:
         spec, summaries = self._spec, [b"", b""]
         if spec.settings.enable_prefix_caching:
-            room = _FLEET_SUMMARY_BYTES // spec.settings.most_replicas
+            room = _FLEET_SUMMARY_BYTES // spec.settings.effective_max_replicas
             device = self.cache.summary.encode(room - min(room // 2, self.cache.host_summary.size))
             summaries = [device, self.cache.host_summary.encode(room - len(device))]
-        identity = os.getpid(), spec.dialect, self._hardware, self._block_size
+        identity = os.getpid(), spec.tokenizer_fingerprint, self._hardware, self._block_size
         model = spec.fingerprint, spec.architecture.attention_crossover
-        return Stats(*identity, self.load(), self.totals(), summaries[0], summaries[1], *model)
+        return EngineStats(
+            *identity, self.load(), self.totals(), summaries[0], summaries[1], *model
+        )
 
-    def totals(self) -> Totals:
+    def totals(self) -> EngineCounters:
         steps, forward_s, logits_s, sample_s, work_s = self._sums
         events = self.cache.evictions, self.scheduler.preemptions, self._speculated
         moved = self.cache.restored, self.exchange.copied
-        return Totals(int(steps), forward_s, logits_s, sample_s, work_s, *events, *moved)
+        return EngineCounters(int(steps), forward_s, logits_s, sample_s, work_s, *events, *moved)
 
     def check(self) -> None:
         """Assert that no block and no sequence is lost."""
@@ -230,10 +234,10 @@ class Engine:
         }
         assert unfinished.union(self.beams.active()) == {*running, *waiting}
 
-    def _check(self, request: Request) -> int:
+    def _check(self, request: GenerationRequest) -> int:
         """Return the length at which the request's sequences end."""
         spec = self._spec
-        if request.dialect != spec.dialect:
+        if request.tokenizer_fingerprint != spec.tokenizer_fingerprint:
             raise RequestError("The request was prepared for another model.", "model")
         if request.id in self._requests or not request.outputs:
             raise RequestError("A request needs an id of its own and at least one choice.")
@@ -254,8 +258,11 @@ class Engine:
         return max_length
 
     def _advance(
-        self, run: Run, sampled: abc.Sequence[int], logprobs: abc.Sequence[Logprobs] | None
-    ) -> Output:
+        self,
+        run: ScheduledSequence,
+        sampled: abc.Sequence[int],
+        logprobs: abc.Sequence[Logprobs] | None,
+    ) -> EngineOutput:
         sequence, seat = run.sequence, run.seat
         request, tokens, before = sequence.request, sequence.tokens, len(sequence.tokens)
         seat.sampling -= run.samples
@@ -264,7 +271,7 @@ class Engine:
             self._speculated += len(sampled) - 1
         if sequence.first_token_at is None:
             sequence.first_token_at = self._clock()
-        finish: Finish | None = "length" if before == sequence.max_length else None
+        finish: FinishReason | None = "length" if before == sequence.max_length else None
         for token in () if finish else sampled:
             if token == NO_TOKEN:
                 finish = "error"
@@ -284,9 +291,11 @@ class Engine:
             self._end(sequence)
         scores, sequence.scores = sequence.scores or (), None
         logprobs, cached = logprobs[: len(new)] if logprobs else (), sequence.cached_tokens or 0
-        return Output(request.id, sequence.choice, new, logprobs, scores, cached, finish)
+        return EngineOutput(request.id, sequence.choice, new, logprobs, scores, cached, finish)
 
-    def _report_beam(self, run: Run, result: StepResult, index: int) -> list[Output]:
+    def _report_beam(
+        self, run: ScheduledSequence, result: ModelRunnerOutput, index: int
+    ) -> list[EngineOutput]:
         run.seat.sampling = 0
         self.scheduler.publish(run.sequence, run.seat, run.end)
         finite = result.tokens[index][0] != NO_TOKEN

@@ -4,12 +4,12 @@ from bisect import insort
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
-from replica.engine.sequence import Seat, Sequence
-from replica.engine.step_cost import Pace
-from replica.kv_cache.block_pool import BlockCache
+from replica.engine.sequence import Sequence, SequenceAllocation
+from replica.engine.step_cost import StepCostModel
+from replica.kv_cache.block_pool import BlockPool
 from replica.protocol import BlockHash
 from replica.settings import Settings
-from replica.steps import Admission, Step, max_logit_rows
+from replica.steps import NewRequestData, SchedulerOutput, max_logit_rows
 
 # Shorter prefills go first. A request lets later ones pass for PATIENCE times its own prefill
 # time, and never for more than MAX_OVERTAKE_S: nothing that arrives after that starts before it.
@@ -19,18 +19,18 @@ _CONSIDERED = 256  # the oldest that wait, so that a long queue does not slow ev
 
 
 @dataclass(slots=True)
-class Run:
+class ScheduledSequence:
     sequence: Sequence
-    seat: Seat
+    seat: SequenceAllocation
     start: int
     end: int
     samples: int  # the most tokens that it brings
 
 
 @dataclass
-class Plan:
-    runs: list[Run] = field(default_factory=list)
-    admitted: list[Admission] = field(default_factory=list)
+class ScheduledBatch:
+    runs: list[ScheduledSequence] = field(default_factory=list)
+    admitted: list[NewRequestData] = field(default_factory=list)
     tokens: int = 0
     prefills: list[tuple[int, int]] = field(default_factory=list)  # first position, and length
     work: float = 0.0
@@ -38,13 +38,13 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, cache: BlockCache, pace: Pace) -> None:
+    def __init__(self, settings: Settings, cache: BlockPool, pace: StepCostModel) -> None:
         self.running: list[Sequence] = []  # oldest first
         self.waiting: dict[Sequence, None] = {}
         self.preemptions = 0
         self._cache, self._pace = cache, pace
         self._block_size, self._max_tokens = settings.block_size, settings.max_num_batched_tokens
-        self._most_drafts, self._max_rows = settings.speculative_tokens, max_logit_rows(settings)
+        self._max_drafts, self._max_rows = settings.speculative_tokens, max_logit_rows(settings)
         self._free_slots = list(reversed(range(min(settings.max_num_seqs, self._max_tokens))))
         self._released: list[int] = []  # slots that the worker has yet to hear of
         self._forks: dict[int, tuple[int, int, int]] = {}  # likewise, by slot
@@ -53,8 +53,8 @@ class Scheduler:
         ahead = min(-(-2 * self._max_tokens // self._block_size), cache.total // 32)
         self._kept_free = ahead if cache.host_total else 0
 
-    def schedule(self) -> tuple[Plan, Step] | None:
-        plan = Plan()
+    def schedule(self) -> tuple[ScheduledBatch, SchedulerOutput] | None:
+        plan = ScheduledBatch()
         self._plan_decodes(plan)
         self._plan_prefills(plan)
         if not (plan.runs or self._cache.transfers):
@@ -72,11 +72,11 @@ class Scheduler:
         self._cache.keep_free(self._kept_free)
         plan.transfers = self._cache.transfers.asked
         forks, self._forks = [*self._forks.values()], {}
-        return plan, Step(
+        return plan, SchedulerOutput(
             released, plan.admitted, tables, runs, self._cache.transfers.take(), forks
         )
 
-    def publish(self, sequence: Sequence, seat: Seat, computed: int) -> None:
+    def publish(self, sequence: Sequence, seat: SequenceAllocation, computed: int) -> None:
         """Share the blocks that a committed step has filled."""
         sequence.hash_up_to(computed, self._block_size)
         for index in range(seat.published, computed // self._block_size):
@@ -136,7 +136,7 @@ class Scheduler:
         self._released.append(seat.slot)
         self._free_slots.append(seat.slot)
 
-    def _plan_decodes(self, plan: Plan) -> None:
+    def _plan_decodes(self, plan: ScheduledBatch) -> None:
         """This runs for every sequence at every step, so its usual path calls no method."""
         runs, size, positions = plan.runs, self._block_size, 0
         for sequence in list(self.running):
@@ -155,14 +155,14 @@ class Scheduler:
                 seat.blocks.append(self._cache.allocate())
             seat.scheduled = start + 1
             seat.sampling += 1
-            runs.append(Run(sequence, seat, start, start + 1, 1))
+            runs.append(ScheduledSequence(sequence, seat, start, start + 1, 1))
             positions += start
         plan.tokens = len(runs)
         plan.work = self._pace.decode_work(len(runs), positions)
 
-    def _grant_drafts(self, plan: Plan) -> None:
+    def _grant_drafts(self, plan: ScheduledBatch) -> None:
         """Give each decode room for a draft, from blocks that nobody is short of."""
-        most, size = min(self._most_drafts, self._max_tokens // plan.tokens - 1), self._block_size
+        most, size = min(self._max_drafts, self._max_tokens // plan.tokens - 1), self._block_size
         for run in plan.runs if most else ():
             sequence, seat = run.sequence, run.seat
             # One token is left over, or the next step would have to wait for this one's result.
@@ -184,7 +184,7 @@ class Scheduler:
         self.waiting = {sequence: None} | self.waiting
         self.preemptions += 1
 
-    def _plan_prefills(self, plan: Plan) -> None:
+    def _plan_prefills(self, plan: ScheduledBatch) -> None:
         queue = [s for s in self.running if s.seat and s.seat.scheduled < s.seat.prefill_end]
         if self._free_slots and self._cache.available >= len(self.running):
             queue += islice(self.waiting, _CONSIDERED)
@@ -227,7 +227,7 @@ class Scheduler:
         matched = self._match(sequence)
         return matched < len(sequence.hashes) and sequence.hashes[matched] in self.claims
 
-    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+    def _admit(self, plan: ScheduledBatch, sequence: Sequence) -> bool:
         """Seat a sequence with blocks for all of its tokens, if there is room."""
         length, matched = len(sequence.tokens), self._match(sequence)
         shared, new = sequence.hashes[:matched], -(-length // self._block_size) - matched
@@ -242,7 +242,9 @@ class Scheduler:
 
         shared_tokens, request = matched * self._block_size, sequence.request
         position = sequence.first_position(shared_tokens)
-        sequence.seat = Seat(self._free_slots.pop(), blocks, matched, length, position)
+        sequence.seat = SequenceAllocation(
+            self._free_slots.pop(), blocks, matched, length, position
+        )
         sequence.seat.arrives = arrives
         if sequence.cached_tokens is None:
             sequence.visit = self._cache.rule.visit(blocks[:matched], sequence.hashes[matched:])
@@ -251,7 +253,7 @@ class Scheduler:
         insort(self.running, sequence, key=lambda s: s.order)
         sampling = request.sampling
         plan.admitted.append(
-            Admission(
+            NewRequestData(
                 slot=sequence.seat.slot,
                 tokens=list(sequence.tokens),
                 prompt_length=len(request.prompt),
@@ -266,10 +268,12 @@ class Scheduler:
         )
         return True
 
-    def _add_prefill(self, plan: Plan, sequence: Sequence, seat: Seat, tokens: int) -> None:
+    def _add_prefill(
+        self, plan: ScheduledBatch, sequence: Sequence, seat: SequenceAllocation, tokens: int
+    ) -> None:
         start, seat.scheduled = seat.scheduled, seat.scheduled + tokens
         samples = 1 if seat.scheduled >= seat.prefill_end else 0
         seat.sampling += samples
-        plan.runs.append(Run(sequence, seat, start, seat.scheduled, samples))
+        plan.runs.append(ScheduledSequence(sequence, seat, start, seat.scheduled, samples))
         plan.tokens += tokens
         plan.work += self._pace.work(start, tokens)

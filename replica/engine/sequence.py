@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 
 from replica.kv_cache.blocks import Block
 from replica.kv_cache.eviction import Visit
-from replica.protocol import BlockHash, Logprobs, Request, hash_request
+from replica.protocol import BlockHash, GenerationRequest, Logprobs, hash_request
 
 
 @dataclass(eq=False, slots=True)
-class Seat:
+class SequenceAllocation:
     """A sequence's place in the worker. Preemption ends it, and results still on their way die."""
 
     slot: int
@@ -23,7 +23,7 @@ class Seat:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    request: Request
+    request: GenerationRequest
     choice: int
     order: int  # lower is older
     arrival: float
@@ -31,7 +31,7 @@ class Sequence:
     max_length: int
     root: BlockHash
     hashes: list[BlockHash]
-    seat: Seat | None = None
+    seat: SequenceAllocation | None = None
     matched: int = 0  # leading blocks found in the cache when it was last looked at
     owed: int = 0  # prefill tokens that it adds to the replica's queue
     owed_work: float = 0.0

@@ -8,7 +8,7 @@ _MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to rea
 _MEMORY = 0.8  # the weight that earlier steps keep at each new one
 
 
-class Pace:
+class StepCostModel:
     """Work is counted in tokens at position 0. A token at position `crossover` counts twice."""
 
     def __init__(self, token_s: float, crossover: float, step_s: float) -> None:

@@ -7,7 +7,7 @@ from weakref import finalize
 
 from replica.executor.process import WorkerProcess
 from replica.model_config.spec import ModelSpec
-from replica.steps import Step, StepResult, WorkerInfo
+from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 
 class BlockingWorker:
@@ -20,18 +20,18 @@ class BlockingWorker:
         self._worker = asyncio.run_coroutine_threadsafe(WorkerProcess.start(spec), loop).result()
         finalize(self, loop.call_soon_threadsafe, self._worker.close)
         self._sent = 0
-        self._reading: Future[StepResult] | None = None
+        self._reading: Future[ModelRunnerOutput] | None = None
         self.info: WorkerInfo = self._worker.info
 
     @property
     def busy(self) -> bool:
         return self._sent > 0
 
-    def send(self, step: Step) -> None:
+    def send(self, step: SchedulerOutput) -> None:
         self._sent += 1
         self._loop.call_soon_threadsafe(self._worker.send, step)
 
-    def receive(self) -> StepResult:
+    def receive(self) -> ModelRunnerOutput:
         """If it is interrupted, the next call goes on waiting for the same result."""
         reading = self._reading or asyncio.run_coroutine_threadsafe(
             self._worker.receive(), self._loop

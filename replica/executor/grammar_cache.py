@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager
 from replica.executor.channel import EngineEnd, WorkerEnd
 
 _KEEP, _DROP = b"+", b"-"
-_MOST_UNUSED = 64
+_MAX_UNUSED = 64
 
 
-class Precompiler:
+class GrammarCache:
     def __init__(self, ranks: list[EngineEnd]) -> None:
         self._ranks, self._turn = ranks, asyncio.Lock()
         self._compiled: dict[str, asyncio.Task[None]] = {}  # the last used come last
@@ -28,7 +28,7 @@ class Precompiler:
         finally:
             self._users -= Counter([grammar])
             unused = [g for g, task in self._compiled.items() if task.done() and not self._users[g]]
-            for old in unused[:-_MOST_UNUSED]:
+            for old in unused[:-_MAX_UNUSED]:
                 del self._compiled[old]
                 for rank in self._ranks:
                     rank.write(_DROP + old.encode())

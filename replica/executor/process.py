@@ -12,9 +12,9 @@ from typing import Self
 from replica import steps
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import EngineEnd
-from replica.executor.grammar_cache import Precompiler
+from replica.executor.grammar_cache import GrammarCache
 from replica.model_config.spec import ModelSpec
-from replica.steps import Step, StepResult, WorkerInfo
+from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 _EXIT_S = 2
 
@@ -60,7 +60,7 @@ class WorkerProcess:
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: WorkerError | None = None
         self.pid = self._ranks[0].process.pid
-        self.grammars = Precompiler([rank.grammars for rank in self._ranks])
+        self.grammars = GrammarCache([rank.grammars for rank in self._ranks])
 
     @classmethod
     async def start(cls, spec: ModelSpec) -> Self:
@@ -76,12 +76,12 @@ class WorkerProcess:
         worker._watchers = [asyncio.create_task(worker._watch(r)) for r in worker._ranks[1:]]
         return worker
 
-    def send(self, step: Step) -> None:
+    def send(self, step: SchedulerOutput) -> None:
         message = steps.encode(step)
         for rank in self._ranks:
             rank.steps.write(message)
 
-    async def receive(self) -> StepResult:
+    async def receive(self) -> ModelRunnerOutput:
         try:
             return steps.decode_result(await self._ranks[0].steps.read())
         except WorkerError as error:

@@ -4,14 +4,14 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
-from replica.kv_cache.blocks import Block, Leaves
+from replica.kv_cache.blocks import Block, EvictionQueue
 from replica.kv_cache.eviction import LeastRecentlyUsed
-from replica.kv_cache.summary import Summary
-from replica.kv_cache.transfers import Transfers
-from replica.protocol import BlockHash, is_landmark, summary_key
+from replica.kv_cache.summary import CacheSummary
+from replica.kv_cache.transfers import TransferQueue
+from replica.protocol import BlockHash, is_summary_depth, summary_key
 
 
-class BlockCache:
+class BlockPool:
     """A tree of blocks by hash, on the device and then on the host.
 
     Whoever holds a block also holds all of its ancestors, and they are all on the device.
@@ -25,10 +25,10 @@ class BlockCache:
         self.evictions = self.restored = 0
         self.tree: dict[BlockHash, Block] = {}
         self.pinned: set[BlockHash] = set()  # evicted only when nothing else can be
-        self.summary, self.host_summary = Summary(), Summary()
-        self.transfers = Transfers(total, block_size)
+        self.summary, self.host_summary = CacheSummary(), CacheSummary()
+        self.transfers = TransferQueue(total, block_size)
         self._free, self._host_free = deque(range(total)), deque(range(total, total + host))
-        self._leaves, self._host_leaves = Leaves(), Leaves()
+        self._leaves, self._host_leaves = EvictionQueue(), EvictionQueue()
 
     @property
     def available(self) -> int:
@@ -205,4 +205,4 @@ class BlockCache:
 
 
 def _keys(block: Block) -> tuple[int, ...]:
-    return (summary_key(block.hash or b""),) if is_landmark(block.depth) else ()
+    return (summary_key(block.hash or b""),) if is_summary_depth(block.depth) else ()

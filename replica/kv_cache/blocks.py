@@ -23,7 +23,7 @@ class Block:
     kind: int = -1
 
 
-class Leaves:
+class EvictionQueue:
     """Blocks by rank. Heap entries are left behind when a block is used again."""
 
     def __init__(self) -> None:

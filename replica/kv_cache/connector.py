@@ -6,33 +6,33 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from replica.engine.step_cost import Pace
-from replica.kv_cache.block_pool import BlockCache
+from replica.engine.step_cost import StepCostModel
+from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.blocks import Block
 from replica.kv_cache.eviction import Visit
 from replica.model_config.spec import ModelSpec
-from replica.protocol import COPY_DELAY_S, BlockHash, Holder, Prefix
+from replica.protocol import COPY_DELAY_S, BlockHash, CachedPrefix, PrefixHolder
 
 HANDOVER_SHARE = 0.5  # of a replica's device, that others' prefixes may fill unasked
 _SPARE_SHARE = 0.05  # of the device's blocks, that a copy leaves to running sequences
 _BYTES_PER_S = 5e9  # until it is measured; hopeful, since only a copy measures it
-_LEARNING, _MOST_SURPRISE = 0.3, 8  # the most times the estimate that one copy counts for
+_LEARNING, _MAX_SURPRISE = 0.3, 8  # the most times the estimate that one copy counts for
 _MEMORY_S = 120.0  # or one slow spell would be the last that is ever measured
 _SHUNNED_S = 10.0  # a peer that has given nothing
 
 
 @dataclass(frozen=True, eq=False)
-class Copy:
+class PeerCopy:
     replica: str
     hashes: Sequence[BlockHash]  # from the root
     start: int  # the first that is missing
     compute_s: float  # that it should save
 
 
-class Exchange:
+class KVConnector:
     def __init__(
         self,
-        cache: BlockCache,
+        cache: BlockPool,
         claims: dict[BlockHash, object],
         spec: ModelSpec,
         block_bytes: int,
@@ -56,8 +56,8 @@ class Exchange:
         return self._guess_s + self._excess_s * math.exp(-max(0.0, age_s) / _MEMORY_S)
 
     def consider(
-        self, holder: Holder, hashes: Sequence[BlockHash], expected: int, pace: Pace
-    ) -> Copy | None:
+        self, holder: PrefixHolder, hashes: Sequence[BlockHash], expected: int, pace: StepCostModel
+    ) -> PeerCopy | None:
         """Claim the blocks past `expected` if copying them is cheaper than computing them."""
         start, end = self._cache.match(hashes), min(holder.blocks, len(hashes))
         size = self._block_size
@@ -66,19 +66,19 @@ class Exchange:
         compute_s = pace.work(expected * size, (end - expected) * size) * pace.token_s
         if compute_s <= COPY_DELAY_S + (end - start) * size * self.token_s:
             return None
-        copy = Copy(holder.replica, hashes[:end], start, compute_s)
+        copy = PeerCopy(holder.replica, hashes[:end], start, compute_s)
         for block_hash in hashes[start:end]:
             self._claims.setdefault(block_hash, copy)
         return copy
 
-    def end(self, copy: Copy, blocks: int, seconds: float) -> None:
+    def end(self, copy: PeerCopy, blocks: int, seconds: float) -> None:
         """Whatever has not come of it is left to be computed."""
         for block_hash in copy.hashes[copy.start :]:
             if self._claims.get(block_hash) is copy:
                 del self._claims[block_hash]
         if blocks:
             took_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
-            took_s, old_s = min(took_s, _MOST_SURPRISE * self.token_s), self.token_s
+            took_s, old_s = min(took_s, _MAX_SURPRISE * self.token_s), self.token_s
             self._excess_s = old_s + _LEARNING * (took_s - old_s) - self._guess_s
             self._measured_at = self._clock()
         elif seconds > copy.compute_s:
@@ -105,7 +105,7 @@ class Exchange:
         for data in contents:
             self._readers.popleft()(data)
 
-    def write(self, prefix: Prefix, start: int, data: bytes) -> int:
+    def write(self, prefix: CachedPrefix, start: int, data: bytes) -> int:
         """Store the blocks of `prefix` from `start` on. Return how many it now has in all."""
         cache, (hashes, uses), size = self._cache, prefix, self.block_bytes
         have, end = cache.match(hashes, start), start + len(data) // size
@@ -125,8 +125,8 @@ class Exchange:
         self.copied += len(new)
         return end
 
-    def valuable(self, most_blocks: int) -> list[Prefix]:
-        """The prefixes that have been reused, likeliest first, up to `most_blocks` in all."""
+    def valuable(self, max_blocks: int) -> list[CachedPrefix]:
+        """The prefixes that have been reused, likeliest first, up to `max_blocks` in all."""
         cache = self._cache
         reused = [b for b in cache.tree.values() if b.uses or b.hash in cache.pinned]
         inner = {block.parent for block in reused if block.parent and _alike(block, block.parent)}
@@ -138,9 +138,9 @@ class Exchange:
 
         prefixes = []
         for tip in sorted((b for b in reused if b not in inner), key=worth, reverse=True):
-            if tip.depth <= most_blocks:
-                most_blocks -= tip.depth
-                prefixes.append(Prefix(_chain(tip), tip.uses))
+            if tip.depth <= max_blocks:
+                max_blocks -= tip.depth
+                prefixes.append(CachedPrefix(_chain(tip), tip.uses))
         return prefixes
 
 

@@ -12,7 +12,7 @@ _SYSTEM_PROMPT_USES = 16  # more than most conversations have turns
 _LEVELS, _SIZES = 5, 5
 _FOUND, _ADDED, _ANSWERED = range(3)  # how a block came to be in a sequence
 _KINDS = 3 * _LEVELS * _SIZES
-_REMEMBERED, _MOST_REMEMBERED = 4, 1 << 18  # evictions, in caches' worth and in all
+_REMEMBERED, _MAX_REMEMBERED = 4, 1 << 18  # evictions, in caches' worth and in all
 _MEMORY = 30  # caches' worth of blocks, after which what was learned counts for half
 _PRIOR = 0.05  # caches' worth of evidence that a kind is like the average
 
@@ -98,7 +98,7 @@ class LikelyReuse(LeastRecentlyUsed):
 
     def evicted(self, block: Block) -> None:
         self._remembered[summary_key(block.hash or b"")] = block.last_used, block.uses, block.kind
-        if len(self._remembered) > min(_REMEMBERED * self._capacity, _MOST_REMEMBERED):
+        if len(self._remembered) > min(_REMEMBERED * self._capacity, _MAX_REMEMBERED):
             self._remembered.popitem(last=False)
 
     def _count_reuse(self, kind: int, last_used: int) -> None:

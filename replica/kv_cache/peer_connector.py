@@ -10,8 +10,8 @@ from itertools import chain, zip_longest
 from typing import Protocol
 
 from replica.engine.core import Engine
-from replica.kv_cache.connector import HANDOVER_SHARE, Copy
-from replica.protocol import BlockHash, Prefix, last_landmark
+from replica.kv_cache.connector import HANDOVER_SHARE, PeerCopy
+from replica.protocol import BlockHash, CachedPrefix, last_summary_depth
 
 logger = logging.getLogger("ray.serve")
 
@@ -24,14 +24,16 @@ _CALL_S = 5.0  # for a peer to answer a call in a warm-up or a hand-over
 class Peer(Protocol):
     """A peer with another fingerprint has nothing, and takes nothing."""
 
-    async def valuable(self, fingerprint: str, most_blocks: int) -> list[Prefix]: ...
+    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]: ...
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes: ...
 
-    async def write(self, fingerprint: str, prefix: Prefix, start: int, data: bytes) -> int: ...
+    async def write(
+        self, fingerprint: str, prefix: CachedPrefix, start: int, data: bytes
+    ) -> int: ...
 
 
-class Copier:
+class PeerConnector:
     """It is the `Peer` of other replicas, and makes this one's copies from and to them."""
 
     def __init__(self, engine: Engine, fingerprint: str, step: Callable[[], None]) -> None:
@@ -40,8 +42,8 @@ class Copier:
         self._fingerprint, self._step = fingerprint, step
         self._piece = max(1, _PIECE_BYTES // engine.exchange.block_bytes)
 
-    async def valuable(self, fingerprint: str, most_blocks: int) -> list[Prefix]:
-        return self._exchange.valuable(most_blocks) if fingerprint == self._fingerprint else []
+    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
+        return self._exchange.valuable(max_blocks) if fingerprint == self._fingerprint else []
 
     async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
         """How many leading blocks there are, and how many of those are on the host."""
@@ -60,7 +62,7 @@ class Copier:
             data += more
         return data
 
-    async def write(self, fingerprint: str, prefix: Prefix, start: int, data: bytes) -> int:
+    async def write(self, fingerprint: str, prefix: CachedPrefix, start: int, data: bytes) -> int:
         """Return how many blocks of the prefix are now stored."""
         if fingerprint != self._fingerprint:
             return 0
@@ -68,13 +70,13 @@ class Copier:
         self._step()
         return have
 
-    async def make(self, copy: Copy, peer: Peer) -> None:
+    async def make(self, copy: PeerCopy, peer: Peer) -> None:
         """Make a copy that a request waits for."""
         began, before = time.monotonic(), self._exchange.copied
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(copy.compute_s + _GRACE_S):
-                    await self._relay(peer, self, Prefix(copy.hashes, 0), copy.start)
+                    await self._relay(peer, self, CachedPrefix(copy.hashes, 0), copy.start)
         finally:
             blocks = min(self._exchange.copied - before, len(copy.hashes) - copy.start)
             self._exchange.end(copy, blocks, time.monotonic() - began)
@@ -83,7 +85,7 @@ class Copier:
     async def warm_up(self, peers: Sequence[Peer], limit_s: float) -> None:
         """Take the best prefixes of each peer in turn."""
 
-        async def offers(peer: Peer) -> list[tuple[Peer, Prefix]]:
+        async def offers(peer: Peer) -> list[tuple[Peer, CachedPrefix]]:
             room = int(HANDOVER_SHARE * self._cache.total)
             with _tolerated():
                 offered = await asyncio.wait_for(peer.valuable(self._fingerprint, room), _CALL_S)
@@ -116,7 +118,7 @@ class Copier:
                 for prefix in self._exchange.valuable(room):
                     reported, length = holds(prefix.hashes), len(prefix.hashes)
                     most = max((reported.get(name, 0) for name in names), default=length)
-                    if most >= last_landmark(length):
+                    if most >= last_summary_depth(length):
                         continue
                     # One that has most of it already, or else the next in turn.
                     name = max(names, key=lambda name: 2 * reported.get(name, 0) > length)
@@ -126,7 +128,9 @@ class Copier:
                     if name in names and not await self._relay(self, heirs[name], prefix, None):
                         names.remove(name)
 
-    async def _relay(self, source: Peer, target: Peer, prefix: Prefix, start: int | None) -> bool:
+    async def _relay(
+        self, source: Peer, target: Peer, prefix: CachedPrefix, start: int | None
+    ) -> bool:
         """Copy from `start`, or from what the target has. Return False if a peer has failed."""
         (hashes, uses), fingerprint = prefix, self._fingerprint
         pieces: deque[asyncio.Task[bytes]] = deque()
@@ -144,7 +148,7 @@ class Copier:
                     end = min(start + self._piece, len(hashes))
                     async with asyncio.timeout(_CALL_S):
                         data = await pieces.popleft()
-                        piece_of = Prefix(hashes[:end], uses)
+                        piece_of = CachedPrefix(hashes[:end], uses)
                         if await target.write(fingerprint, piece_of, start, data) < end:
                             break
                     start = end

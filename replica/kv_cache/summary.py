@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 
-class Summary:
+class CacheSummary:
     """Counted keys of the landmarks that are stored, or that accepted requests will store."""
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Summary:
             if not self._counts[key]:
                 del self._counts[key]
 
-    def encode(self, most_bytes: int) -> bytes:
+    def encode(self, max_bytes: int) -> bytes:
         """Return the most recent keys that fit, sorted."""
-        keys = np.fromiter(islice(reversed(self._counts), most_bytes // 8), "<u8")
+        keys = np.fromiter(islice(reversed(self._counts), max_bytes // 8), "<u8")
         return np.sort(keys).tobytes()

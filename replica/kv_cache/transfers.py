@@ -6,16 +6,16 @@ given away as soon as its copy is asked for.
 
 from collections.abc import Sequence
 
-from replica.steps import Transfer
+from replica.steps import BlockTransfer
 
-_MOST_TOKENS = 2048  # in one transfer, so that a step which needs the first need not wait for all
+_MAX_TOKENS = 2048  # in one transfer, so that a step which needs the first need not wait for all
 
 
-class Transfers:
+class TransferQueue:
     def __init__(self, device_blocks: int, block_size: int) -> None:
         self.asked = self.done = 0  # counts of transfers
-        self._device_blocks, self._most_moves = device_blocks, max(1, _MOST_TOKENS // block_size)
-        self._unsent: list[Transfer] = []
+        self._device_blocks, self._max_moves = device_blocks, max(1, _MAX_TOKENS // block_size)
+        self._unsent: list[BlockTransfer] = []
         # The last transfer, while it may grow. A worker makes its moves in any order, so they are
         # kept by target, where a later one replaces an earlier.
         self._moves: dict[int, int] = {}
@@ -27,7 +27,7 @@ class Transfers:
     def move(self, source: int, target: int) -> int:
         """Return the count of transfers at which it is done."""
         way = source < self._device_blocks, target < self._device_blocks
-        if way != self._way or len(self._moves) == self._most_moves:
+        if way != self._way or len(self._moves) == self._max_moves:
             self._close()
         self.asked += not self._moves
         self._moves[target], self._way = source, way
@@ -35,22 +35,22 @@ class Transfers:
 
     def read(self, blocks: Sequence[int]) -> None:
         """All from one tier."""
-        self._add(Transfer(blocks, ()))
+        self._add(BlockTransfer(blocks, ()))
 
     def write(self, blocks: Sequence[int], data: bytes) -> None:
-        self._add(Transfer((), blocks, data))
+        self._add(BlockTransfer((), blocks, data))
 
-    def take(self) -> list[Transfer]:
+    def take(self) -> list[BlockTransfer]:
         self._close()
         unsent, self._unsent = self._unsent, []
         return unsent
 
-    def _add(self, transfer: Transfer) -> None:
+    def _add(self, transfer: BlockTransfer) -> None:
         self._close()
         self._unsent.append(transfer)
         self.asked += 1
 
     def _close(self) -> None:
         if self._moves:
-            self._unsent.append(Transfer([*self._moves.values()], [*self._moves]))
+            self._unsent.append(BlockTransfer([*self._moves.values()], [*self._moves]))
             self._moves = {}

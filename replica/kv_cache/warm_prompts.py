@@ -2,16 +2,16 @@
 
 import logging
 
-from replica.kv_cache.block_pool import BlockCache
+from replica.kv_cache.block_pool import BlockPool
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request, Sampling, hash_blocks, root_hash
+from replica.protocol import GenerationRequest, SamplingParams, hash_blocks, root_hash
 
 logger = logging.getLogger("ray.serve")
 
 _SHARE = 0.5  # of the device's blocks
 
 
-def pin_warm_prompts(spec: ModelSpec, cache: BlockCache) -> list[Request]:
+def pin_warm_prompts(spec: ModelSpec, cache: BlockPool) -> list[GenerationRequest]:
     """Pin as much as fits, in the order given. Return the requests that compute it."""
     size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
     for number, tokens in enumerate(spec.warm_prompts, 1):
@@ -22,6 +22,11 @@ def pin_warm_prompts(spec: ModelSpec, cache: BlockCache) -> list[Request]:
             logger.warning(f"warm_prompts, number {number}: {kept}, for pins may take half a cache")
         if hashes := hashes[:room]:
             cache.pinned.update(hashes)
-            prompt, names = list(tokens[: len(hashes) * size]), (spec.dialect, spec.fingerprint)
-            requests.append(Request(f"warm {number}", *names, prompt, Sampling(max_tokens=1)))
+            prompt, names = (
+                list(tokens[: len(hashes) * size]),
+                (spec.tokenizer_fingerprint, spec.fingerprint),
+            )
+            requests.append(
+                GenerationRequest(f"warm {number}", *names, prompt, SamplingParams(max_tokens=1))
+            )
     return requests

@@ -40,7 +40,9 @@ class Architecture:
     head_size: int
     windows: tuple[int, ...]  # for each layer; 0 is full attention
     max_positions: int
-    borrowed: str = ""  # the model_type, if transformers' code runs it and the rest is unused
+    transformers_backend: str = (
+        ""  # the model_type, if transformers' code runs it and the rest is unused
+    )
     narrow_inputs: int = 0  # the embeddings' width, where it is not `hidden_size`
     norm_eps: float = 0.0
     tied_embeddings: bool = False

@@ -10,7 +10,7 @@ from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.model_config.architecture import FAMILIES, Architecture, read_architecture
 from replica.model_config.files import ModelFiles
-from replica.model_config.transformers_backend import read_borrowed
+from replica.model_config.transformers_backend import read_transformers_architecture
 from replica.settings import Settings
 
 PAGE_FORMAT = 2  # raise it when a change to the kernels alters what a cached page holds
@@ -58,7 +58,9 @@ class ModelSpec:
     end_tokens: tuple[int, ...]
     defaults: dict[str, Any]  # for the fields that a request leaves out
     fingerprint: str  # equal where cached pages are interchangeable
-    dialect: str  # equal where token ids are, as between most old and new replicas in an update
+    tokenizer_fingerprint: (
+        str  # equal where token ids are, as between most old and new replicas in an update
+    )
     warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
 
     def files(self) -> ModelFiles:
@@ -72,7 +74,7 @@ def resolve(settings: Settings) -> ModelSpec:
     if config.get("model_type") in (*FAMILIES,):
         architecture = read_architecture(config)
     else:
-        architecture = read_borrowed(config, files, settings.trust_remote_code)
+        architecture = read_transformers_architecture(config, files, settings.trust_remote_code)
         if settings.quantization or settings.tensor_parallel_size > 1:
             setting = "quantization" if settings.quantization else "tensor_parallel_size"
             raise SetupError(f"{setting} is only for these families: {', '.join(FAMILIES)}")
@@ -110,7 +112,9 @@ def resolve(settings: Settings) -> ModelSpec:
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
     variant = settings.quantization == "int8", settings.tensor_parallel_size
     name = settings.served_model_name or settings.model
-    dialect = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
+    tokenizer_fingerprint = _digest_with_tokenizer(
+        files, repr((name, architecture.vocab_size, dummy))
+    )
     return ModelSpec(
         settings=replace(
             settings,
@@ -128,7 +132,7 @@ def resolve(settings: Settings) -> ModelSpec:
         end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
         defaults=_sampling_defaults(generation),
         fingerprint=_fingerprint(files, repr((*identity, *variant))),
-        dialect=dialect.hexdigest(),
+        tokenizer_fingerprint=tokenizer_fingerprint.hexdigest(),
     )
 
 

@@ -30,7 +30,9 @@ def source_of(files: ModelFiles, trusted: bool) -> dict[str, Any]:
     return {**where, "trust_remote_code": trusted}
 
 
-def read_borrowed(raw: dict[str, Any], files: ModelFiles, trusted: bool) -> Architecture:
+def read_transformers_architecture(
+    raw: dict[str, Any], files: ModelFiles, trusted: bool
+) -> Architecture:
     import transformers
 
     family = raw.get("model_type")
@@ -71,7 +73,7 @@ def read_borrowed(raw: dict[str, Any], files: ModelFiles, trusted: bool) -> Arch
         head_size=getattr(config, "head_dim", None) or hidden // queries,
         windows=layer_windows(config),
         max_positions=max_positions(config),
-        borrowed=str(family),
+        transformers_backend=str(family),
         narrow_inputs=getattr(config, "word_embed_proj_dim", 0)
         or getattr(config, "embedding_size", 0),
     )

@@ -21,7 +21,7 @@ _PLACE = re.compile(
 )
 
 
-class Compiler:
+class GrammarCompiler:
     """Safe to use from several threads, none of which holds the interpreter's lock for long."""
 
     def __init__(self, spec: ModelSpec) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from replica.errors import RequestError
-from replica.text.tool_formats import END_THINK, THINK, Syntax
+from replica.text.tool_formats import END_THINK, THINK, ToolCallFormat
 
-MOST_CHARACTERS = 512 << 10  # in all of a request's schemas
+MAX_CHARACTERS = 512 << 10  # in all of a request's schemas
 # Free white space lets a model pad for ever. This is also how templates write earlier calls, so the
 # next turn finds the answer's blocks in the cache.
 _STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
@@ -16,7 +16,7 @@ _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _NO_OBJECT = r"/[^{\s](?s:.*)/"
 
 
-class Grammar:
+class GrammarBuilder:
     """Rules are added as they are needed. Each method returns an expression."""
 
     def __init__(self, tokens: Mapping[str, int], added: Collection[str]) -> None:
@@ -41,13 +41,17 @@ class Grammar:
     def json(self, schema: Mapping[str, Any], param: str) -> str:
         text = json.dumps({**schema, "x-guidance": _STYLE}, ensure_ascii=False)
         self._characters += len(text)
-        if self._characters > MOST_CHARACTERS:
-            reason = f"A request's schemas may have {MOST_CHARACTERS} characters at most."
+        if self._characters > MAX_CHARACTERS:
+            reason = f"A request's schemas may have {MAX_CHARACTERS} characters at most."
             raise RequestError(reason, param)
         return self._rule(f"%json {text}")
 
     def calls(
-        self, syntax: Syntax, schemas: Mapping[str, Any], parallel: bool, after_text: bool = False
+        self,
+        syntax: ToolCallFormat,
+        schemas: Mapping[str, Any],
+        parallel: bool,
+        after_text: bool = False,
     ) -> str:
         """Calls of these functions. With `after_text`, any text may come first, or alone."""
         heads = {name: self._literal(syntax.opening + name + syntax.middle) for name in schemas}

@@ -9,11 +9,11 @@ from typing import Any, Literal, NamedTuple
 from replica.errors import RequestError
 from replica.input_processor import Options, make_request
 from replica.model_config.spec import ModelSpec
-from replica.structured_output.compiler import Compiler
-from replica.structured_output.grammar import Grammar
+from replica.structured_output.compiler import GrammarCompiler
+from replica.structured_output.grammar import GrammarBuilder
 from replica.text.chat_template import ChatTemplate
-from replica.text.output_parser import Expected
-from replica.text.output_processor import Answer
+from replica.text.output_parser import ParserConfig
+from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from replica.text.tool_formats import END_THINK, THINK, Message, Tool
 
@@ -35,23 +35,23 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] | None = None
 
 
-class Prepared(NamedTuple):
+class RenderedChat(NamedTuple):
     tokens: list[int]
     grammar: str = ""
-    expected: Expected | None = None  # None: it is all content
+    expected: ParserConfig | None = None  # None: it is all content
     banned: tuple[int, ...] = ()
 
 
-class Chats:
+class ChatRenderer:
     """Safe to use from several threads."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer, spec.settings.chat_template)
-        self._spec, self.compiler, self._tokenizer = spec, Compiler(spec), tokenizer
+        self._spec, self.compiler, self._tokenizer = spec, GrammarCompiler(spec), tokenizer
         self._tags = self.template.tags
         self._check = lru_cache(128)(self._compiles)
 
-    def prepare(self, chat: Chat) -> Prepared:
+    def prepare(self, chat: Chat) -> RenderedChat:
         (mode, functions), schema = _choose(chat), _answer_schema(chat.response_format)
         check = partial(self._tokenizer.check_length, "messages", self._spec.max_length)
         check(sum(len(message["content"]) for message in chat.messages))
@@ -59,7 +59,7 @@ class Chats:
             chat.messages, chat.tools, chat.chat_template_kwargs, check=check
         )
         thinking, syntax = self._thinking(tokens), self.template.syntax
-        grammar, alternatives, text = Grammar(self._tags, self._tokenizer.added), [], ""
+        grammar, alternatives, text = GrammarBuilder(self._tags, self._tokenizer.added), [], ""
         if schema is not None and mode in ("auto", "none"):
             alternatives.append(grammar.json(schema, "response_format"))
         parallel = chat.parallel_tool_calls and mode != "named"
@@ -73,16 +73,18 @@ class Chats:
             self._check(text, "response_format" if schema is not None else "tools")
         shown, expected = frozenset(self._tags.values()), None
         if mode != "none":
-            expected = Expected(
+            expected = ParserConfig(
                 thinking, syntax, frozenset(functions), parallel, schema is not None, shown
             )
         elif thinking != "no":
-            expected = Expected(thinking, shown=shown)
+            expected = ParserConfig(thinking, shown=shown)
         # With `none` the tools stay in the prompt, which so stays in the cache.
         silenced = chat.tools and mode == "none" and syntax.marker in self._tags
-        return Prepared(tokens, text, expected, (self._tags[syntax.marker],) if silenced else ())
+        return RenderedChat(
+            tokens, text, expected, (self._tags[syntax.marker],) if silenced else ()
+        )
 
-    def answer(self, chat: Chat, options: Options, request_id: str = "") -> Answer:
+    def answer(self, chat: Chat, options: Options, request_id: str = "") -> OutputProcessor:
         tokens, grammar, expected, banned = self.prepare(chat)
         if banned and not options.use_beam_search:
             bias = {**(options.logit_bias or {}), **dict.fromkeys(banned, -100.0)}
@@ -91,13 +93,15 @@ class Chats:
         request = make_request(
             self._spec, tokenizer.end_token, request_id, tokens, options, grammar
         )
-        return Answer(request, tokenizer, options.stops, opens_text=True, expected=expected)
+        return OutputProcessor(
+            request, tokenizer, options.stops, opens_text=True, expected=expected
+        )
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
         """For the continuation of a raw prompt."""
         if (schema := _answer_schema(response_format)) is None:
             return ""
-        grammar = Grammar({}, self._tokenizer.added)
+        grammar = GrammarBuilder({}, self._tokenizer.added)
         self._check(
             text := grammar.text("no", [grammar.json(schema, "response_format")]), "response_format"
         )

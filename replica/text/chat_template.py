@@ -13,8 +13,8 @@ from replica.text.tokenizer import Tokenizer, check_unicode
 from replica.text.tool_formats import (
     END_THINK,
     GENERIC,
-    SYNTAXES,
     THINK,
+    TOOL_FORMATS,
     Message,
     Tool,
     as_plain_turns,
@@ -46,7 +46,7 @@ class ChatTemplate:
         plain = self._try(_TURNS, [])
         loop = self._try(_LOOP, [{"type": "function", "function": _TOOL}])
         written = loop.replace(f"[CALL_ID]{_ID}", "") if _PURPOSE in loop else ""
-        self.syntax = next((s for s in SYNTAXES if s.head(_NAME) in written), GENERIC)
+        self.syntax = next((s for s in TOOL_FORMATS if s.head(_NAME) in written), GENERIC)
         self._has_system = _PURPOSE in self._try(
             [{"role": "system", "content": _PURPOSE}, *_TURNS], []
         )

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from replica.text.detokenizer import partial_match
-from replica.text.tool_formats import END_THINK, THINK, Syntax
+from replica.text.tool_formats import END_THINK, THINK, ToolCallFormat
 
 Kind: TypeAlias = Literal["content", "reasoning", "call", "arguments"]
 _T = TypeVar("_T")
@@ -31,19 +31,19 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ParserConfig:
     """What an answer may hold beside content."""
 
     thinking: Literal["no", "maybe", "begun"] = "no"
-    syntax: Syntax | None = None
+    syntax: ToolCallFormat | None = None
     names: frozenset[str] = frozenset()
     parallel: bool = True
     calls_lead: bool = False  # content is JSON, in whose strings a marker is only text
     shown: frozenset[int] = frozenset()  # special tokens that are part of all this
 
 
-class Reader:
-    def __init__(self, expected: Expected) -> None:
+class OutputParser:
+    def __init__(self, expected: ParserConfig) -> None:
         self._expected, self._text, self._ended = expected, "", False
         self._pieces: list[Piece] = []
         self._reading = self._read()
@@ -76,7 +76,7 @@ class Reader:
             self._emit("content", len(self._text))
             yield
 
-    def _calls(self, syntax: Syntax, gap: str) -> _Reading[None]:
+    def _calls(self, syntax: ToolCallFormat, gap: str) -> _Reading[None]:
         """Read calls for as long as they follow each other. `gap` is what led up to the first."""
         gap += (yield from self._take(syntax.start.strip())) or ""
         while (yield from self._call(syntax)):
@@ -93,7 +93,7 @@ class Reader:
         self._text = gap + self._text
         self._emit("content", len(gap))
 
-    def _call(self, syntax: Syntax) -> _Reading[bool]:
+    def _call(self, syntax: ToolCallFormat) -> _Reading[bool]:
         """Read one call. If there is none, take nothing."""
         pattern, braces, head = _HEAD if syntax.opening else _BARE_HEAD, _Braces(), None
         while True:
@@ -118,7 +118,7 @@ class Reader:
                 yield from self._pass_object(_Braces(1), None)
         return True
 
-    def _whole_call(self, text: str, end: int, syntax: Syntax) -> bool:
+    def _whole_call(self, text: str, end: int, syntax: ToolCallFormat) -> bool:
         """One in another order, or with its arguments left out or written as a string."""
         try:
             call = json.loads(text[:end])
@@ -136,7 +136,7 @@ class Reader:
         self._text = text[end:]
         return True
 
-    def _is_tool(self, name: object, syntax: Syntax) -> bool:
+    def _is_tool(self, name: object, syntax: ToolCallFormat) -> bool:
         """After a marker, any name is meant as a call, and the client can say that it is wrong."""
         return isinstance(name, str) and (bool(syntax.marker) or name in self._expected.names)
 

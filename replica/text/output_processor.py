@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from replica.protocol import Finish, Logprobs, Output, Request
+from replica.protocol import EngineOutput, FinishReason, GenerationRequest, Logprobs
 from replica.text.detokenizer import Detokenizer
-from replica.text.output_parser import Expected, Piece, Reader
+from replica.text.output_parser import OutputParser, ParserConfig, Piece
 
 if TYPE_CHECKING:
     from replica.text.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ class Choice:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token's text begins
-    finish_reason: Finish | Literal["tool_calls"] | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
 
     @property
     def text(self) -> str:
@@ -44,15 +44,15 @@ class Choice:
         return [ToolCall(name, "".join(arguments)) for name, *arguments in calls]
 
 
-class Answer:
+class OutputProcessor:
     def __init__(
         self,
-        request: Request,
+        request: GenerationRequest,
         tokenizer: "Tokenizer | None",
         stops: Sequence[str] = (),
         *,
         opens_text: bool = False,
-        expected: Expected | None = None,
+        expected: ParserConfig | None = None,
     ) -> None:
         """`opens_text`: the answer is a text of its own, as in chat, and not a continuation."""
         self.request = request
@@ -65,7 +65,7 @@ class Answer:
             tokenizer and Detokenizer(tokenizer, stops, opens_text=opens_text, shown=shown)
             for _ in self.choices
         ]
-        self._readers = [expected and Reader(expected) for _ in self.choices]
+        self._readers = [expected and OutputParser(expected) for _ in self.choices]
 
     @property
     def finished(self) -> bool:
@@ -80,7 +80,7 @@ class Answer:
         """What other requests left in the cache. Choices that reuse each other do not count."""
         return min(self._cached_tokens.values(), default=0)
 
-    def add(self, output: Output) -> bool:
+    def add(self, output: EngineOutput) -> bool:
         """Take an output. Return whether its text has ended a choice that the engine continues."""
         index = output.choice
         choice, text, reader = self.choices[index], self._texts[index], self._readers[index]
@@ -105,7 +105,7 @@ class Answer:
         choice.finish_reason = "tool_calls" if called else finish
         return finish is not None and output.finish is None
 
-    def remainder(self, request_id: str) -> Request:
+    def remainder(self, request_id: str) -> GenerationRequest:
         """The request that carries on from here, on any replica."""
         unfinished = {
             index: list(choice.token_ids)

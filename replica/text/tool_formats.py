@@ -15,7 +15,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Syntax:
+class ToolCallFormat:
     """marker, start, then for each call: opening, NAME, middle, ARGUMENTS, closing. Then end."""
 
     marker: str
@@ -32,21 +32,21 @@ class Syntax:
         return self.marker + self.start + self.opening + name + self.middle
 
 
-HERMES = Syntax(
+HERMES = ToolCallFormat(
     "<tool_call>",
     opening='\n{"name": "',
     closing="}\n</tool_call>",
     between="\n<tool_call>",
     tags=("<tool_call>", "</tool_call>"),
 )
-_MISTRAL = Syntax(
+_MISTRAL = ToolCallFormat(
     "[TOOL_CALLS]", "[", between=", ", end="]", tags=("[TOOL_CALLS]",), short_ids=True
 )
-SYNTAXES = (
+TOOL_FORMATS = (
     HERMES,
     _MISTRAL,
     replace(_MISTRAL, start=" ["),
-    Syntax(
+    ToolCallFormat(
         "[TOOL_CALLS]",
         "",
         "",
@@ -57,7 +57,7 @@ SYNTAXES = (
         ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
         True,
     ),
-    Syntax("", middle='", "parameters": '),  # Llama 3
+    ToolCallFormat("", middle='", "parameters": '),  # Llama 3
 )
 GENERIC = replace(HERMES)  # told from it by identity
 
@@ -74,7 +74,7 @@ in plain words."""
 _GENERIC_TAG = re.compile(r"<(?=/?tool_(call|response)>)")
 
 
-def for_template(messages: list[Message], syntax: Syntax) -> list[Message]:
+def for_template(messages: list[Message], syntax: ToolCallFormat) -> list[Message]:
     """Earlier calls as templates want them: parsed, and no more than a turn may have."""
     messages = [_converted(message, syntax) for message in messages]
     return messages if syntax.between is not None else list(_one_call_a_turn(messages))
@@ -121,7 +121,7 @@ def _parsed(arguments: Any) -> Any:
         return arguments
 
 
-def _converted(message: Message, syntax: Syntax) -> Message:
+def _converted(message: Message, syntax: ToolCallFormat) -> Message:
     def shortened(call_id: str) -> str:
         digest = hashlib.blake2b(call_id.encode(errors="replace")).hexdigest()
         fits = len(call_id) == 9 and call_id.isalnum()

@@ -21,13 +21,13 @@ def main() -> None:
     from replica.worker.device import open_kernels
     from replica.worker.layers.tensor_parallel import Shard
     from replica.worker.loop import serve_steps
-    from replica.worker.model_runner import Worker
+    from replica.worker.model_runner import ModelRunner
 
     spec, rank, meeting_file = pickle.loads(engine.read())
     try:
         shard = Shard(rank, spec.settings.tensor_parallel_size)
         kernels = open_kernels(spec, shard)
-        worker = Worker(spec, kernels, shard.join(meeting_file, kernels.device))
+        worker = ModelRunner(spec, kernels, shard.join(meeting_file, kernels.device))
     except SetupError as error:
         engine.write(pickle.dumps(error))
         return watcher.join()  # or another rank would fail first, for a reason that says less

@@ -28,7 +28,7 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
         from warmroute_kernels.gpu.kernels import GpuKernels
 
         # Borrowed code may wait for the GPU, which a graph cannot hold.
-        eager = settings.enforce_eager or spec.architecture.borrowed
+        eager = settings.enforce_eager or spec.architecture.transformers_backend
         graph_tokens = 0 if eager else settings.max_num_batched_tokens
         return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
 
@@ -44,9 +44,9 @@ def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
     """Return what to call before each step, so that it uses the cores that are free."""
     if spec.settings.cpu_threads or not (most := getattr(kernels, "threads", 0)):
         return lambda: None
-    share = max(1, most // spec.settings.most_replicas)
+    share = max(1, most // spec.settings.effective_max_replicas)
     if quota := hardware.core_quota():  # the machine's idle time says nothing of what is left of it
-        most = min(most, max(1, quota // spec.settings.most_workers))
+        most = min(most, max(1, quota // spec.settings.max_workers))
     cores = FreeCores(most, share)
 
     def govern() -> None:

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from replica.protocol import Logprobs
-from replica.steps import StepResult
-from replica.worker.inputs import Runs, SampleRows
+from replica.steps import ModelRunnerOutput
+from replica.worker.inputs import SampleRows, ScheduledTokens
 from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sample import sampler
 from replica.worker.sequence_table import Integers, SequenceTable
@@ -21,8 +21,8 @@ _NO_ROWS = SampleRows(*np.zeros((4, 0), np.int64))
 
 
 @dataclass
-class Flight:
-    runs: Runs
+class InFlightBatch:
+    runs: ScheduledTokens
     clock: HostClock | DeviceClock
     contents: list[Download]  # of the blocks that its transfers read
     unfinished_transfers: Callable[[], int]
@@ -45,7 +45,7 @@ class Flight:
         kept = accepted & (self.first_rows[rows.slots] >= 0)
         table.append(rows.slots[kept], rows.offsets[kept], np.maximum(picks[kept], 0))
 
-    def result(self) -> StepResult:
+    def result(self) -> ModelRunnerOutput:
         rows, (picks, accepted, scores) = self.rows, self._arrived
         if len(picks) == len(self.runs.slots) and not self.runs.drafts:  # one token for each
             tokens = picks[:, None].tolist()
@@ -66,7 +66,9 @@ class Flight:
             prompts.setdefault(index, []).extend(map(sampler.entry, lines.tolist()))
         phases = self.clock.microseconds() or [0, 0, 0]
         contents = [download.arrays()[0].tobytes() for download in self.contents]
-        return StepResult(tokens, logprobs, prompts, phases, contents, self.unfinished_transfers())
+        return ModelRunnerOutput(
+            tokens, logprobs, prompts, phases, contents, self.unfinished_transfers()
+        )
 
     @cached_property
     def _drafts(self) -> dict[int, list[int]]:

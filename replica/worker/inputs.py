@@ -18,7 +18,7 @@ from warmroute_kernels.interface import PAGE, Batch, Kernels
 NO_GUESS = -2  # equal to no pick
 
 
-class Runs(NamedTuple):
+class ScheduledTokens(NamedTuple):
     """The sequences of a step. Each computes its `known` tokens, and then any draft."""
 
     slots: Integers
@@ -46,7 +46,9 @@ class Inputs(NamedTuple):
         return embedded
 
 
-def prepare(kernels: Kernels, table: SequenceTable, runs: Runs) -> tuple[Inputs, SampleRows]:
+def prepare(
+    kernels: Kernels, table: SequenceTable, runs: ScheduledTokens
+) -> tuple[Inputs, SampleRows]:
     slots, counts = runs.slots, runs.known.copy()
     for index, draft in runs.drafts.items():
         counts[index] += len(draft)
@@ -126,7 +128,7 @@ def _leading(matrix: NDArray[np.int32], rows: Integers, widths: Integers) -> NDA
 
 
 def _given(
-    kernels: Kernels, table: SequenceTable, runs: Runs, starts: NDArray[np.int32]
+    kernels: Kernels, table: SequenceTable, runs: ScheduledTokens, starts: NDArray[np.int32]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     places, rows = [], []
     for index, slot in enumerate(runs.slots.tolist() if table.embeds else ()):

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replica.steps import Transfer
+from replica.steps import BlockTransfer
 from replica.worker.layers.tensor_parallel import Shard
 from warmroute_kernels.interface import Batch, Download, Kernels
 
@@ -46,7 +46,7 @@ class _Lane:
                 torch.cuda.current_stream().wait_event(event)
 
 
-class Tiers:
+class KVOffloader:
     """Pages are numbered as blocks are: the device's, then the host's."""
 
     def __init__(
@@ -59,7 +59,7 @@ class Tiers:
         self.block_bytes = shard.ranks * runs * block_pages * words * device.itemsize
         self._lane = _Lane(device, device.shape[1] + host.shape[1]) if kernels.overlaps else None
 
-    def make(self, transfers: Sequence[Transfer]) -> tuple[list[Download], Callable[[], int]]:
+    def make(self, transfers: Sequence[BlockTransfer]) -> tuple[list[Download], Callable[[], int]]:
         """Return the contents that are read, and a count of the transfers so far that still run."""
         downloads = []
         for sources, targets, data in transfers:

@@ -4,12 +4,12 @@ import select
 
 from replica import steps
 from replica.executor.channel import WorkerEnd
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 
 _POLL_S = 1e-4  # while the device works, for its result or for the next step
 
 
-def serve_steps(worker: Worker, engine: WorkerEnd, reports: bool) -> None:
+def serve_steps(worker: ModelRunner, engine: WorkerEnd, reports: bool) -> None:
     """It never returns. Of several ranks, only the first `reports`."""
 
     def report() -> None:

@@ -62,7 +62,7 @@ class Budget:
             tokens = int(budget // token_bytes)
             remedy = "raise gpu_memory_utilization or tensor_parallel_size"
         else:
-            free, processes = hardware.free_memory(), settings.most_workers
+            free, processes = hardware.free_memory(), settings.max_workers
             tokens = min(int(_CPU_SHARE * free / processes // token_bytes), _CPU_MAX_TOKENS)
             remedy = "free some memory"
         tokens = settings.kv_cache_tokens or tokens
@@ -81,7 +81,10 @@ def host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
     settings, free = spec.settings, hardware.free_memory()
     own = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
     # Pinned memory is taken at once. A CPU's is taken as it fills, so other replicas' may not show.
-    if 1e9 * settings.host_cache_gb * (1 if kernels.overlaps else settings.most_replicas) > free:
+    if (
+        1e9 * settings.host_cache_gb * (1 if kernels.overlaps else settings.effective_max_replicas)
+        > free
+    ):
         size = f"host_cache_gb is {settings.host_cache_gb:g} for each replica"
         raise SetupError(f"{size}, but the host has {free / 1e9:.1f} GB free")
     page_bytes = len(spec.architecture.windows) * kernels.page_bytes

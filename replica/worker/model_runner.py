@@ -13,42 +13,42 @@ import torch
 from torch import Tensor
 
 from replica.model_config.spec import ModelSpec
-from replica.steps import Step, StepResult, WorkerInfo, max_logit_rows
+from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
 from replica.worker.device import describe, open_kernels, thread_governor
-from replica.worker.in_flight import Flight
-from replica.worker.inputs import Runs, fill_awaited, prepare
-from replica.worker.kv_offloader import Tiers
+from replica.worker.in_flight import InFlightBatch
+from replica.worker.inputs import ScheduledTokens, fill_awaited, prepare
+from replica.worker.kv_offloader import KVOffloader
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.models.decoder import Decoder
 from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sample import sampler
-from replica.worker.sample.grammar_masks import Constraints
+from replica.worker.sample.grammar_masks import GrammarMasks
 from replica.worker.sequence_table import SequenceTable
-from replica.worker.spec_decode.ngram_proposer import Drafter
+from replica.worker.spec_decode.ngram_proposer import NgramProposer
 from warmroute_kernels.interface import PAGE, Kernels
 
 if TYPE_CHECKING:
-    from replica.worker.models.transformers_backend import BorrowedDecoder
+    from replica.worker.models.transformers_backend import TransformersDecoder
 
 _SCORED_ROWS = 128  # prompt tokens whose logits are held at once
 _WHOLE = Shard()
 
 
-class Worker:
+class ModelRunner:
     """Each step that it is sent has a result to receive, in order."""
 
     def __init__(
         self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _WHOLE
     ) -> None:
         self._kernels = kernels = kernels or open_kernels(spec, shard)
-        self._shard, self.constraints = shard, Constraints(spec)
+        self._shard, self.constraints = shard, GrammarMasks(spec)
         self._max_rows, block_size = max_logit_rows(spec.settings), spec.settings.block_size
         vocab, self._block_pages = spec.architecture.vocab_size, block_size // PAGE
         self._table = SequenceTable(self._max_rows, spec.max_length, block_size, vocab)
-        self._unreceived: deque[Flight] = deque()
-        self._unsettled: Flight | None = None  # its tokens are not yet in its sequences
-        self._unsampled: Flight | None = None
+        self._unreceived: deque[InFlightBatch] = deque()
+        self._unsettled: InFlightBatch | None = None  # its tokens are not yet in its sequences
+        self._unsampled: InFlightBatch | None = None
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
         hardware, self._govern = describe(kernels), thread_governor(spec, kernels)
 
@@ -77,18 +77,20 @@ class Worker:
         """Whether `receive` would return at once."""
         return self.busy and self._unreceived[0].download.ready()
 
-    def send(self, step: Step) -> None:
+    def send(self, step: SchedulerOutput) -> None:
         self.launch(step)
         self.sample()
 
     @torch.inference_mode()
-    def launch(self, step: Step) -> None:
+    def launch(self, step: SchedulerOutput) -> None:
         """The first half of `send`, as far as the logits. It needs no result of the step ahead."""
         self._govern()
         self._apply(step)
         clock = DeviceClock() if self._kernels.overlaps else HostClock()
         first_rows = np.full(self._max_rows, -1)
-        flight = Flight(self._runs(step), clock, *self._tiers.make(step.transfers), first_rows)
+        flight = InFlightBatch(
+            self._runs(step), clock, *self._tiers.make(step.transfers), first_rows
+        )
         if step.runs:
             self._forward(flight)
         self._unsampled = flight
@@ -110,24 +112,24 @@ class Worker:
         if not kernels.overlaps:
             self._settle()
 
-    def receive(self) -> StepResult:
+    def receive(self) -> ModelRunnerOutput:
         return self._unreceived.popleft().result()
 
-    def execute(self, step: Step) -> StepResult:
+    def execute(self, step: SchedulerOutput) -> ModelRunnerOutput:
         self.send(step)
         return self.receive()
 
     def _allocate(self, blocks: int, host_blocks: int = 0) -> None:
         pool = self._decoder.allocate_cache(blocks * self._block_pages)
-        self._tiers = Tiers(self._kernels, self._shard, pool, host_blocks, self._block_pages)
+        self._tiers = KVOffloader(self._kernels, self._shard, pool, host_blocks, self._block_pages)
 
-    def _rehearse(self, step: Step) -> StepResult:
+    def _rehearse(self, step: SchedulerOutput) -> ModelRunnerOutput:
         result = self.execute(step)
         for admission in step.admitted:
             self._release(admission.slot)
         return result
 
-    def _apply(self, step: Step) -> None:
+    def _apply(self, step: SchedulerOutput) -> None:
         table, ahead = self._table, self._unsettled
         if step.forks:
             if ahead and any(ahead.first_rows[parent] >= 0 for _, parent, _ in step.forks):
@@ -146,14 +148,14 @@ class Worker:
         if self._unsettled:
             self._unsettled.first_rows[slot] = -1
 
-    def _runs(self, step: Step) -> Runs:
+    def _runs(self, step: SchedulerOutput) -> ScheduledTokens:
         """What a sequence is granted beyond the tokens that it has may go to a draft."""
         table, ahead = self._table, self._unsettled
         slots, granted = np.fromiter(chain.from_iterable(step.runs), np.int64).reshape(-1, 2).T
         # An awaited token counts as known, since the device fills it in.
         known = np.minimum(np.maximum(table.length[slots] - table.position[slots], 1), granted)
-        runs = Runs(slots, known, {})
-        drafter = Drafter(self._fixed_cost, int(known.sum()))
+        runs = ScheduledTokens(slots, known, {})
+        drafter = NgramProposer(self._fixed_cost, int(known.sum()))
         (can_draft,) = (granted > known).nonzero()
         if not (len(can_draft) and drafter.pays(1.0)):
             return runs
@@ -171,7 +173,7 @@ class Worker:
                     break
         return runs
 
-    def _forward(self, flight: Flight) -> None:
+    def _forward(self, flight: InFlightBatch) -> None:
         kernels, table, runs, ahead = self._kernels, self._table, flight.runs, self._unsettled
         inputs, rows = prepare(kernels, table, runs)
         flight.rows = rows
@@ -191,7 +193,7 @@ class Worker:
         flight.first_rows[rows.slots] = np.arange(len(rows.slots)) - rows.offsets
         table.position[runs.slots] += runs.known
 
-    def _score_prompts(self, flight: Flight, hidden: Tensor, starts: list[int]) -> None:
+    def _score_prompts(self, flight: InFlightBatch, hidden: Tensor, starts: list[int]) -> None:
         table = self._table
         for index, slot in enumerate(flight.runs.slots.tolist()):
             if (alternatives := table.prompt_logprobs.get(slot)) is None:
@@ -205,7 +207,7 @@ class Worker:
                 scores = sampler.tabulate(logits.log_softmax(-1), chosen, alternatives)
                 flight.prompt_scores.append((index, scores))
 
-    def _pick(self, flight: Flight) -> list[Tensor]:
+    def _pick(self, flight: InFlightBatch) -> list[Tensor]:
         """Return the picks, and their scores if any are wanted."""
         kernels, table, logits, flight.logits = self._kernels, self._table, flight.logits, None
         if logits is None:
@@ -224,11 +226,11 @@ class Worker:
             flight.append_to(self._table)
 
 
-def _load(spec: ModelSpec, kernels: Kernels, shard: Shard) -> "Decoder | BorrowedDecoder":
-    if not spec.architecture.borrowed:
+def _load(spec: ModelSpec, kernels: Kernels, shard: Shard) -> "Decoder | TransformersDecoder":
+    if not spec.architecture.transformers_backend:
         return Decoder(spec, kernels, shard)
     from replica.worker.models.transformers_backend import (
-        BorrowedDecoder,  # here, since transformers is slow to load
+        TransformersDecoder,  # here, since transformers is slow to load
     )
 
-    return BorrowedDecoder(spec, kernels)
+    return TransformersDecoder(spec, kernels)

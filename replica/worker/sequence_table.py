@@ -14,9 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replica.errors import SetupError
-from replica.steps import Admission
+from replica.steps import NewRequestData
 from replica.worker.sample.penalties import LogitEdits
-from replica.worker.spec_decode.ngram_proposer import Lookup
+from replica.worker.spec_decode.ngram_proposer import NgramTable
 from warmroute_kernels.interface import PAGE
 
 if TYPE_CHECKING:
@@ -46,9 +46,9 @@ class SequenceTable:
         self.embeds: dict[int, NDArray[np.float32]] = {}
         self.edits: dict[int, LogitEdits] = {}
         self.grammars: dict[int, tuple[LLMatcher, Sequence[int]]] = {}  # with the stop tokens
-        self.lookups: dict[int, Lookup] = defaultdict(Lookup)
+        self.lookups: dict[int, NgramTable] = defaultdict(NgramTable)
 
-    def admit(self, new: Admission, matcher: "LLMatcher | None" = None) -> None:
+    def admit(self, new: NewRequestData, matcher: "LLMatcher | None" = None) -> None:
         slot, sampling, length = new.slot, new.sampling, len(new.tokens)
         self.release(slot)
         self.tokens[slot, :length] = new.tokens

@@ -3,25 +3,31 @@
 from collections.abc import Callable
 
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Sampling
-from replica.steps import Admission, Step, StepResult, Transfer, max_logit_rows
+from replica.protocol import SamplingParams
+from replica.steps import (
+    BlockTransfer,
+    ModelRunnerOutput,
+    NewRequestData,
+    SchedulerOutput,
+    max_logit_rows,
+)
 
 _PREFILL_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be bound by arithmetic
-_DEMANDING = Sampling(top_p=0.9, repetition_penalty=1.1, logprobs=20)
+_DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=20)
 
 
-def largest_step(spec: ModelSpec) -> Step:
+def largest_step(spec: ModelSpec) -> SchedulerOutput:
     """The most tokens and the most logits. Its sequences write over each other's blocks."""
     rows, tokens = max_logit_rows(spec.settings), spec.settings.max_num_batched_tokens
     admitted = []
     for slot in range(rows):
         length = min(tokens - (rows - 1 - slot), spec.max_length)
         sampling = _DEMANDING._replace(prompt_logprobs=None if slot else 20)
-        admitted.append(Admission(slot, [0] * length, length, 0, 0, 0, sampling))
+        admitted.append(NewRequestData(slot, [0] * length, length, 0, 0, 0, sampling))
         tokens -= length
     table = range(largest_step_blocks(spec))
     runs = [(slot, len(admission.tokens)) for slot, admission in enumerate(admitted)]
-    return Step([], admitted, [(slot, 0, table) for slot in range(rows)], runs)
+    return SchedulerOutput([], admitted, [(slot, 0, table) for slot in range(rows)], runs)
 
 
 def largest_step_blocks(spec: ModelSpec) -> int:
@@ -29,13 +35,17 @@ def largest_step_blocks(spec: ModelSpec) -> int:
     return -(-longest // spec.settings.block_size)
 
 
-def copying_step(host_block: int | None) -> Step:
-    moves = [] if host_block is None else [Transfer([0], [host_block]), Transfer([host_block], [0])]
-    return Step([], [], [], [], [*moves, Transfer([0], [])])
+def copying_step(host_block: int | None) -> SchedulerOutput:
+    moves = (
+        []
+        if host_block is None
+        else [BlockTransfer([0], [host_block]), BlockTransfer([host_block], [0])]
+    )
+    return SchedulerOutput([], [], [], [], [*moves, BlockTransfer([0], [])])
 
 
 def measure_speed(
-    spec: ModelSpec, blocks: int, execute: Callable[[Step], StepResult]
+    spec: ModelSpec, blocks: int, execute: Callable[[SchedulerOutput], ModelRunnerOutput]
 ) -> tuple[float, float]:
     """Return a token's prefill time, and a step's fixed cost in such tokens."""
     settings, size = spec.settings, spec.settings.block_size
@@ -44,8 +54,8 @@ def measure_speed(
     table = 0, 0, range(-(-length // size))
     seconds: dict[int, float] = {}
     for count in 1, length, 1, length, 1:
-        admission = Admission(0, [0] * count, count, 0, 0, 0, Sampling(top_p=0.9))
-        result = execute(Step([], [admission], [table], [(0, count)]))
+        admission = NewRequestData(0, [0] * count, count, 0, 0, 0, SamplingParams(top_p=0.9))
+        result = execute(SchedulerOutput([], [admission], [table], [(0, count)]))
         seconds[count] = min(result.seconds, seconds.get(count, result.seconds))
     token_s = seconds[length] / length
     return token_s, max(0.0, seconds[1] / token_s - 1)

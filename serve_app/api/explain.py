@@ -10,12 +10,12 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError
-from replica.protocol import Request
+from replica.protocol import GenerationRequest
 from replica.settings import Settings
 from router.view import FleetView, Prospect
 from serve_app.api.replies import Reply
 from serve_app.client.peers import RemotePeer
-from serve_app.observability.misses.classifier import Judge
+from serve_app.observability.misses.classifier import MissClassifier
 
 _ASKED, _PATIENCE_S = 8, 2.0  # replicas whose exact figures replace their summaries'
 _WHY = {
@@ -29,7 +29,11 @@ _WHY = {
 
 class Explainer:
     def __init__(
-        self, settings: Settings, view: FleetView, engines: DeploymentHandle[Any], judge: Judge
+        self,
+        settings: Settings,
+        view: FleetView,
+        engines: DeploymentHandle[Any],
+        judge: MissClassifier,
     ) -> None:
         self._settings, self._view, self._judge = settings, view, judge
         self._handle = engines.options(method_name="serve_peer")
@@ -66,7 +70,9 @@ class Explainer:
             "replicas": rows,
         }
 
-    async def _row(self, request: Request, prospect: Prospect, ask: bool) -> dict[str, Any]:
+    async def _row(
+        self, request: GenerationRequest, prospect: Prospect, ask: bool
+    ) -> dict[str, Any]:
         hit, on_host = prospect.hit, prospect.on_host
         with suppress(RayError, RayServeException, ConnectionError, TimeoutError):
             async with asyncio.timeout(_PATIENCE_S):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from replica.protocol import Logprobs
-from replica.text.output_processor import Answer, Choice
+from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from serve_app.api.bodies import ChatBody, CompletionBody
 from serve_app.api.replies import Cursor, call_id
@@ -66,7 +66,7 @@ class ChatFormat:
 class CompletionFormat:
     tokenizer: Tokenizer
     body: CompletionBody
-    answers: list[Answer]
+    answers: list[OutputProcessor]
     prompts: list[str]  # as text, where `echo` or `logprobs` needs them
     id_prefix = "cmpl"
     whole_object = "text_completion"

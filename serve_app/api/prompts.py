@@ -7,8 +7,8 @@ from replica.input_processor import check_count, make_request
 from replica.model_config.spec import ModelSpec
 from replica.prompt_embeds import read_embeds
 from replica.protocol import check_tokens
-from replica.text.chat import Chats
-from replica.text.output_processor import Answer
+from replica.text.chat import ChatRenderer
+from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from serve_app.api import bodies
 from serve_app.api.formats import ChatFormat, CompletionFormat
@@ -27,7 +27,7 @@ class Prompts:
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec, self._tokenizer = spec, Tokenizer(spec.files())
-        self._chats = Chats(spec, self._tokenizer)
+        self._chats = ChatRenderer(spec, self._tokenizer)
         self._chats.compiler.prepare()
 
     def chat(self, content: dict[str, Any]) -> Reply:
@@ -62,7 +62,7 @@ class Prompts:
                 else prompt
             )
             request = make_request(self._spec, tokenizer.end_token, "", given, options, grammar)
-            answers.append(Answer(request, tokenizer, options.stops))
+            answers.append(OutputProcessor(request, tokenizer, options.stops))
             text = prompt if isinstance(prompt, str) else None
             origins.append(RawOrigin(tokenizer, text, body.add_special_tokens))
         if body.echo:
@@ -108,7 +108,7 @@ class Prompts:
         self.check_model(body.model)
         return body
 
-    def _chat(self, body: bodies.ChatBody) -> tuple[Answer, Origin]:
+    def _chat(self, body: bodies.ChatBody) -> tuple[OutputProcessor, Origin]:
         options, chat = body.options(), body.chat(body.messages)
         origin = ChatOrigin(self._tokenizer, self._chats.template, chat)
         return self._chats.answer(chat, options), origin

@@ -9,31 +9,31 @@ from typing import Any, Protocol
 from pydantic_core import to_json
 from starlette.types import Send
 
-from replica.text.output_processor import Answer, Choice
+from replica.text.output_processor import Choice, OutputProcessor
 from serve_app.api.bodies import GenerationBody
-from serve_app.client.request_state import Job
+from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError, as_api_error
 from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import Verdict
+from serve_app.observability.misses.reasons import MissReason
 
 
 class Reply(ABC):
-    def __init__(self, answers: list[Answer], origins: list[Origin], stream: bool) -> None:
+    def __init__(self, answers: list[OutputProcessor], origins: list[Origin], stream: bool) -> None:
         self.answers, self.origins, self._stream = answers, origins, stream
 
     @abstractmethod
-    def whole(self, cache: Verdict) -> dict[str, Any]: ...
+    def whole(self, cache: MissReason) -> dict[str, Any]: ...
 
     @abstractmethod
     def new_events(self) -> bytes: ...
 
     @abstractmethod
-    def last_events(self, cache: Verdict) -> bytes: ...
+    def last_events(self, cache: MissReason) -> bytes: ...
 
     @abstractmethod
     def failure_events(self, error: ApiError) -> bytes: ...
 
-    async def send(self, job: Job, send: Send) -> None:
+    async def send(self, job: RequestState, send: Send) -> None:
         if self._stream:
             kind = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
             await _send_headers(job, send, kind)
@@ -45,7 +45,7 @@ class Reply(ABC):
             await _send_headers(job, send, kind)
         await send({"type": "http.response.body", "body": body})
 
-    async def _send_events(self, job: Job, send: Send) -> bytes:
+    async def _send_events(self, job: RequestState, send: Send) -> bytes:
         """Send events as they come, and return the last ones."""
         while not job.finished:
             if events := self.new_events():
@@ -95,7 +95,7 @@ class Cursor:
 class ChoicesReply(Reply):
     def __init__(
         self,
-        answers: list[Answer],
+        answers: list[OutputProcessor],
         origins: list[Origin],
         body: GenerationBody,
         form: Format,
@@ -114,13 +114,13 @@ class ChoicesReply(Reply):
             Cursor(prompt, choice) for prompt, a in enumerate(answers) for choice in a.choices
         ]
 
-    def whole(self, cache: Verdict) -> dict[str, Any]:
+    def whole(self, cache: MissReason) -> dict[str, Any]:
         return self._head | {"choices": self._new_parts(), "usage": self._usage(), "cache": cache}
 
     def new_events(self) -> bytes:
         return b"".join(event(self._head | {"choices": [part]}) for part in self._new_parts())
 
-    def last_events(self, cache: Verdict) -> bytes:
+    def last_events(self, cache: MissReason) -> bytes:
         chunks = [self._head | {"choices": [part]} for part in self._new_parts()]
         if self._with_usage:
             chunks.append(self._head | {"choices": [], "usage": self._usage()})
@@ -155,7 +155,7 @@ class ChoicesReply(Reply):
         return usage
 
 
-async def _send_headers(job: Job, send: Send, headers: dict[str, str]) -> None:
+async def _send_headers(job: RequestState, send: Send, headers: dict[str, str]) -> None:
     replicas = ", ".join(dict.fromkeys(name for _, name in sorted(job.replicas.items())))
     pairs = (headers | {"x-warmroute-replica": replicas}).items()
     raw = [(name.encode(), value.encode()) for name, value in pairs]

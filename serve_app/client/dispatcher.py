@@ -16,10 +16,10 @@ from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError, WorkerError
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Request, Update
+from replica.protocol import EngineUpdate, GenerationRequest
 from router.view import gateway_view
 from serve_app.client.peers import prime
-from serve_app.client.request_state import Job
+from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError
 from serve_app.observability.meters import Meters
 
@@ -33,10 +33,10 @@ _SILENCE_S = 5  # from a replica that has left the fleet; one that only drains g
 
 
 @dataclass
-class _Errand:
+class AttemptState:
     """One answer of a job, across its attempts."""
 
-    job: Job
+    job: RequestState
     index: int
     failures: int = 0
     replica: str | None = None  # that has accepted this attempt
@@ -45,11 +45,11 @@ class _Errand:
     waiting_since: float = field(default_factory=time.monotonic)
 
 
-class Fleet:
+class Dispatcher:
     def __init__(self, spec: ModelSpec, engines: DeploymentHandle[Any], meters: Meters) -> None:
         self._spec, self._engines, self._meters = spec, engines, meters
         self._generate = engines.options(method_name="generate", stream=True)
-        self._attempts: dict[asyncio.Timeout, _Errand] = {}
+        self._attempts: dict[asyncio.Timeout, AttemptState] = {}
         self.view = gateway_view()
 
     async def watch(self) -> None:
@@ -76,12 +76,12 @@ class Fleet:
             await asyncio.sleep(1)
 
     @contextmanager
-    def run(self, job: Job) -> Iterator[None]:
+    def run(self, job: RequestState) -> Iterator[None]:
         """Work on a job's answers. Leaving cancels whatever is unfinished."""
         # Serve's router tells waiting calls apart by the id of the HTTP request that made them,
         # and strands all but one of several. Out of that request's context, each gets its own id.
         tasks = [
-            asyncio.create_task(self._complete(_Errand(job, index)), context=Context())
+            asyncio.create_task(self._complete(AttemptState(job, index)), context=Context())
             for index in range(len(job.answers))
         ]
         try:
@@ -90,7 +90,7 @@ class Fleet:
             for task in tasks:
                 task.cancel()
 
-    async def _complete(self, errand: _Errand) -> None:
+    async def _complete(self, errand: AttemptState) -> None:
         try:
             while not errand.job.answers[errand.index].finished:
                 try:
@@ -111,7 +111,7 @@ class Fleet:
         except Exception as error:
             errand.job.fail(error)
 
-    async def _watched_attempt(self, errand: _Errand) -> None:
+    async def _watched_attempt(self, errand: AttemptState) -> None:
         async with asyncio.timeout(None) as attempt:
             self._attempts[attempt] = errand
             try:
@@ -119,7 +119,7 @@ class Fleet:
             finally:
                 del self._attempts[attempt]
 
-    def _count_failure(self, errand: _Errand) -> None:
+    def _count_failure(self, errand: AttemptState) -> None:
         errand.failures += 1
         if errand.failures >= _FAIL_AFTER:
             raise ApiError(
@@ -130,12 +130,12 @@ class Fleet:
             ) from None
         self._count_resume(errand)
 
-    def _count_resume(self, errand: _Errand) -> None:
+    def _count_resume(self, errand: AttemptState) -> None:
         errand.waiting_since = time.monotonic()
         errand.job.resumes += 1
         self._meters.resumed.inc()
 
-    async def _attempt(self, errand: _Errand) -> None:
+    async def _attempt(self, errand: AttemptState) -> None:
         """Follow what is left of an answer on one replica, until it ends or should move."""
         job, answer = errand.job, errand.job.answers[errand.index]
         suspect = errand.failures >= _SUSPECT_AFTER
@@ -170,7 +170,9 @@ class Fleet:
                 self.view.cancel(errand.replica, len(computing))
             stream.cancel()
 
-    async def _start(self, errand: _Errand, request: Request, stream: Any) -> Update | None:
+    async def _start(
+        self, errand: AttemptState, request: GenerationRequest, stream: Any
+    ) -> EngineUpdate | None:
         """Return the update that starts a request, or None if it should go to `errand.prefer`."""
         queued_at, since = None, time.monotonic()
         while True:
@@ -185,7 +187,7 @@ class Fleet:
                         return None
             finally:
                 reading.cancel()
-            update: Update | RequestError = reading.result()
+            update: EngineUpdate | RequestError = reading.result()
             if isinstance(update, RequestError):
                 raise update
             if queued_at is None:
@@ -197,7 +199,7 @@ class Fleet:
             queued_at = update.replica
             errand.job.take(errand.index, update)
 
-    def _check_deadline(self, errand: _Errand) -> None:
+    def _check_deadline(self, errand: AttemptState) -> None:
         """A prompt may wait for as long as others of its job are being answered."""
         timeout_s = self._spec.settings.queue_timeout_s
         if time.monotonic() - max(errand.waiting_since, errand.job.active_at) < timeout_s:
@@ -205,7 +207,9 @@ class Fleet:
         replicas = self.view.snapshot().values()
         if not replicas:
             reason = "none is running: one may still be starting, or have no machine to run on"
-        elif all(stats.dialect != self._spec.dialect for stats in replicas):
+        elif all(
+            stats.tokenizer_fingerprint != self._spec.tokenizer_fingerprint for stats in replicas
+        ):
             reason = "they serve another model during an update"
         elif errand.failures >= _SUSPECT_AFTER:
             reason = "they keep failing"

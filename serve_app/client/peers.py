@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from replica.protocol import BlockHash, Prefix
+from replica.protocol import BlockHash, CachedPrefix
 from router.view import gateway_view
 
 _POLL_S = 0.1
@@ -18,13 +18,13 @@ class RemotePeer:
     def __init__(self, handle: Any, name: str) -> None:
         self._handle, self._name = handle, name
 
-    async def valuable(self, fingerprint: str, most_blocks: int) -> list[Prefix]:
-        return list(await self._call("valuable", fingerprint, most_blocks))
+    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
+        return list(await self._call("valuable", fingerprint, max_blocks))
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
         return bytes(await self._call("read", fingerprint, hashes))
 
-    async def write(self, fingerprint: str, prefix: Prefix, start: int, data: bytes) -> int:
+    async def write(self, fingerprint: str, prefix: CachedPrefix, start: int, data: bytes) -> int:
         return int(await self._call("write", fingerprint, prefix, start, data))
 
     async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:

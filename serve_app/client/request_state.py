@@ -4,21 +4,21 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from replica.protocol import Update
-from replica.text.output_processor import Answer
+from replica.protocol import EngineUpdate
+from replica.text.output_processor import OutputProcessor
 from serve_app.http.errors import ApiError
 from serve_app.http.limits import check_entries
 from serve_app.observability.meters import Meters
-from serve_app.observability.misses.classifier import Judge
+from serve_app.observability.misses.classifier import MissClassifier
 from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import Verdict
+from serve_app.observability.misses.reasons import MissReason
 
 
-class Job:
+class RequestState:
     """Its answers are filled in by tasks that never wait for the client."""
 
-    def __init__(self, meters: Meters, judge: Judge) -> None:
-        self.answers: list[Answer] = []
+    def __init__(self, meters: Meters, judge: MissClassifier) -> None:
+        self.answers: list[OutputProcessor] = []
         self.origins: list[Origin] = []
         self.hits: dict[int, dict[str, int]] = {}  # what each replica had of each prompt, at first
         self.replicas: dict[int, str] = {}  # where each answer started, or else where it waits
@@ -32,7 +32,7 @@ class Job:
         self._started: set[int] = set()
         self._token_at: dict[int, float] = {}
         self._entries = 0
-        self._judge, self._verdicts = judge, dict[int, asyncio.Task[Verdict]]()
+        self._judge, self._verdicts = judge, dict[int, asyncio.Task[MissReason]]()
 
     @property
     def begun(self) -> bool:
@@ -43,7 +43,7 @@ class Job:
     def finished(self) -> bool:
         return all(answer.finished for answer in self.answers)
 
-    def take(self, index: int, update: Update) -> None:
+    def take(self, index: int, update: EngineUpdate) -> None:
         """Add a replica's update to the `index`th answer."""
         now = time.monotonic()
         if index not in self._started:
@@ -72,14 +72,14 @@ class Job:
         while not condition():
             await self.changed()
 
-    async def verdict(self) -> Verdict:
+    async def verdict(self) -> MissReason:
         """Of several prompts, that of the first to miss."""
         verdicts = [await asyncio.shield(task) for _, task in sorted(self._verdicts.items())]
         index = next((n for n, verdict in enumerate(verdicts) if verdict["reason"] != "hit"), 0)
         self.reason = verdicts[index]["reason"]
         return verdicts[index] | ({"prompt": index} if len(verdicts) > 1 else {})
 
-    def _add_outputs(self, index: int, update: Update, now: float) -> None:
+    def _add_outputs(self, index: int, update: EngineUpdate, now: float) -> None:
         answer, meters = self.answers[index], self._meters
         before = answer.tokens
         for output in update.outputs:
@@ -109,7 +109,7 @@ class Job:
         check_entries("max_tokens", self._entries)
 
 
-def _failure(answer: Answer) -> ApiError:
+def _failure(answer: OutputProcessor) -> ApiError:
     if answer.request.sampling.grammar:
         reason = "The JSON schema allows no next token, or is too complex to follow any further."
         return ApiError(400, reason, code="schema_failed")

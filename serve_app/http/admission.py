@@ -12,9 +12,12 @@ _FEW = 16  # short prefills overtake a long one, so a backlog of few requests is
 _LONGEST_RETRY_S = 30
 
 
-class Admission:
+class AdmissionController:
     def __init__(self, settings: Settings, view: FleetView) -> None:
-        self._most, self._timeout_s = settings.most_queued, settings.queue_timeout_s
+        self._most, self._timeout_s = (
+            settings.effective_max_queued_requests,
+            settings.queue_timeout_s,
+        )
         self._view = view
         self.queued = 0
 

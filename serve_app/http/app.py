@@ -23,18 +23,18 @@ from serve_app.api.bodies import read_json
 from serve_app.api.explain import Explainer
 from serve_app.api.prompts import Prompts
 from serve_app.api.replies import Reply
-from serve_app.client.dispatcher import Fleet
-from serve_app.client.request_state import Job
+from serve_app.client.dispatcher import Dispatcher
+from serve_app.client.request_state import RequestState
 from serve_app.http import openapi
-from serve_app.http.admission import Admission
+from serve_app.http.admission import AdmissionController
 from serve_app.http.auth import RequireKey
 from serve_app.http.errors import as_api_error
 from serve_app.http.limits import read_body
 from serve_app.observability import dashboard
-from serve_app.observability.aggregator_client import LedgerClient
+from serve_app.observability.aggregator_client import AggregatorClient
 from serve_app.observability.meters import Meters
 from serve_app.observability.metrics import Metrics
-from serve_app.observability.misses.classifier import Judge
+from serve_app.observability.misses.classifier import MissClassifier
 from serve_app.observability.request_log import JOB, RequestLog
 
 _Content: TypeAlias = dict[str, Any]
@@ -44,12 +44,12 @@ def create_app(
     gateway: str, spec: ModelSpec, engines: DeploymentHandle[Any], key_digest: bytes | None
 ) -> Starlette:
     meters, prompts = Meters(), Prompts(spec)
-    fleet = Fleet(spec, engines, meters)
-    admission = Admission(spec.settings, fleet.view)
+    fleet = Dispatcher(spec, engines, meters)
+    admission = AdmissionController(spec.settings, fleet.view)
     meters.queued.set_function(lambda: admission.queued)
-    ledger = LedgerClient()
+    ledger = AggregatorClient()
     metrics = Metrics(gateway, spec.settings, meters, fleet.view, ledger)
-    judge = Judge(spec.settings, ledger, meters)
+    judge = MissClassifier(spec.settings, ledger, meters)
     explainer = Explainer(spec.settings, fleet.view, engines, judge)
     # These take texts of any length, so they must not take the few threads that prompts have.
     converter = ThreadPoolExecutor(2)
@@ -70,7 +70,7 @@ def create_app(
         await metrics.report()
 
     def generation(prepare: Callable[[_Content], Reply]) -> "_Generation":
-        return _Generation(prepare, admission, fleet, lambda: Job(meters, judge))
+        return _Generation(prepare, admission, fleet, lambda: RequestState(meters, judge))
 
     async def converted(request: Request, convert: Callable[[_Content], Any]) -> Any:
         raw = await read_body(request)
@@ -151,9 +151,9 @@ class _Generation:
     def __init__(
         self,
         prepare: Callable[[_Content], Reply],
-        admission: Admission,
-        fleet: Fleet,
-        new_job: Callable[[], Job],
+        admission: AdmissionController,
+        fleet: Dispatcher,
+        new_job: Callable[[], RequestState],
     ) -> None:
         self._prepare, self._admission = prepare, admission
         self._fleet, self._new_job = fleet, new_job

@@ -29,7 +29,7 @@ class _Report(NamedTuple):
     gauges: Samples
 
 
-class Ledger:
+class MetricsAggregator:
     """Counts outlive their gateway. Reports are cumulative, so a lost one loses nothing."""
 
     def __init__(self) -> None:

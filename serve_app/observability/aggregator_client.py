@@ -16,7 +16,7 @@ class Unreachable(ApiError):
         super().__init__(503, "The gateways' counters cannot be gathered just now.")
 
 
-class LedgerClient:
+class AggregatorClient:
     def __init__(self) -> None:
         self._actor: Any = None
         self._finder = ThreadPoolExecutor(1)  # a lookup blocks for as long as the head is away

@@ -11,7 +11,7 @@ from typing import Any
 from starlette.responses import HTMLResponse
 
 from replica.model_config.spec import ModelSpec
-from replica.protocol import Stats, summary_key
+from replica.protocol import EngineStats, summary_key
 from serve_app.observability.misses.hot_prefixes import Hot
 
 _PAGE = files(__package__).joinpath("dashboard.html").read_text("utf-8")
@@ -26,7 +26,7 @@ def page() -> HTMLResponse:
     return HTMLResponse(_PAGE, headers={"content-security-policy": policy})
 
 
-def describe(spec: ModelSpec, replicas: Mapping[str, Stats]) -> dict[str, Any]:
+def describe(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict[str, Any]:
     rows = [
         {
             "id": name,
@@ -47,11 +47,13 @@ def describe(spec: ModelSpec, replicas: Mapping[str, Stats]) -> dict[str, Any]:
         }
         for name, stats in replicas.items()
     ]
-    least, most = spec.settings.min_replicas, spec.settings.most_replicas
+    least, most = spec.settings.min_replicas, spec.settings.effective_max_replicas
     return {"model": spec.name, "min_replicas": least, "max_replicas": most, "replicas": rows}
 
 
-def describe_prefix(hot: Hot, block_size: int, replicas: Mapping[str, Stats]) -> dict[str, Any]:
+def describe_prefix(
+    hot: Hot, block_size: int, replicas: Mapping[str, EngineStats]
+) -> dict[str, Any]:
     key = summary_key(hot.landmark)
     tiers = {
         name: tier

@@ -4,7 +4,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from router.view import Decision
+from router.view import RoutingDecision
 from serve_app.observability.misses.reasons import Reason
 
 _WAIT_S = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120
@@ -39,7 +39,7 @@ class Meters:
         Gauge("warmroute_gateways", "Gateways that report.", registry=registry).set(1)
 
         # A series that first appears above 0 hides its first events from rate().
-        for decision in get_args(Decision):
+        for decision in get_args(RoutingDecision):
             self.routed.labels(decision)
         for reason in get_args(Reason):
             self.reasons.labels(reason)

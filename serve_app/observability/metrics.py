@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from replica.protocol import Stats
+from replica.protocol import EngineStats
 from replica.settings import Settings
 from router.view import FleetView
 from serve_app.observability.aggregator import Samples
-from serve_app.observability.aggregator_client import LedgerClient, Unreachable
+from serve_app.observability.aggregator_client import AggregatorClient, Unreachable
 from serve_app.observability.meters import Meters
 
 _REPORT_S = 1.0
@@ -33,7 +33,7 @@ class Metrics:
         settings: Settings,
         meters: Meters,
         view: FleetView,
-        ledger: LedgerClient,
+        ledger: AggregatorClient,
     ) -> None:
         self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
         self._ledger = ledger
@@ -68,10 +68,12 @@ class Metrics:
         return generate_latest(_Families([*families.values(), *replicas]))
 
 
-def _replica_families(settings: Settings, replicas: Mapping[str, Stats]) -> Iterator[Metric]:
+def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -> Iterator[Metric]:
     yield GaugeMetricFamily("warmroute_replicas", "Replicas that take requests.", len(replicas))
     yield GaugeMetricFamily("warmroute_min_replicas", "The setting.", settings.min_replicas)
-    yield GaugeMetricFamily("warmroute_max_replicas", "The setting.", settings.most_replicas)
+    yield GaugeMetricFamily(
+        "warmroute_max_replicas", "The setting.", settings.effective_max_replicas
+    )
     target_s = settings.target_ttft_ms / 1000
     yield GaugeMetricFamily("warmroute_target_ttft_seconds", "The setting.", target_s)
 

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from serve_app.client.request_state import Job
+from serve_app.client.request_state import RequestState
 from serve_app.http.errors import as_api_error, is_expected
 from serve_app.observability.meters import Meters
 
@@ -55,7 +55,7 @@ class RequestLog:
                 raise asyncio.CancelledError from None
             await as_api_error(error).response()(scope, receive, watched)
         finally:
-            job: Job | None = scope.get(JOB)
+            job: RequestState | None = scope.get(JOB)
             if failure := failure or (job.failure if job else None):
                 status = as_api_error(failure).status
                 _log_if_unexpected(failure)
@@ -64,7 +64,7 @@ class RequestLog:
             self._record(scope, request_id, status, time.monotonic() - began, job)
 
     def _record(
-        self, scope: Scope, request_id: str, status: int, seconds: float, job: Job | None
+        self, scope: Scope, request_id: str, status: int, seconds: float, job: RequestState | None
     ) -> None:
         route = getattr(scope.get("route"), "path", "other")  # not the path, which is anyone's text
         if route in _POLLED and status == 200:

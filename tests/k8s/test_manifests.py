@@ -25,8 +25,8 @@ def test_an_overlay_has_room_for_what_its_settings_ask(build, overlay, device):
     settings = parse_settings(application.args)
     engines, gateways = cluster["workerGroupSpecs"]
     assert (settings.device, cluster["rayVersion"]) == (device, ray.__version__)
-    assert engines["maxReplicas"] >= settings.most_replicas
-    assert gateways["maxReplicas"] >= 2 * settings.most_gateways
+    assert engines["maxReplicas"] >= settings.effective_max_replicas
+    assert gateways["maxReplicas"] >= 2 * settings.effective_max_gateways
 
     wanted = application.deployments[0].ray_actor_options
     limits = engines["template"]["spec"]["containers"][0]["resources"]["limits"]

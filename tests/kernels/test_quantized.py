@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from benchmarks.batches import attention
 from tests.kernels.test_cpu import RAGGED, cpu, random
-from warmroute_kernels.interface import PAGE, FourBits, Heads
+from warmroute_kernels.interface import PAGE, AWQWeight, Heads
 from warmroute_kernels.reference import ReferenceKernels
 
 TYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, torch.int4], ids=str)
@@ -66,7 +66,7 @@ def test_4_bit_weights_give_the_bits_of_their_float32_values(outputs, group):
     scales, bias, kernels = random(outputs, 384 // group).half() / 50, random(outputs), cpu()
     wide = (codes.float() - zeros.repeat_interleave(group, 1)) * scales.repeat_interleave(group, 1)
     packed, reference = (
-        FourBits(codes, zeros, scales),
+        AWQWeight(codes, zeros, scales),
         ReferenceKernels(kernels.heads, *[torch.float32] * 2),
     )
     for tokens in 1, 130:

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import TINY
-from replica.protocol import Sampling
-from replica.steps import Admission, Step, Transfer
+from replica.protocol import SamplingParams
+from replica.steps import BlockTransfer, NewRequestData, SchedulerOutput
 from tests.support.fake_cuda import interpreted_gpu
 from tests.support.waits import removed
 
@@ -38,12 +38,12 @@ def new_worker(enforce_eager=True):
 
 def prefill(block):
     """A step that writes a token's keys and values to `block`."""
-    admission = Admission(0, [1, 2], 2, 0, 0, 0, Sampling(temperature=0))
-    return Step([], [admission], [(0, 0, [block])], [(0, 1)])
+    admission = NewRequestData(0, [1, 2], 2, 0, 0, 0, SamplingParams(temperature=0))
+    return SchedulerOutput([], [admission], [(0, 0, [block])], [(0, 1)])
 
 
 def transfer(sources, targets, data=b""):
-    return Step([], [], [], [], [Transfer(sources, targets, data)])
+    return SchedulerOutput([], [], [], [], [BlockTransfer(sources, targets, data)])
 
 
 def run(worker, *steps):

@@ -6,7 +6,7 @@ import transformers
 
 from replica.errors import RequestError
 from replica.model_config.files import ModelFiles
-from tests.support.engines import Harness, PaperWorker, prompt_of, spec_of
+from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, save_model
 
 STOPS = [*range(10, 300, 20)]  # so many that beams end at all lengths
@@ -59,7 +59,7 @@ def test_the_real_model():
 
 def test_beams_share_their_blocks_and_compute_each_token_once(model):
     spec = spec_of(model, kv_cache_tokens=2048)
-    harness, most = Harness(spec, PaperWorker(spec)), 0
+    harness, most = Harness(spec, FakeWorker(spec)), 0
     search(harness, prompt_of(165), 6, 9, 1.0, [])
     while harness.step():
         most = max(most, harness.engine.load().used_blocks)
@@ -70,7 +70,7 @@ def test_beams_share_their_blocks_and_compute_each_token_once(model):
 @pytest.mark.parametrize("steps", range(6))
 def test_a_cancel_leaks_nothing(model, steps):
     spec = spec_of(model, kv_cache_tokens=512, enable_prefix_caching=False, max_num_seqs=3)
-    harness = Harness(spec, PaperWorker(spec))
+    harness = Harness(spec, FakeWorker(spec))
     name = search(harness, prompt_of(30), 4, 20, 1.0, [])
     for _ in range(steps):
         harness.step()
@@ -95,4 +95,4 @@ def test_logprobs_are_those_of_each_beams_own_tokens(model):
 def test_what_would_change_the_ranking_is_refused(model, option):
     spec = spec_of(model, kv_cache_tokens=64)
     with pytest.raises(RequestError, match=f"{next(iter(option))} cannot be used with use_beam"):
-        search(Harness(spec, PaperWorker(spec)), [5], 2, 4, 1.0, [], **option)
+        search(Harness(spec, FakeWorker(spec)), [5], 2, 4, 1.0, [], **option)

@@ -9,7 +9,7 @@ from jsonschema import Draft202012Validator
 
 from replica import LLM
 from replica.errors import RequestError
-from replica.structured_output.grammar import MOST_CHARACTERS
+from replica.structured_output.grammar import MAX_CHARACTERS
 from tests.replica.test_worker_process import request, serving
 from tests.support.constrained import REPEATING, as_format, constrained, run
 from tests.support.engines import spec_of
@@ -51,7 +51,7 @@ def chain(length):
         (text(pattern="(?=a)"), "look-around"),
         (SMALL | {"minimum": 200}, "minimum"),
         ({"$ref": "#"}, "no value satisfies"),
-        (text(description="a" * MOST_CHARACTERS), "characters at most"),
+        (text(description="a" * MAX_CHARACTERS), "characters at most"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -63,7 +63,7 @@ def test_an_unsupported_schema_is_refused_with_its_cause(llm, schema, cause):
 
 
 def test_the_longest_chain_of_references_does_not_overflow_the_stack(llm):
-    form = as_format(chain(MOST_CHARACTERS // 38))
+    form = as_format(chain(MAX_CHARACTERS // 38))
     assert llm.generate("a", response_format=form, progress=False)[0].text == "1"
 
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 
 from replica import steps
-from replica.async_engine import EngineService
+from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
 from replica.input_processor import Options, make_request
 from replica.kv_cache import peer_connector
-from replica.protocol import Holder
-from replica.worker.model_runner import Worker
+from replica.protocol import PrefixHolder
+from replica.worker.model_runner import ModelRunner
 from router.view import FleetView
 from tests.support.engines import prompt_of, spec_of
 
@@ -23,7 +23,7 @@ class LocalWorker:
     pid = 0
 
     def __init__(self, spec):
-        self._worker, self._steps = Worker(spec), asyncio.Queue()
+        self._worker, self._steps = ModelRunner(spec), asyncio.Queue()
         self.info = self._worker.info
         self.send, self.close = self._steps.put_nowait, lambda: None
 
@@ -39,7 +39,7 @@ async def fleet(*specs, start=None):
         for name, spec in zip("abc", specs, strict=False):
             worker = await start(spec) if start else LocalWorker(spec)
             worker.info = worker.info._replace(token_s=2e-3)
-            services.append(service := EngineService(name, spec, worker, peers.__getitem__))
+            services.append(service := AsyncEngine(name, spec, worker, peers.__getitem__))
             service.engine._pace.observe = lambda *_: None
             peers[name] = service.copier
             stack.push_async_callback(service.close)
@@ -67,7 +67,7 @@ def spec(tiny_model):
     return spec_of(tiny_model, kv_cache_tokens=1024, host_cache_gb=0.01, max_replicas=3)
 
 
-PROMPT, AT_A = prompt_of(410), Holder("a", 25)
+PROMPT, AT_A = prompt_of(410), PrefixHolder("a", 25)
 
 
 def test_a_copy_from_both_tiers_is_bit_identical_and_is_made_once(spec):
@@ -90,7 +90,7 @@ def test_a_copy_between_replicas_of_two_ranks(tiny_model):
     async def main():
         async with fleet(spec, spec, start=WorkerProcess.start) as (_, a, b):
             _, expected = await ask(a, PROMPT)
-            assert await ask(b, PROMPT, Holder("a", 12)) == (384, expected)
+            assert await ask(b, PROMPT, PrefixHolder("a", 12)) == (384, expected)
 
     asyncio.run(main())
 
@@ -141,7 +141,7 @@ def test_a_short_prefix_is_cheaper_to_compute(spec):
     async def main():
         async with fleet(spec, spec) as (_, a, b):
             await ask(a, PROMPT)
-            assert (await ask(b, PROMPT[:40], Holder("a", 2)))[0] == 0
+            assert (await ask(b, PROMPT[:40], PrefixHolder("a", 2)))[0] == 0
 
     asyncio.run(main())
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from replica.input_processor import Options, make_request
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL
 
@@ -69,8 +69,8 @@ def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, kind):
 
 def test_a_resumed_request_goes_on_as_it_would_have(tiny_model):
     spec = spec_of(tiny_model)
-    worker, (prompt, options) = Worker(spec), REQUESTS[2]
-    whole, resumed = Harness(spec, worker), Harness(spec, Worker(spec))
+    worker, (prompt, options) = ModelRunner(spec), REQUESTS[2]
+    whole, resumed = Harness(spec, worker), Harness(spec, ModelRunner(spec))
     name = whole.add(prompt, **options)
     whole.drain()
     request = make_request(spec, None, name, prompt, Options(ignore_eos=True, **options))

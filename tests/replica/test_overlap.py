@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from replica import steps
-from replica.protocol import Sampling
-from replica.steps import Admission, Step
+from replica.protocol import SamplingParams
+from replica.steps import NewRequestData, SchedulerOutput
 from replica.worker import kv_offloader, model_runner
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.loop import serve_steps
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 from replica.worker.phases import HostClock
 from replica.worker.sample import sampler
 from tests.replica.test_determinism import PENALTIES, flat
@@ -50,7 +50,7 @@ def overlapping(monkeypatch):
 
     def start(spec):
         kernels = Overlapping(Shard().heads(spec.architecture), torch.float16, 1)
-        worker = Worker(spec, kernels)
+        worker = ModelRunner(spec, kernels)
         worker._fixed_cost = 1e4  # so that every guess is drafted
         return worker, kernels
 
@@ -106,8 +106,11 @@ def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
 
 def test_a_result_is_reported_before_the_next_step_is_sampled(tiny_model, overlapping, monkeypatch):
     worker, events = overlapping(spec_of(tiny_model))[0], []
-    admission = Admission(0, [5, 6], 2, 0, 0, 0, Sampling())
-    unread = [Step([], [admission], [(0, 0, [0])], [(0, 2)]), *[Step([], [], [], [(0, 1)])] * 2]
+    admission = NewRequestData(0, [5, 6], 2, 0, 0, 0, SamplingParams())
+    unread = [
+        SchedulerOutput([], [admission], [(0, 0, [0])], [(0, 2)]),
+        *[SchedulerOutput([], [], [], [(0, 1)])] * 2,
+    ]
     ours, theirs = socket.socketpair()
     ours.send(b"there is always a step to read")
 

@@ -4,21 +4,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replica.text.output_parser import Expected, Reader
+from replica.text.output_parser import OutputParser, ParserConfig
 from replica.text.output_processor import Choice
-from replica.text.tool_formats import HERMES, SYNTAXES
+from replica.text.tool_formats import HERMES, TOOL_FORMATS
 
 
 def read(expected, text, size):
-    reader, choice = Reader(expected), Choice()
+    reader, choice = OutputParser(expected), Choice()
     for start in range(0, len(text), size):
         choice.pieces += reader.add(text[start : start + size])
     choice.pieces += reader.add("", last=True)
     return choice
 
 
-HERMES_CALLS = Expected("maybe", HERMES, frozenset({"f"}))
-LLAMA_CALLS = Expected("no", SYNTAXES[-1], frozenset({"f"}))
+HERMES_CALLS = ParserConfig("maybe", HERMES, frozenset({"f"}))
+LLAMA_CALLS = ParserConfig("no", TOOL_FORMATS[-1], frozenset({"f"}))
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
@@ -35,7 +35,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
             ['{"a": 1}'],
         ),
         (HERMES_CALLS, "<think>cut </thi", "cut </thi", "", []),
-        (Expected("begun"), "Hm.</think>A <think> tag.", "Hm.", "A <think> tag.", []),
+        (ParserConfig("begun"), "Hm.</think>A <think> tag.", "Hm.", "A <think> tag.", []),
         (
             HERMES_CALLS,
             '<tool_call>{"arguments": {"a": 1}, "name": "f"}</tool_call>',
@@ -53,8 +53,8 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
             ["{}", '{"a": 1}'],
         ),
         (HERMES_CALLS, '<tool_call>{"name": "f", "arguments": {"a', "", "", ['{"a']),
-        (Expected("no", HERMES, parallel=False), f"{CALL}\n{CALL} more", "", "", ['{"a": 1}']),
-        (Expected("no", HERMES, calls_lead=True), f'["{CALL}"]', "", f'["{CALL}"]', []),
+        (ParserConfig("no", HERMES, parallel=False), f"{CALL}\n{CALL} more", "", "", ['{"a": 1}']),
+        (ParserConfig("no", HERMES, calls_lead=True), f'["{CALL}"]', "", f'["{CALL}"]', []),
         (
             LLAMA_CALLS,
             '{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}}',
@@ -72,13 +72,19 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
         (LLAMA_CALLS, '{"name": "f", "parameters": {}\nThere.', "", "\nThere.", ["{}"]),
         (HERMES_CALLS, '<tool_call>{"name": "f", "arguments": null}', "", "", ["{}"]),
         (
-            Expected("no", SYNTAXES[1]),
+            ParserConfig("no", TOOL_FORMATS[1]),
             '[TOOL_CALLS][{"name": "f", "arguments": {}, {"name": "f", "arguments": {}}]',
             "",
             "",
             ["{}", "{}"],
         ),
-        (Expected("no", SYNTAXES[3]), "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}", "", "", ["{}"]),
+        (
+            ParserConfig("no", TOOL_FORMATS[3]),
+            "[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{}",
+            "",
+            "",
+            ["{}"],
+        ),
         (LLAMA_CALLS, '{"name": "f"}', "", '{"name": "f"}', []),
     ],
 )
@@ -114,14 +120,14 @@ _PIECES += (
 
 
 @settings(deadline=None, derandomize=True, max_examples=1500)
-@given(st.sampled_from(SYNTAXES), st.lists(st.sampled_from(_PIECES), max_size=12).map("".join))
+@given(st.sampled_from(TOOL_FORMATS), st.lists(st.sampled_from(_PIECES), max_size=12).map("".join))
 def test_chunks_change_nothing_and_what_is_no_call_is_content(syntax, text):
-    whole, split = (read(Expected("no", syntax, frozenset("f")), text, n) for n in (1000, 1))
+    whole, split = (read(ParserConfig("no", syntax, frozenset("f")), text, n) for n in (1000, 1))
     assert (whole.text, whole.tool_calls) == (split.text, split.tool_calls)
     assert whole.tool_calls or whole.text == text
 
 
 def test_a_call_that_ends_within_its_arguments_is_not_whole():
-    reader = Reader(HERMES_CALLS)
+    reader = OutputParser(HERMES_CALLS)
     reader.add(CALL[:-18], last=True)
     assert reader.cut_short

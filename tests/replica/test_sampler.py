@@ -11,8 +11,8 @@ import torch
 import transformers as hf
 from torch.overrides import TorchFunctionMode
 
-from replica.protocol import Sampling
-from replica.steps import NO_TOKEN, Admission
+from replica.protocol import SamplingParams
+from replica.steps import NO_TOKEN, NewRequestData
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sample import sampler
 from replica.worker.sample.penalties import LogitEdits
@@ -48,7 +48,9 @@ def sample(kernels, logits, sequences, appended=0, drafted=0):
 
 
 def sequence(prompt=(0,), output=(), choice=0, **settings):
-    return Admission(0, [*prompt, *output], len(prompt), 0, 0, choice, Sampling(**settings))
+    return NewRequestData(
+        0, [*prompt, *output], len(prompt), 0, 0, choice, SamplingParams(**settings)
+    )
 
 
 def uniform(seed, choice, position):
@@ -136,7 +138,7 @@ def test_draws_follow_the_distribution(varied):
     "settings", [{"min_tokens": 150, "stop_token_ids": (7,)}, {"logit_bias": ((7, 1.0),)}]
 )
 def test_without_penalties_the_edits_do_not_grow_with_the_answer(settings):
-    edits = LogitEdits(Sampling(**settings), np.arange(50, dtype=np.int32), range(50, 100))
+    edits = LogitEdits(SamplingParams(**settings), np.arange(50, dtype=np.int32), range(50, 100))
     for token in range(100, V):
         edits.append(token)
         assert edits.after(token + 1).table()[:, 0].tolist() == [7]

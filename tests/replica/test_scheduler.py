@@ -8,10 +8,10 @@ import pytest
 from replica.engine.scheduler import MAX_OVERTAKE_S
 from replica.errors import RequestError
 from replica.input_processor import Options, make_request
-from replica.kv_cache.block_pool import BlockCache
+from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.eviction import LeastRecentlyUsed, Visit
 from replica.steps import decode_step
-from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
+from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
 B = 16
 
@@ -20,12 +20,12 @@ B = 16
 def start(tiny_model):
     def start(blocks=256, **settings):
         spec = spec_of(tiny_model, kv_cache_tokens=blocks * B, **settings)
-        return Harness(spec, PaperWorker(spec))
+        return Harness(spec, FakeWorker(spec))
 
     return start
 
 
-def most_repeats(harness):
+def max_repeats(harness):
     return max(Counter(harness.worker.computed).values())
 
 
@@ -36,7 +36,7 @@ def test_simultaneous_requests_compute_and_store_an_unseen_prefix_once(start):
     peak = 0
     while h.step():
         peak = max(peak, h.engine.load().used_blocks)
-    assert most_repeats(h) == 1
+    assert max_repeats(h) == 1
     assert peak <= 20 + 8
     assert h.engine.load().cached_blocks == 20
     assert [h.cached(name) for name in names] == [0] + [len(prefix)] * 7
@@ -184,7 +184,7 @@ def test_a_refused_request_changes_nothing(start):
     h = start(blocks=4)
     good = make_request(h.spec, None, "x", prompt_of(10), Options(max_tokens=1))
     for bad, message in [
-        (replace(good, dialect="other"), "another model"),
+        (replace(good, tokenizer_fingerprint="other"), "another model"),
         (replace(good, prompt=prompt_of(64)), "kv_cache_tokens.* 64 tokens"),
         (replace(good, prompt=[5, -1]), "token id -1"),
         (replace(good, outputs={0: [10**6]}), "token id 1000000"),
@@ -204,7 +204,7 @@ class MostRecentlyUsed(LeastRecentlyUsed):
 
 @pytest.mark.parametrize(("rule", "order"), [(LeastRecentlyUsed, "bac"), (MostRecentlyUsed, "cba")])
 def test_leaves_are_evicted_before_parents_in_the_order_of_the_rule(rule, order):
-    cache = BlockCache(3, rule())
+    cache = BlockPool(3, rule())
     a = cache.publish(cache.allocate(), b"a", None)
     for blocks in (
         [a, cache.publish(cache.allocate(), b"b", a)],
@@ -219,7 +219,7 @@ def test_leaves_are_evicted_before_parents_in_the_order_of_the_rule(rule, order)
 
 
 def test_the_integrity_check_finds_a_leak():
-    cache = BlockCache(2)
+    cache = BlockPool(2)
     block = cache.allocate()
     cache.check([[block]])
     with pytest.raises(AssertionError, match="lost"):

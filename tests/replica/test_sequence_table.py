@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from replica.errors import SetupError
-from replica.protocol import Sampling
-from replica.steps import Admission
+from replica.protocol import SamplingParams
+from replica.steps import NewRequestData
 from replica.worker.sequence_table import SequenceTable
 
 
@@ -13,7 +13,7 @@ def test_short_sequences_touch_few_pages_of_a_wide_table():
     before = psutil.Process().memory_info().rss
     table = SequenceTable(256, 1 << 20, 16, 1000)
     for slot in range(256):
-        table.admit(Admission(slot, [1] * 10, 10, 0, 0, 0, Sampling()))
+        table.admit(NewRequestData(slot, [1] * 10, 10, 0, 0, 0, SamplingParams()))
         table.set_blocks(slot, 0, [slot])
     assert psutil.Process().memory_info().rss - before < 64 << 20  # 572 MiB with huge pages
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from replica.worker.layers.tensor_parallel import Shard
-from replica.worker.model_runner import Worker
-from replica.worker.spec_decode.ngram_proposer import Drafter, Lookup
+from replica.worker.model_runner import ModelRunner
+from replica.worker.spec_decode.ngram_proposer import NgramProposer, NgramTable
 from tests.replica.test_determinism import PENALTIES, flat
 from tests.support.engines import Harness, prompt_of, spec_of
 from warmroute_kernels.reference import ReferenceKernels
@@ -18,7 +18,7 @@ FEW = {"logit_bias": dict.fromkeys((7, 8, 9), 9.0), "max_tokens": 150, "logprobs
 
 def eager(spec, kernels=None):
     """As on a device where a draft costs nothing, whatever this one measured."""
-    worker = Worker(spec, kernels)
+    worker = ModelRunner(spec, kernels)
     worker._fixed_cost = 1e4
     return Harness(spec, worker)
 
@@ -72,7 +72,7 @@ def test_on_the_reference_kernels(tiny_model):
 
 
 def draft(tokens, fixed_cost=8, rows=1, lookup=None):
-    return Drafter(fixed_cost, rows).draft(lookup or Lookup(), tokens, 7)
+    return NgramProposer(fixed_cost, rows).draft(lookup or NgramTable(), tokens, 7)
 
 
 def test_it_follows_the_longest_match_and_then_the_latest():
@@ -85,7 +85,7 @@ def test_it_follows_the_longest_match_and_then_the_latest():
 @pytest.mark.parametrize("chunk", [1, 7, 100, 5000])
 def test_a_repeat_is_found_however_its_tokens_arrived(chunk):
     """One by one and many at once, and while the table grows."""
-    tokens, lookup = random.Random(0).sample(range(200_000), 5000), Lookup()
+    tokens, lookup = random.Random(0).sample(range(200_000), 5000), NgramTable()
     for end in range(chunk, len(tokens), chunk):
         lookup.catch_up(tokens[:end])
     found = 0
@@ -105,7 +105,7 @@ def test_a_new_token_reads_few_of_the_earlier_ones():
             self.reads += len(found) if isinstance(index, slice) else 1
             return found
 
-    tokens, lookup = Counting(prompt_of(30_000)), Lookup()
+    tokens, lookup = Counting(prompt_of(30_000)), NgramTable()
     lookup.catch_up(tokens)
     tokens.reads = 0
     for token in prompt_of(100, seed=1):
@@ -121,7 +121,7 @@ def test_it_backs_off_when_the_batch_is_bound_by_arithmetic():
 
 
 def test_it_backs_off_when_drafts_fail():
-    lookup, tokens, drafted = Lookup(), [], []
+    lookup, tokens, drafted = NgramTable(), [], []
     for other in range(100, 130):  # 1, 2, 3 is never followed by the same token
         for token in 1, 2, 3, other:
             drafted += [bool(draft(tokens, lookup=lookup))] if token == other else []

@@ -13,14 +13,14 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replica.protocol import Prefix, hash_blocks, root_hash
-from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
+from replica.protocol import CachedPrefix, hash_blocks, root_hash
+from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
 
 def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
     base, totals = spec_of(tiny_model), []
     ample = spec_of(tiny_model, kv_cache_tokens=4096)
-    roomy = Harness(ample, PaperWorker(ample))
+    roomy = Harness(ample, FakeWorker(ample))
     roomy.engine.check = lambda: None
 
     @seed(0)
@@ -43,10 +43,10 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 speculative_tokens=drafts,
             )
             spec = replace(base, settings=tight)
-            worker = PaperWorker(spec, drafts=True, host_blocks=host * caching)
+            worker = FakeWorker(spec, drafts=True, host_blocks=host * caching)
             self.harness, self.expected = Harness(spec, worker), {}
             self.searches = set()
-            self.peer = Harness(spec, PaperWorker(spec))
+            self.peer = Harness(spec, FakeWorker(spec))
 
         @rule(
             pieces=st.lists(st.integers(0, 2), max_size=3),
@@ -113,7 +113,7 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 self.peer.drain()
                 assert self.peer.tokens(name) == continuation(prompt, 1)
             source.engine.exchange.read(
-                hashes, lambda data: target.engine.exchange.write(Prefix(hashes, 1), 0, data)
+                hashes, lambda data: target.engine.exchange.write(CachedPrefix(hashes, 1), 0, data)
             )
             self.peer.drain()
 

@@ -99,6 +99,6 @@ def test_a_size_that_does_not_divide_the_heads_is_refused():
 
 def test_ray_reserves_a_gpu_for_each_rank():
     settings = Settings(model="m", tensor_parallel_size=2, min_replicas=4).on_gpus(5)
-    assert (settings.most_replicas, _engine_resources(settings)["num_gpus"]) == (2, 2)
+    assert (settings.effective_max_replicas, _engine_resources(settings)["num_gpus"]) == (2, 2)
     with pytest.raises(SetupError, match="only 1 GPU"):
         settings.on_gpus(1)

@@ -9,7 +9,7 @@ from replica import LLM
 from replica.errors import SetupError
 from replica.protocol import hash_blocks, root_hash
 from tests.replica.test_determinism import flat
-from tests.support.engines import Harness, PaperWorker, continuation, prompt_of, spec_of
+from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
 OPTIONS = {"max_tokens": 20, "logprobs": 2, "temperature": 1, "seed": 3}
 
@@ -36,7 +36,7 @@ def test_a_preempted_sequence_returns_from_the_host_without_computing_again(tiny
     spec = spec_of(tiny_model, kv_cache_tokens=256, speculative_tokens=0)
     computed = []
     for host_blocks in 0, 64:
-        harness = Harness(spec, PaperWorker(spec, host_blocks=host_blocks))
+        harness = Harness(spec, FakeWorker(spec, host_blocks=host_blocks))
         names = [harness.add(prompt_of(90, n), max_tokens=160) for n in range(2)]
         harness.drain()
         assert harness.engine.totals().preemptions
@@ -47,7 +47,7 @@ def test_a_preempted_sequence_returns_from_the_host_without_computing_again(tiny
 
 def test_others_go_on_stepping_while_blocks_come_from_the_host(tiny_model):
     spec = spec_of(tiny_model, kv_cache_tokens=512, speculative_tokens=0)
-    harness = Harness(spec, PaperWorker(spec, host_blocks=64))
+    harness = Harness(spec, FakeWorker(spec, host_blocks=64))
     for seed in range(3):
         ask(harness, prompt_of(300, seed))
     stream = harness.add(prompt_of(5, 9), max_tokens=60)
@@ -76,7 +76,7 @@ def test_more_host_memory_than_there_is_names_the_setting(tiny_model):
 
 def reused_share(model, policy, prompts):
     spec = spec_of(model, kv_cache_tokens=4096, eviction_policy=policy, max_step_ms=1e6)
-    harness = Harness(spec, PaperWorker(spec))
+    harness = Harness(spec, FakeWorker(spec))
     harness.engine.check = lambda: None
     cached = [ask(harness, prompt, max_tokens=1)[0] for prompt in prompts]
     return sum(cached) / sum(map(len, prompts))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from replica.executor.blocking import BlockingWorker
-from replica.worker.model_runner import Worker
+from replica.worker.model_runner import ModelRunner
 from tests.replica.test_awq import WIDE
 from tests.replica.test_determinism import flat
 from tests.support.awq import save_awq
@@ -43,7 +43,7 @@ def start(tmp_path_factory):
     @cache
     def worker_for(features):
         spec = spec_for(features, kv_cache_tokens=16 * BLOCKS, host_cache_gb=0.002, cpu_threads=1)
-        worker = Ranks(spec) if "two ranks" in features else Worker(spec)
+        worker = Ranks(spec) if "two ranks" in features else ModelRunner(spec)
         return worker, worker.info
 
     def harness(features, caching):

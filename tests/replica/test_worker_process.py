@@ -9,7 +9,7 @@ from statistics import mean
 import psutil
 import pytest
 
-from replica.async_engine import EngineService
+from replica.async_engine import AsyncEngine
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import FRAME
 from replica.executor.process import WorkerProcess
@@ -22,7 +22,7 @@ from tests.support.models import REAL_MODEL, save_model
 @asynccontextmanager
 async def serving(spec):
     worker = await WorkerProcess.start(spec)
-    service = EngineService("replica", spec, worker)
+    service = AsyncEngine("replica", spec, worker)
     try:
         yield service, worker
     finally:

@@ -7,16 +7,16 @@ from itertools import count, pairwise
 import pytest
 
 from replica.input_processor import Options, make_request
-from replica.protocol import is_landmark
+from replica.protocol import is_summary_depth
 from router.ranking import Candidate, Demand, rank
 from router.view import FleetView
-from tests.support.engines import Harness, PaperWorker, prompt_of, spec_of
+from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
 
 
 class Fleet:
     def __init__(self, spec, size, policy="prefix"):
         self.spec, self.policy, self.names = spec, policy, count()
-        self.replicas = {f"r{n}": Harness(spec, PaperWorker(spec)) for n in range(size)}
+        self.replicas = {f"r{n}": Harness(spec, FakeWorker(spec)) for n in range(size)}
         self.view = FleetView(self.tick)
         self.now, self.decisions = 0.0, []
         self.report()
@@ -136,7 +136,7 @@ def test_a_withdrawn_pick_stops_counting(spec):
 def test_only_replicas_with_the_requests_dialect_are_ranked(spec):
     fleet = Fleet(spec, 2)
     stats = fleet.stats()
-    fleet.view.update(stats | {"r0": stats["r0"]._replace(dialect="older")})
+    fleet.view.update(stats | {"r0": stats["r0"]._replace(tokenizer_fingerprint="older")})
     assert fleet.view.choose(fleet.request([5]), {"r0", "r1"}, "prefix") == ["r1"]
     assert fleet.view.choose(fleet.request([5]), {"r0", "new"}, "prefix") == []
 
@@ -174,7 +174,7 @@ def test_round_robin_takes_turns(spec):
 def test_the_holder_is_named_and_a_tier_is_known(tiny_model):
     spec = spec_of(tiny_model, kv_cache_tokens=1024, max_replicas=3)
     fleet, prompt = Fleet(spec, 3), prompt_of(500)
-    fleet.replicas["r1"] = Harness(spec, PaperWorker(spec, host_blocks=64))
+    fleet.replicas["r1"] = Harness(spec, FakeWorker(spec, host_blocks=64))
     for name, length in ("r0", 200), ("r1", 500), ("r2", 500):
         fleet.replicas[name].add(prompt[:length], max_tokens=1)
         fleet.replicas[name].drain()
@@ -226,7 +226,7 @@ def test_a_stream_that_the_gateway_has_ended_stops_counting_at_once(spec):
 
 
 def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
-    slow, fast = (Harness(spec, PaperWorker(spec, token_s=seconds)) for seconds in (0.06, 1e-3))
+    slow, fast = (Harness(spec, FakeWorker(spec, token_s=seconds)) for seconds in (0.06, 1e-3))
     for harness in slow, fast:
         name = harness.add(prompt_of(9), max_tokens=900)
         while len(harness.tokens(name)) < 300:
@@ -268,6 +268,6 @@ def test_exact_ties_go_by_rendezvous_hash():
 
 
 def test_sparse_landmarks_miss_little_of_a_prefix():
-    depths = [depth for depth in range(1, 8193) if is_landmark(depth)]
+    depths = [depth for depth in range(1, 8193) if is_summary_depth(depth)]
     assert len(depths) < 200
     assert all(b - a <= max(1, a / 16) for a, b in pairwise(depths))

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from replica.protocol import Load
+from replica.protocol import EngineLoad
 from router.scaling import History, Pressure, Rules, decide, pressure_of
 
 RULES = Rules(least=1, most=10, target_ttft_s=2.0, seats=256, down_delay_s=60)
@@ -85,7 +85,7 @@ def settled(pressure):
 
 
 def test_blocks_in_use_are_load_and_cached_blocks_are_not():
-    idle = Load(0, 8, 0, 0, 100, 0, 0, 1e-3, 0.0)
+    idle = EngineLoad(0, 8, 0, 0, 100, 0, 0, 1e-3, 0.0)
     assert settled(pressure_of(idle._replace(used_blocks=5, cached_blocks=95), 0.1)) == 1
     assert settled(pressure_of(idle._replace(used_blocks=95), 0.1)) == 2
 

@@ -67,7 +67,7 @@ def test_there_are_never_more_replicas_than_gpus(monkeypatch):
     monkeypatch.setattr("ray.is_initialized", lambda: True)
     monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 8.0, "GPU": 1.0})
     fitted = fit_to_cluster(Settings(model="m", min_replicas=2))
-    assert (fitted.device, fitted.min_replicas, fitted.most_replicas) == ("cuda", 1, 1)
+    assert (fitted.device, fitted.min_replicas, fitted.effective_max_replicas) == ("cuda", 1, 1)
 
 
 @pytest.mark.slow

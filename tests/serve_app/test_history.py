@@ -5,7 +5,7 @@ import tracemalloc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replica.protocol import Request, Sampling, hash_blocks, root_hash
+from replica.protocol import GenerationRequest, SamplingParams, hash_blocks, root_hash
 from serve_app.observability.misses.history import History, Recall, trace_of
 from serve_app.observability.misses.hot_prefixes import HotPrefixes
 from tests.support.engines import prompt_of
@@ -13,7 +13,7 @@ from tests.support.engines import prompt_of
 
 def trace(tokens, size=16):
     hashes = hash_blocks(root_hash("", ""), tokens, size)
-    return trace_of(Request("", "", "", tokens, Sampling(), hashes=hashes), size, 0)
+    return trace_of(GenerationRequest("", "", "", tokens, SamplingParams(), hashes=hashes), size, 0)
 
 
 @settings(deadline=None, derandomize=True)

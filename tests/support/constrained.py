@@ -1,7 +1,7 @@
 """Requests with a grammar. The GPU's cases use them, so this imports no pydantic or jsonschema."""
 
 from replica.input_processor import Options, make_request
-from replica.text.chat import Chats
+from replica.text.chat import ChatRenderer
 from replica.text.tokenizer import Tokenizer
 from tests.support.engines import Harness, prompt_of
 
@@ -18,7 +18,7 @@ def as_format(schema):
 
 
 def constrained(spec, schema, name="a", **options):
-    grammar = Chats(spec, Tokenizer(spec.files())).grammar(as_format(schema))
+    grammar = ChatRenderer(spec, Tokenizer(spec.files())).grammar(as_format(schema))
     options = Options(**{"seed": 1, "temperature": 1, "max_tokens": 300} | options)
     return make_request(spec, None, name, prompt_of(20), options, grammar)
 

@@ -54,7 +54,7 @@ def _record_every_kernel():
 
     from benchmarks.batches import batch_of
     from warmroute_kernels.cpu.kernels import CpuKernels
-    from warmroute_kernels.interface import FourBits, Heads
+    from warmroute_kernels.interface import AWQWeight, Heads
 
     heads, x = Heads(1, 1, 64), np.zeros((1, 192), np.float32)
     plain, weight = CpuKernels(heads, torch.float32, 1), torch.zeros(32, 192)
@@ -62,7 +62,7 @@ def _record_every_kernel():
         plain.linear(x, plain.pack(weight.to(getattr(torch, name))))
         yield f"matmul {name}"
     groups = torch.zeros(32, 3)
-    plain.linear(x, plain.pack(FourBits(weight.byte(), groups.byte(), groups.half())))
+    plain.linear(x, plain.pack(AWQWeight(weight.byte(), groups.byte(), groups.half())))
     yield "matmul awq"
     quantized = CpuKernels(heads, torch.float32, 1, quantized=True)
     quantized.linear(x, quantized.pack(weight))

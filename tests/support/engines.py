@@ -14,8 +14,8 @@ from replica.input_processor import Options, make_request
 from replica.model_config.spec import resolve
 from replica.protocol import Logprobs
 from replica.settings import Settings
-from replica.steps import StepResult, WorkerInfo
-from replica.worker.model_runner import Worker
+from replica.steps import ModelRunnerOutput, WorkerInfo
+from replica.worker.model_runner import ModelRunner
 from tests.support.models import VOCAB
 
 
@@ -47,7 +47,7 @@ def continuation(prompt, length):
     return tokens[len(prompt) :]
 
 
-class PaperWorker:
+class FakeWorker:
     """Stores in each KV slot the prefix that it was computed from, and checks every read."""
 
     def __init__(self, spec, token_s=1e-3, drafts=False, host_blocks=0):
@@ -78,7 +78,7 @@ class PaperWorker:
             for index, sequence in enumerate(self.sequences[slot] for slot, _ in step.runs)
             if len(results[index]) == 1 and sequence["sampling"].logprobs
         }
-        return StepResult(results, logprobs, {}, [int(1e6 * seconds), 0, 0], contents)
+        return ModelRunnerOutput(results, logprobs, {}, [int(1e6 * seconds), 0, 0], contents)
 
     def transfer(self, sources, targets, data):
         assert len(set(targets)) == len(targets)
@@ -121,7 +121,7 @@ class PaperWorker:
 
 class Harness:
     def __init__(self, spec, worker=None):
-        self.spec, self.worker, self.now = spec, worker or Worker(spec), 0.0
+        self.spec, self.worker, self.now = spec, worker or ModelRunner(spec), 0.0
         self.engine = Engine(spec, self.worker.info, lambda: self.now)
         self.outputs, self.finished = defaultdict(list), {}
         self.sent, self.received, self.queue, self.names = [], [], deque(), count()
@@ -169,7 +169,7 @@ class Harness:
 def logits_through_engine(spec, kernels, prompt, new_tokens):
     """Generate with chunked prefill. Return the tokens, and the logits at each position."""
     spec = replace(spec, settings=replace(spec.settings, speculative_tokens=0))
-    worker, seen = Worker(spec, kernels), []
+    worker, seen = ModelRunner(spec, kernels), []
     project = worker._decoder.logits
 
     def record(hidden):

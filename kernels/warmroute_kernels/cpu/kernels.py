@@ -19,7 +19,7 @@ from warmroute_kernels.cpu.simd.int8_tile import GROUP
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import padded
-from warmroute_kernels.interface import PAGE, Batch, FourBits, Heads, Layers, Pool
+from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Heads, Layers, Pool
 from warmroute_kernels.plain_copies import PlainCopies
 from warmroute_kernels.quantized_kv import Format
 
@@ -63,7 +63,7 @@ class CpuKernels(PlainCopies):
             aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
             for own in (
                 matmul.BLOCK_ROWS * PANEL,
-                awq.MOST_ROWS * PANEL,
+                awq.MAX_ROWS * PANEL,
                 paged.scratch_values(heads),
             )
         )
@@ -77,11 +77,11 @@ class CpuKernels(PlainCopies):
         return torch.from_numpy(caches.view(np.int32)).flatten(0, 1)
 
     def pack(
-        self, weight: torch.Tensor | FourBits, bias: torch.Tensor | None = None
+        self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None
     ) -> PackedWeight:
-        outputs = len(weight.codes if isinstance(weight, FourBits) else weight)
+        outputs = len(weight.codes if isinstance(weight, AWQWeight) else weight)
         offsets = self.from_torch(torch.zeros(outputs) if bias is None else bias)
-        if isinstance(weight, FourBits):
+        if isinstance(weight, AWQWeight):
             codes, factors = awq.pack(weight, self._arena)
             return PackedWeight(codes, outputs, offsets, factors)
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)

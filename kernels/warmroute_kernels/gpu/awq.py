@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from warmroute_kernels.gpu.tiles import AwqCase, AwqShape, awq_shape, card_of
-from warmroute_kernels.interface import FourBits
+from warmroute_kernels.interface import AWQWeight
 
-_MOST_DEPTH = 128  # inputs in one turn of the loop
+_MAX_DEPTH = 128  # inputs in one turn of the loop
 _FEW_TOKENS = 32
 
 
@@ -26,9 +26,9 @@ class Packed(NamedTuple):
     wide: AwqCase
 
 
-def pack(weight: FourBits, bias: Tensor | None, device: torch.device) -> Packed:
+def pack(weight: AWQWeight, bias: Tensor | None, device: torch.device) -> Packed:
     codes, zeros, scales = (part.to(device).T.contiguous() for part in weight)
-    depth = math.gcd(weight.group, _MOST_DEPTH)
+    depth = math.gcd(weight.group, _MAX_DEPTH)
     halves = codes.view(-1, 2, depth // 2, codes.shape[1])
     codes = (halves[:, 0] | halves[:, 1] << 4).flatten(0, 1)
     narrow, wide = (AwqCase(kind, card_of(device), depth) for kind in ("narrow", "wide"))

@@ -15,7 +15,7 @@ LEVELS = 2  # of nesting: a tenant's prompt, say, and then the choices of one re
 # Costs are in keys read by a narrow tile.
 _WIDE_COST = 1.5
 _ROW_COST = 4  # writing two partial results and reading them back
-_LEAST_SAVING = 512
+_MIN_SAVING = 512
 
 
 class Group(NamedTuple):
@@ -47,7 +47,7 @@ def find_groups(batch: Batch, tiles: Tiles, group_size: int) -> list[Group]:
         first, last, begin, level = ranges.pop()
         end, count = min(shared[first : last - 1]), sum(tokens[first:last])
         reads_saved = sum(alone[first:last]) - _WIDE_COST * -(-count // tiles.wide.tokens)
-        if reads_saved * (end - begin) - _ROW_COST * group_size * count >= _LEAST_SAVING:
+        if reads_saved * (end - begin) - _ROW_COST * group_size * count >= _MIN_SAVING:
             groups.append(Group(order[first:last], begin, end, count))
             begin, level = end, level + 1
         # Runs of neighbours that share more than all of these do.

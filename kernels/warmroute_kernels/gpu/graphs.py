@@ -20,9 +20,9 @@ class GpuPlan(NamedTuple):
     programs: tuple[int, ...]  # to launch for the narrow tasks, the wide tasks and the merges
 
 
-def graph_sizes(most_tokens: int) -> list[int]:
-    """The table, as far as the first size that holds `most_tokens`."""
-    return [*_SIZES[: sum(size < most_tokens for size in _SIZES) + 1]] if most_tokens else []
+def graph_sizes(max_tokens: int) -> list[int]:
+    """The table, as far as the first size that holds `max_tokens`."""
+    return [*_SIZES[: sum(size < max_tokens for size in _SIZES) + 1]] if max_tokens else []
 
 
 class Graphs:

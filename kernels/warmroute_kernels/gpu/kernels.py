@@ -24,9 +24,9 @@ from warmroute_kernels.gpu.cascade import find_groups
 from warmroute_kernels.gpu.graphs import GpuPlan, Graphs, graph_sizes
 from warmroute_kernels.gpu.tiles import Tiles, choose_tiles, padded_size
 from warmroute_kernels.interface import (
+    AWQWeight,
     Batch,
     Download,
-    FourBits,
     Heads,
     Layers,
     Pages,
@@ -99,9 +99,9 @@ class GpuKernels(TorchKernels):
 
         return Graphs(layers, self._sizes, idle)
 
-    def pack(self, weight: Tensor | FourBits, bias: Tensor | None = None) -> Weight:
+    def pack(self, weight: Tensor | AWQWeight, bias: Tensor | None = None) -> Weight:
         bias = None if bias is None else self.from_torch(bias)
-        if isinstance(weight, FourBits):
+        if isinstance(weight, AWQWeight):
             return awq.pack(weight, bias, self.device)
         return self.from_torch(weight), bias
 
@@ -143,7 +143,7 @@ class GpuKernels(TorchKernels):
         heads, padded = self.heads, padded_size(self.heads)
         out = qkv.new_empty(len(qkv), heads.query * heads.size)
         # Always the most, so that the memory measured at start-up is enough for any step.
-        shape = schedule.most_partials(len(qkv), self._tiles), heads.query
+        shape = schedule.max_partials(len(qkv), self._tiles), heads.query
         partials = qkv.new_empty(*shape, heads.size, dtype=torch.float32)
         results = plan.step, out, partials, partials.new_empty(shape)
         scale = math.log2(math.e) / math.sqrt(heads.size)

@@ -11,7 +11,7 @@ from warmroute_kernels import interface, quantized_kv
 from warmroute_kernels.gpu import schedule
 
 _PAGE, _HEADER = tl.constexpr(interface.PAGE), tl.constexpr(schedule.HEADER)
-_LEAST_SCALE = tl.constexpr(quantized_kv.LEAST_SCALE)
+_MIN_SCALE = tl.constexpr(quantized_kv.MIN_SCALE)
 
 
 @triton.jit
@@ -65,7 +65,7 @@ def write(
     high = tl.max(tl.where(live, tl.maximum(even, odd), -1e38), 1)[:, None]
     zero_bits = (low.to(tl.int32, bitcast=True) + tl.where(low < 0, 0xFFFF, 0)) & -65536
     zero = zero_bits.to(tl.float32, bitcast=True)
-    scale = tl.maximum(tl.div_rn(high - zero, top), _LEAST_SCALE)
+    scale = tl.maximum(tl.div_rn(high - zero, top), _MIN_SCALE)
     scale_bits = (scale.to(tl.int32, bitcast=True) + 0xFFFF) & -65536
     scale = scale_bits.to(tl.float32, bitcast=True)
     even = tl.minimum(tl.div_rn(even - zero, scale) + 0.5, top).to(tl.int32)

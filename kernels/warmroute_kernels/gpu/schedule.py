@@ -39,7 +39,7 @@ class _Spans(NamedTuple):
     wide: Integers
 
 
-def most_partials(tokens: int, tiles: Tiles) -> int:
+def max_partials(tokens: int, tiles: Tiles) -> int:
     return (1 + LEVELS) * tokens + WAVES * sum(
         tile.programs * min(tile.tokens, tokens) for tile in tiles
     )
@@ -115,7 +115,7 @@ def _parts(lengths: Integers, tile: Tile) -> Integers:
     """Split long reads until there are enough to fill the card."""
     waves = 1 if 4 * len(lengths) <= tile.programs else WAVES  # a few reads fill one wave well
     shares = lengths * (waves * tile.programs) // max(1, int(lengths.sum()))
-    return np.maximum(1, np.minimum(shares, lengths // tile.least_part))
+    return np.maximum(1, np.minimum(shares, lengths // tile.min_part))
 
 
 def _partials(member_tokens: Integers, member_parts: Integers) -> tuple[Integers, Integers]:

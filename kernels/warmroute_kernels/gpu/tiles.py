@@ -11,7 +11,7 @@ import triton
 
 from warmroute_kernels.interface import Heads
 
-_LEAST_PART = {"narrow": 128, "wide": 256}
+_MIN_PART = {"narrow": 128, "wide": 256}
 
 
 class Tile(NamedTuple):
@@ -21,7 +21,7 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     programs: int  # for each KV head, that the card runs at once
-    least_part: int  # keys; a shorter part would cost more to merge than it saves
+    min_part: int  # keys; a shorter part would cost more to merge than it saves
 
 
 class Tiles(NamedTuple):
@@ -80,7 +80,7 @@ def tile_of(kind: str, shape: AttentionShape, heads: Heads, device: torch.device
     rows, keys, warps, stages, resident = shape
     processors = torch.cuda.get_device_properties(device).multi_processor_count
     programs = max(1, resident * processors // heads.kv)
-    return Tile(rows, rows // heads.group, keys, warps, stages, programs, _LEAST_PART[kind])
+    return Tile(rows, rows // heads.group, keys, warps, stages, programs, _MIN_PART[kind])
 
 
 def attention_shape(case: AttentionCase) -> AttentionShape:

@@ -15,7 +15,7 @@ from replica.worker.models.checkpoint import Checkpoint
 from replica.worker.quantization.awq import take_awq
 from warmroute_kernels.interface import (
     Array,
-    FourBits,
+    AWQWeight,
     Kernels,
     LayerCache,
     Layers,
@@ -91,7 +91,7 @@ def _load_layer(
     def take(name: str, *size: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
         return checkpoint.take(f"model.layers.{index}.{name}", *size, part=part)
 
-    def matrix(name: str, size: tuple[int, int], *part: slice) -> torch.Tensor | FourBits:
+    def matrix(name: str, size: tuple[int, int], *part: slice) -> torch.Tensor | AWQWeight:
         path = f"model.layers.{index}.{name}"
         if shape.awq_group and f"{path}.weight" not in checkpoint:
             return take_awq(checkpoint, path, size, (part[0], part[1]), shape.awq_group)
@@ -130,9 +130,9 @@ def _load_layer(
     )
 
 
-def _stacked(module: str, matrices: list[Any]) -> torch.Tensor | FourBits:
-    if len({isinstance(matrix, FourBits) for matrix in matrices}) > 1:
+def _stacked(module: str, matrices: list[Any]) -> torch.Tensor | AWQWeight:
+    if len({isinstance(matrix, AWQWeight) for matrix in matrices}) > 1:
         raise SetupError(f"only some projections of {module} are quantized, which is not supported")
-    if isinstance(matrices[0], FourBits):
-        return FourBits(*map(torch.cat, zip(*matrices, strict=True)))
+    if isinstance(matrices[0], AWQWeight):
+        return AWQWeight(*map(torch.cat, zip(*matrices, strict=True)))
     return torch.cat(matrices)

@@ -26,10 +26,10 @@ from warmroute_kernels.reference import ReferenceKernels
 _NAME = "warmroute"
 _VARIANTS = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "alibi": "ALiBi"}
 # Not every model hands its keywords down to attention.
-_running: ContextVar["BorrowedDecoder"] = ContextVar("running")
+_running: ContextVar["TransformersDecoder"] = ContextVar("running")
 
 
-class BorrowedDecoder:
+class TransformersDecoder:
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         self._shape = spec.architecture
         self._model = _load(spec, kernels.device).requires_grad_(False)
@@ -153,7 +153,7 @@ class BorrowedDecoder:
 
     def _refusal(self, what: str) -> SetupError:
         return SetupError(
-            f"model_type = {self._shape.borrowed!r} has {what}, which is not supported"
+            f"model_type = {self._shape.transformers_backend!r} has {what}, which is not supported"
         )
 
 
@@ -184,5 +184,5 @@ def _load(spec: ModelSpec, device: torch.device) -> Any:
             raise SetupError(f"the model does not load: {one_line(error)}") from error
         if missing := sorted(report["missing_keys"]):
             raise SetupError(f"the checkpoint has no tensor {missing[0]}")
-    check_class(model, spec.architecture.borrowed)
+    check_class(model, spec.architecture.transformers_backend)
     return model.eval().to(device)

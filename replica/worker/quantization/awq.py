@@ -11,25 +11,25 @@ from torch import Tensor
 
 from replica.errors import SetupError
 from replica.worker.models.checkpoint import Checkpoint
-from warmroute_kernels.interface import FourBits
+from warmroute_kernels.interface import AWQWeight
 
 _SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # of a word's eight outputs: the even ones come first
-_LEAST_GROUP = 32
+_MIN_GROUP = 32
 
 
 def take_awq(
     checkpoint: Checkpoint, name: str, shape: tuple[int, int], part: tuple[slice, slice], group: int
-) -> FourBits:
+) -> AWQWeight:
     """`shape` and `part` are of [outputs, inputs]. A group of -1 is all of the inputs."""
     (outputs, inputs), group = shape, shape[1] if group < 0 else group
     (top, bottom, _), (first, last, _) = (s.indices(n) for s, n in zip(part, shape, strict=True))
     # Where a rank's share cuts a group, the groups become smaller ones with equal scales.
     own = math.gcd(group, first, last)
-    if inputs % group or outputs % 8 or own % _LEAST_GROUP:
+    if inputs % group or outputs % 8 or own % _MIN_GROUP:
         raise SetupError(
             f"{name} is {outputs} by {inputs} in AWQ groups of {group}, of which this worker takes "
             f"inputs {first} to {last}: "
-            f"these must be multiples of {_LEAST_GROUP}, and the outputs of 8"
+            f"these must be multiples of {_MIN_GROUP}, and the outputs of 8"
         )
     words, groups = slice(top // 8, -(-bottom // 8)), torch.arange(first, last, own) // group
 
@@ -42,4 +42,4 @@ def take_awq(
     scales = checkpoint.take(f"{name}.scales", inputs // group, outputs, dtype=torch.float16)
     groups = groups.to(zeros.device)
     codes = unpacked("qweight", inputs, slice(first, last))
-    return FourBits(codes, zeros[:, groups], scales.T[top:bottom, groups])
+    return AWQWeight(codes, zeros[:, groups], scales.T[top:bottom, groups])

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from replica.errors import RequestError
 from replica.model_config.spec import ModelSpec
-from replica.steps import Admission
-from replica.structured_output.compiler import Compiler
+from replica.steps import NewRequestData
+from replica.structured_output.compiler import GrammarCompiler
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sequence_table import SequenceTable
 from warmroute_kernels.interface import Kernels
@@ -28,9 +28,9 @@ def banned(kernels: Kernels, allowed: NDArray[np.uint8], vocab: int) -> torch.Te
     return (bits == 0).flatten(1)[:, :vocab]
 
 
-class Constraints:
+class GrammarMasks:
     def __init__(self, spec: ModelSpec) -> None:
-        self.compiler = Compiler(spec)
+        self.compiler = GrammarCompiler(spec)
         self._kept: dict[str, LLMatcher] = {}
         self._last: tuple[str, LLMatcher] | None = None
 
@@ -42,7 +42,7 @@ class Constraints:
     def drop(self, grammar: str) -> None:
         self._kept.pop(grammar, None)
 
-    def matcher(self, admission: Admission) -> "LLMatcher | None":
+    def matcher(self, admission: NewRequestData) -> "LLMatcher | None":
         """A sequence's own, which has read the output that the sequence comes with."""
         if not (grammar := admission.sampling.grammar):
             return None

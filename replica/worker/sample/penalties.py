@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from replica.protocol import Sampling
+from replica.protocol import SamplingParams
 
 _TOKEN, _BIAS, _PENALTY, _OFFSET = range(4)  # the columns that `Kernels.edit_logits` takes
 
@@ -19,7 +19,7 @@ class LogitEdits:
     """A table with a line for each token that is changed. A new token updates one line."""
 
     def __init__(
-        self, sampling: Sampling, prompt: NDArray[np.int32], output: Sequence[int]
+        self, sampling: SamplingParams, prompt: NDArray[np.int32], output: Sequence[int]
     ) -> None:
         self._sampling, self._length = sampling, len(output)
         self._penalizes = _penalizes(sampling)  # if not, the table ignores the output's tokens
@@ -39,7 +39,7 @@ class LogitEdits:
             self._update(token)
 
     @staticmethod
-    def needed_for(sampling: Sampling) -> bool:
+    def needed_for(sampling: SamplingParams) -> bool:
         return bool(_penalizes(sampling) or sampling.logit_bias or sampling.min_tokens)
 
     def table(self) -> NDArray[np.float32]:
@@ -84,7 +84,7 @@ class LogitEdits:
         return self._lines[token]
 
 
-def _penalizes(sampling: Sampling) -> bool:
+def _penalizes(sampling: SamplingParams) -> bool:
     counted = sampling.presence_penalty or sampling.frequency_penalty
     return bool(counted) or sampling.repetition_penalty != 1
 

@@ -23,7 +23,7 @@ _MASKS = [(order, (1 << _TOKEN_BITS * order) - 1) for order in _ORDERS]
 _ONE_BY_ONE = 32  # more new tokens than this are indexed at once, and nothing is learned from them
 
 
-class Lookup:
+class NgramTable:
     """Where a sequence's last tokens stood before. A token costs the same at any length.
 
     A hash table gives the place where each n-gram last ended. An n-gram's hash is its tokens, read
@@ -102,7 +102,7 @@ class Lookup:
         self._length, self._window = length, sum(token << _TOKEN_BITS * n for n, token in last)
 
 
-class Drafter:
+class NgramProposer:
     """Drafts for one step, for as long as that makes the step's tokens cheaper on average."""
 
     def __init__(self, fixed_cost: float, rows: int) -> None:
@@ -110,7 +110,11 @@ class Drafter:
         self._cost, self._gain = fixed_cost + rows, float(rows)
 
     def draft(
-        self, lookup: Lookup, tokens: Sequence[int], most: int, unchecked: list[int] | None = None
+        self,
+        lookup: NgramTable,
+        tokens: Sequence[int],
+        most: int,
+        unchecked: list[int] | None = None,
     ) -> list[int]:
         """While a step's tokens are awaited, `unchecked` is its draft, and they are guessed too."""
         lookup.catch_up(tokens)

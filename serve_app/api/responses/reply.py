@@ -5,12 +5,12 @@ import uuid
 from typing import Any
 
 from replica.text.output_parser import Kind
-from replica.text.output_processor import Answer
+from replica.text.output_processor import OutputProcessor
 from serve_app.api.replies import Reply, call_id, event
 from serve_app.api.responses.body import ResponsesBody
 from serve_app.http.errors import ApiError
 from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import Verdict
+from serve_app.observability.misses.reasons import MissReason
 
 # For each type of item: the start of its id, and of its events' names.
 _NAMES = {
@@ -27,7 +27,9 @@ _ITEM_OF = {
 
 
 class ResponsesReply(Reply):
-    def __init__(self, answer: Answer, origin: Origin, body: ResponsesBody, model: str) -> None:
+    def __init__(
+        self, answer: OutputProcessor, origin: Origin, body: ResponsesBody, model: str
+    ) -> None:
         super().__init__([answer], [origin], body.stream)
         self._answer, self._choice = answer, answer.choices[0]
         self._items: list[dict[str, Any]] = []  # all but the last are whole
@@ -59,7 +61,7 @@ class ResponsesReply(Reply):
         self._emit("created", response=self._response)
         self._emit("in_progress", response=self._response)
 
-    def whole(self, cache: Verdict) -> dict[str, Any]:
+    def whole(self, cache: MissReason) -> dict[str, Any]:
         self._read_pieces()
         if not any(item["type"] != "reasoning" for item in self._items):
             self._add("content", "")
@@ -89,7 +91,7 @@ class ResponsesReply(Reply):
         events, self._events = self._events, []
         return b"".join(events)
 
-    def last_events(self, cache: Verdict) -> bytes:
+    def last_events(self, cache: MissReason) -> bytes:
         response = self.whole(cache)
         self._emit(response["status"], response=response)
         return self.new_events()

@@ -8,31 +8,36 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-from replica.protocol import Request
+from replica.protocol import GenerationRequest
 from replica.settings import Settings
-from serve_app.observability.aggregator_client import LedgerClient, Unreachable
+from serve_app.observability.aggregator_client import AggregatorClient, Unreachable
 from serve_app.observability.meters import Meters
 from serve_app.observability.misses.history import Recall, trace_of
 from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import Case, Verdict, judge
+from serve_app.observability.misses.reasons import Case, MissReason, judge
 
 _T = TypeVar("_T")
 _PATIENCE_S = 1.0  # for the ledger. Without it, `evicted` and `diverged` cannot be told.
 
 
-class Judge:
-    def __init__(self, settings: Settings, ledger: LedgerClient, meters: Meters) -> None:
+class MissClassifier:
+    def __init__(self, settings: Settings, ledger: AggregatorClient, meters: Meters) -> None:
         self._size, self._caching = settings.block_size, settings.enable_prefix_caching
         self._ledger, self._meters = ledger, meters
         self._threads = ThreadPoolExecutor(2)  # or an answer's end could wait for prompts
         self._tasks = set[asyncio.Task[Any]]()
 
     def begin(
-        self, request: Request, origin: Origin, cached: int, elsewhere: int, arrived_at: float
-    ) -> "asyncio.Task[Verdict]":
+        self,
+        request: GenerationRequest,
+        origin: Origin,
+        cached: int,
+        elsewhere: int,
+        arrived_at: float,
+    ) -> "asyncio.Task[MissReason]":
         """Judge a request whose prompt has been computed, and remember that prompt."""
 
-        async def counted() -> Verdict:
+        async def counted() -> MissReason:
             case = Case(request.prompt, origin, self._size, cached, elsewhere)
             verdict = await self._judge(request, case, "remember", time.monotonic() - arrived_at)
             self._meters.reasons.labels(verdict["reason"]).inc()
@@ -41,13 +46,15 @@ class Judge:
         return self._spawn(counted())
 
     async def foresee(
-        self, request: Request, origin: Origin, cached: int, elsewhere: int
-    ) -> Verdict:
+        self, request: GenerationRequest, origin: Origin, cached: int, elsewhere: int
+    ) -> MissReason:
         """This leaves no trace."""
         case = Case(request.prompt, origin, self._size, cached, elsewhere)
         return await self._judge(request, case, "recall", 0.0)
 
-    async def _judge(self, request: Request, case: Case, method: str, age_s: float) -> Verdict:
+    async def _judge(
+        self, request: GenerationRequest, case: Case, method: str, age_s: float
+    ) -> MissReason:
         if not self._caching:
             return {"reason": "disabled"}
         asking = self._spawn(self._ask(method, trace_of(request, self._size, case.cached), age_s))

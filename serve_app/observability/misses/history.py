@@ -13,9 +13,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from replica.protocol import TEMPLATE_TOKENS, Request, root_hash
+from replica.protocol import TEMPLATE_TOKENS, GenerationRequest, root_hash
 
-MOST_BYTES = 64 << 20
+MAX_BYTES = 64 << 20
 _RUN_BYTES, _MARK_BYTES = 450, 150  # beside a run's keys
 # Marks stand for stretches of a prompt's uncached text, wherever those lie in it. They begin past
 # the tokens where it can have left another prompt.
@@ -39,7 +39,7 @@ class Recall(NamedTuple):
     repeats: bool = False  # a good part of that text is an earlier prompt's
 
 
-def trace_of(request: Request, block_size: int, cached: int) -> Trace:
+def trace_of(request: GenerationRequest, block_size: int, cached: int) -> Trace:
     keys = b"".join(block_hash[:8] for block_hash in request.hashes)
     reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
     if len(marked := request.prompt[cached + _SKIPPED :]) < _WINDOW or request.embeds:
@@ -70,10 +70,10 @@ class _Run:
 
 
 class History:
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._runs = OrderedDict[int, _Run]()  # by first key; the least recently used first
         self._marked: dict[bytes, _Run] = {}
-        self._spare = most_bytes
+        self._spare = max_bytes
 
     def recall(self, trace: Trace, before: float) -> Recall:
         """Only prompts from `before` count: one that came meanwhile cannot have been evicted."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from replica.protocol import last_landmark
+from replica.protocol import last_summary_depth
 
 _HALF_LIFE_S, _MOST = 120, 2048
 
@@ -26,7 +26,7 @@ class HotPrefixes:
     def add(self, keys: bytes, blocks: int, now: float) -> None:
         """Count a reuse of the first `blocks` of a prompt."""
         key, landmark = (
-            keys[8 * depth - 8 : 8 * depth] for depth in (blocks, last_landmark(blocks))
+            keys[8 * depth - 8 : 8 * depth] for depth in (blocks, last_summary_depth(blocks))
         )
         known = self._prefixes.get(key, Hot(key, landmark, blocks, 0.0, now)).at(now)
         self._prefixes[key] = known._replace(uses=known.uses + 1)

@@ -8,7 +8,7 @@ from serve_app.observability.misses.history import Recall
 from serve_app.observability.misses.origins import Origin
 
 Reason: TypeAlias = Literal["hit", "new", "diverged", "evicted", "routed_for_load", "disabled"]
-Verdict: TypeAlias = dict[str, Any]  # a reply's `cache`
+MissReason: TypeAlias = dict[str, Any]  # a reply's `cache`
 
 _OWN_TOKENS, _OWN_SHARE = 64, 0.1  # a message may end in this much of its own, and still be a hit
 
@@ -33,7 +33,7 @@ class Case:
         return 0 < self.reusable <= self.cached
 
 
-def judge(case: Case, recall: Recall) -> Verdict:
+def judge(case: Case, recall: Recall) -> MissReason:
     size, reusable = case.block_size, case.reusable
     known = min(recall.blocks * size, reusable)
     held = min(max(case.cached, case.elsewhere), reusable)

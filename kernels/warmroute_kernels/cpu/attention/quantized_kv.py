@@ -16,7 +16,7 @@ from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, padded, s
 from warmroute_kernels.cpu.step import TOKENS, parts
 from warmroute_kernels.cpu.work_stealing import ITEM, take
 from warmroute_kernels.interface import PAGE
-from warmroute_kernels.quantized_kv import LEAST_SCALE
+from warmroute_kernels.quantized_kv import MIN_SCALE
 
 STORED = {8: np.int8, 4: np.uint8}
 
@@ -105,7 +105,7 @@ def _store(x: Pointer, count: int, page: Pointer, place: int, stride: int) -> An
     top = np.float32((1 << _bits(page)) - 1)
     zero_bits = np.uint32((np.float32(low).view(np.uint32) + (low < 0) * 0xFFFF) & 0xFFFF0000)
     zero = zero_bits.view(np.float32)
-    least = np.float32(max((high - zero) / top, np.float32(LEAST_SCALE)))
+    least = np.float32(max((high - zero) / top, np.float32(MIN_SCALE)))
     scale_bits = np.uint32((least.view(np.uint32) + 0xFFFF) & 0xFFFF0000)
     scale = scale_bits.view(np.float32)
     for d in range(count):

@@ -16,12 +16,12 @@ from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
 from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, load, store
 from warmroute_kernels.cpu.work_stealing import THREAD, keep, take
-from warmroute_kernels.interface import FourBits
+from warmroute_kernels.interface import AWQWeight
 
-MOST_ROWS = 128  # of a panel, that are widened at once
+MAX_ROWS = 128  # of a panel, that are widened at once
 
 
-def pack(weight: FourBits, arena: Arena) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+def pack(weight: AWQWeight, arena: Arena) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
     """Return the panels, and [panels, groups, scales or offsets, 2 * WIDTH].
 
     A panel's values are cut into runs of 2 * WIDTH, whose two halves share their bytes.
@@ -52,7 +52,7 @@ def matmul(
     width: int,
     scratch: Any,
 ) -> None:
-    own, piece = at(widened, seat[THREAD] * MOST_ROWS * PANEL), np.gcd(group, MOST_ROWS)
+    own, piece = at(widened, seat[THREAD] * MAX_ROWS * PANEL), np.gcd(group, MAX_ROWS)
     while take(seat, plain.panel_items(step, width), plain.patience(step, 2 * depth)):
         panel, top, rows = work = plain.panel_item(seat, step, width)
         height, target = plain.even_piece(rows, ROWS), plain.own_scratch(seat, scratch)

@@ -19,9 +19,9 @@ from benchmarks.simulate.fleet import Replay, Setup
 from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.model_config.spec import resolve
-from replica.protocol import SamplingParams
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NewRequestData, SchedulerOutput
 from replica.settings import Settings
-from replica.steps import NewRequestData, SchedulerOutput
 from replica.worker.model_runner import ModelRunner
 
 _KV_TOKENS, _TENANTS = 12 * BLOCK, 8

@@ -13,10 +13,11 @@ from benchmarks.gpu.driver import dummy_spec
 from benchmarks.gpu.scale import LLAMA_3_8B
 from benchmarks.idle_worker import IdleWorker
 from replica.engine.core import Engine
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec
-from replica.protocol import GenerationRequest, summary_keys
-from replica.steps import WorkerInfo
+from replica.protocol.block_hashes import summary_keys
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.steps import WorkerInfo
 from router.view import FleetView
 
 _REPLICAS, _PROMPT, _RUNNING, _WAITING = 64, 32_000, 256, 2000
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     def request(shared: list[int], own: int) -> GenerationRequest:
         prompt = shared + chance.choices(range(1000), k=own)
-        return make_request(spec, None, str(next(names)), prompt, Options(max_tokens=700))
+        return make_request(spec, str(next(names)), prompt, {"max_tokens": 700})
 
     def report(name: str, times: Iterator[float]) -> float:
         seconds = median(next(times) for _ in range(arguments.repeats))
@@ -43,8 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     view, probe, reports = FleetView(), request(system, _PROMPT // 2), {}
     for number in range(_REPLICAS):  # each is full, and has half of the prompt
         engine = Engine(spec, WorkerInfo(26_250, 33e-6), time.time)
-        engine.cache.summary.add(chance.getrandbits(64) for _ in range(4000))
-        engine.cache.summary.add(summary_keys(probe.hashes[: len(system) // 16]))
+        engine.block_pool.summary.add(chance.getrandbits(64) for _ in range(4000))
+        engine.block_pool.summary.add(summary_keys(probe.hashes[: len(system) // 16]))
         reports[str(number)] = engine.stats()
     message = pickle.dumps(reports)
 
@@ -85,20 +86,21 @@ def _scheduling(
 ) -> Iterator[float]:
     worker, engine = IdleWorker(spec), Engine(spec, WorkerInfo(9000, 1e-6), time.time)
     for request in requests[:_RUNNING]:
-        engine.add(request)
-    while engine.load().prefill_tokens and (step := engine.schedule()):
-        engine.commit(worker.execute(step))
+        engine.add_request(request)
+    while engine.load().pending_prefill_tokens and (step := engine.schedule()):
+        engine.update_from_output(worker.execute(step))
     for request in requests[_RUNNING:]:
-        engine.add(request)
+        engine.add_request(request)
     while True:
         # Blocks are held back, so that there is room to decode and none to admit.
         held = [
-            engine.cache.allocate() for _ in range(scarce * engine.cache.available - _RUNNING - 8)
+            engine.block_pool.allocate()
+            for _ in range(scarce * engine.block_pool.available - _RUNNING - 8)
         ]
         began = time.perf_counter()
         step = engine.schedule()
         yield time.perf_counter() - began
-        engine.cache.release(held)
+        engine.block_pool.free(held)
         assert step is not None
-        assert len(step.runs) == _RUNNING
-        engine.commit(worker.execute(step))
+        assert len(step.scheduled_tokens) == _RUNNING
+        engine.update_from_output(worker.execute(step))

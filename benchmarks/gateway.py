@@ -13,9 +13,9 @@ from benchmarks.load.client import drive
 from benchmarks.load.report import summarize
 from benchmarks.load.workloads import Chat, Turn, Workload
 from benchmarks.servers import free_port
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec, resolve
-from replica.protocol import EngineOutput
+from replica.protocol.outputs import EngineOutput
 from replica.settings import Settings
 from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
@@ -62,7 +62,7 @@ def _deploy(spec: ModelSpec, port: int) -> None:
 
 def _detokenizing_s(spec: ModelSpec, count: int) -> float:
     """For as many tokens, measured apart."""
-    answer = OutputProcessor(make_request(spec, None, "", [0], Options()), Tokenizer(spec.files()))
+    answer = OutputProcessor(make_request(spec, "", [0], {}), Tokenizer(spec.files()))
     tokens = Random(0).choices(range(spec.architecture.vocab_size), k=count)
     started = time.process_time()
     for first in range(0, count, 1000):

@@ -10,7 +10,7 @@ from random import Random
 
 from benchmarks.idle_worker import IdleWorker
 from replica.engine.core import Engine
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 
@@ -47,8 +47,8 @@ def _drain(spec: ModelSpec, count: int, length: int) -> float:
     prompts = [tenants[n % 8] + list(chance.randbytes(length // 2)) for n in range(count)]
     engine, started = Engine(spec, worker.info, time.monotonic), time.perf_counter()
     for number, prompt in enumerate(prompts):
-        options = Options(max_tokens=8 + number % 48, ignore_eos=True)
-        engine.add(make_request(spec, None, str(number), prompt, options))
+        options = {"max_tokens": 8 + number % 48, "ignore_eos": True}
+        engine.add_request(make_request(spec, str(number), prompt, options))
     while step := engine.schedule():
-        engine.commit(worker.execute(step))
+        engine.update_from_output(worker.execute(step))
     return time.perf_counter() - started

@@ -6,7 +6,7 @@ from random import Random
 from typing import Self
 
 from replica.model_config.spec import ModelSpec
-from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, StepTimings, WorkerInfo
 
 STEP_S = 0.005
 _TOKEN_S = 1e-6
@@ -20,8 +20,13 @@ class IdleWorker:
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput:
         """The engine ignores the token of a prefill that is not at its end."""
-        tokens = [[token] for token in self._chance.choices(range(self._vocab), k=len(step.runs))]
-        return ModelRunnerOutput(tokens, {}, {}, [sum(count for _, count in step.runs), 0, 0])
+        tokens = [
+            [token]
+            for token in self._chance.choices(range(self._vocab), k=len(step.scheduled_tokens))
+        ]
+        return ModelRunnerOutput(
+            tokens, {}, {}, StepTimings(sum(count for _, count in step.scheduled_tokens))
+        )
 
     # In place of a worker process, at a step every STEP_S.
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from replica.hardware import usable_cores
-from replica.protocol import SamplingParams
-from replica.steps import NewRequestData
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NewRequestData
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sample.sampler import sample
 from replica.worker.sequence_table import SequenceTable

@@ -20,6 +20,11 @@ class WorkerError(RuntimeError):
     """The worker process has ended or hangs."""
 
 
+def check_count(param: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise RequestError(f"{param} may have {limit} {unit} at most, and has {count}.", param)
+
+
 def one_line(error: BaseException) -> str:
     """A library's message, to be quoted in one of ours."""
     return " ".join(str(error).split())

@@ -2,8 +2,7 @@
 
 import operator
 import time
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -11,12 +10,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from replica.engine.core import Engine
+from replica.engine.loop import EngineLoop
 from replica.errors import RequestError
 from replica.executor.blocking import BlockingWorker
-from replica.input_processor import Options, make_request
+from replica.input_processor import check_options, make_request
 from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import resolve
-from replica.protocol import EngineOutput, Logprobs
+from replica.protocol.outputs import Logprobs
 from replica.settings import Settings
 from replica.text.chat import Chat, ChatRenderer
 from replica.text.output_processor import Choice, OutputProcessor
@@ -51,8 +51,8 @@ class LLM:
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None
         parallel = self._spec.settings.tensor_parallel_size > 1
         self._worker = BlockingWorker(self._spec) if parallel else ModelRunner(self._spec)
-        self._engine: Engine | None = None
-        self._started()
+        self._loop: EngineLoop | None = None
+        self._engine_loop()
 
     def generate(
         self,
@@ -66,17 +66,20 @@ class LLM:
         if isinstance(prompts, str) or (len(prompts) and not hasattr(prompts[0], "__len__")):
             batch = [prompts]
         encoded = [
-            self._text().encode(p) if isinstance(p, str) else list(map(operator.index, p))
+            self._require_tokenizer().encode(p)
+            if isinstance(p, str)
+            else list(map(operator.index, p))
             for p in batch
         ]
         form = options.pop("response_format", None)
-        chosen, answers, grammar = Options(**options), [], self._chats.grammar(form) if form else ""
-        tokenizer = self._text() if chosen.stops else self._tokenizer
+        tokenizer = self._require_tokenizer() if check_options(options)["stop"] else self._tokenizer
+        grammar = self._renderer.grammar(form) if form else ""
         end_token = tokenizer.end_token if tokenizer else None
-        for index, prompt in enumerate(encoded):
-            request = make_request(self._spec, end_token, str(index), prompt, chosen, grammar)
-            answers.append(OutputProcessor(request, tokenizer, chosen.stops))
-        return self._run(answers, progress)
+        requests = (
+            make_request(self._spec, str(index), prompt, options, grammar, end_token)
+            for index, prompt in enumerate(encoded)
+        )
+        return self._run([OutputProcessor(request, tokenizer) for request in requests], progress)
 
     def chat(
         self,
@@ -89,63 +92,62 @@ class LLM:
         batch: Any = conversations
         if conversations and isinstance(conversations[0], dict):
             batch = [conversations]
-        asked = {f.name: options.pop(f.name, None) for f in fields(Chat)}
-        asked = {name: value for name, value in asked.items() if value is not None}
-        turns = ([m | {"content": m.get("content") or ""} for m in messages] for messages in batch)
-        chats, chosen = (Chat(messages=messages, **asked) for messages in turns), Options(**options)
-        answers = [self._chats.answer(chat, chosen, str(index)) for index, chat in enumerate(chats)]
-        return self._run(answers, progress)
+        given = {field.name: options.pop(field.name, None) for field in fields(Chat)}
+        chat_fields = {name: value for name, value in given.items() if value is not None}
+        check_options(options)
+        tokenizer, processors = self._require_tokenizer(), []
+        for index, messages in enumerate(batch):
+            messages = [message | {"content": message.get("content") or ""} for message in messages]
+            rendered = self._renderer.render(Chat(messages=messages, **chat_fields))
+            request = rendered.to_request(self._spec, str(index), options, tokenizer.end_token)
+            config = rendered.parser_config
+            processors.append(
+                OutputProcessor(request, tokenizer, opens_text=True, parser_config=config)
+            )
+        return self._run(processors, progress)
 
-    @cached_property
-    def _chats(self) -> ChatRenderer:
-        return ChatRenderer(self._spec, self._text())
+    def _run(self, processors: list[OutputProcessor], progress: bool) -> list[Completion]:
+        by_id = {processor.request.id: processor for processor in processors}
+        loop, tokens = self._engine_loop(), 0
+        try:
+            for request_id, processor in by_id.items():
+                loop.engine.add_request(processor.remainder(request_id))
+            with tqdm(total=len(processors), unit="prompt", disable=not progress) as bar:
+                for output in loop.run(self._worker.receive):
+                    processor = by_id[output.request_id]
+                    if processor.add(output):  # a stop string, which the engine knows nothing of
+                        loop.engine.abort_request(output.request_id, output.choice)
+                    tokens += len(output.tokens)
+                    bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
+                    bar.update(int(processor.finished))
+        except BaseException:
+            # After an interruption the engine and the worker may disagree, so both start afresh.
+            self._loop = None
+            raise
+        return [
+            Completion(p.request.prompt, p.prompt_logprobs, p.cached_tokens, p.choices)
+            for p in processors
+        ]
 
-    def _started(self) -> Engine:
-        if self._engine is None:
+    def _engine_loop(self) -> EngineLoop:
+        """Start an engine and compute the warm prompts, unless there is one."""
+        if self._loop is None:
             while self._worker.busy:  # with the steps of a call that was interrupted
                 self._worker.receive()
             engine = Engine(self._spec, self._worker.info, time.monotonic)
-            for request in pin_warm_prompts(self._spec, engine.cache):
-                engine.add(request)
-            deque(self._outputs(engine), 0)
-            self._engine = engine
-        return self._engine
+            for request in pin_warm_prompts(self._spec, engine.block_pool):
+                engine.add_request(request)
+            loop = EngineLoop(engine, self._worker.send)
+            for _ in loop.run(self._worker.receive):
+                pass
+            self._loop = loop
+        return self._loop
 
-    def _outputs(self, engine: Engine) -> Iterator[EngineOutput]:
-        while True:
-            while step := engine.schedule():
-                self._worker.send(step)
-            if not engine.steps_in_flight:
-                return
-            yield from engine.commit(self._worker.receive())
+    @cached_property
+    def _renderer(self) -> ChatRenderer:
+        return ChatRenderer(self._spec, self._require_tokenizer())
 
-    def _text(self) -> Tokenizer:
+    def _require_tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
             raise RequestError("The model has no tokenizer, so it takes and gives only token ids.")
         return self._tokenizer
-
-    def _run(self, listed: list[OutputProcessor], progress: bool) -> list[Completion]:
-        answers, engine = {answer.request.id: answer for answer in listed}, self._started()
-        try:
-            for answer in answers.values():
-                engine.add(answer.request)
-            with tqdm(total=len(answers), unit="prompt", disable=not progress) as bar:
-                self._drain(engine, answers, bar)
-        except BaseException:
-            # An interrupted step leaves the two out of step, so both start afresh.
-            self._engine = None
-            raise
-        return [
-            Completion(a.request.prompt, a.prompt_logprobs, a.cached_tokens, a.choices)
-            for a in answers.values()
-        ]
-
-    def _drain(self, engine: Engine, answers: dict[str, OutputProcessor], bar: "tqdm[Any]") -> None:
-        tokens = 0
-        for output in self._outputs(engine):
-            answer = answers[output.request_id]
-            if answer.add(output):
-                engine.cancel(output.request_id, output.choice)
-            tokens += len(output.tokens)
-            bar.set_postfix_str(f"{tokens} tokens out", refresh=False)
-            bar.update(int(answer.finished))

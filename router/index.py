@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replica.protocol import BlockHash, EngineStats, summary_keys
+from replica.protocol.block_hashes import BlockHash, summary_keys
+from replica.protocol.stats import EngineStats
 
 _OWNER = np.uint64(0xFFFF)  # a key's low bits give way to 2 * replica + tier
 

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from statistics import median
 
-from replica.protocol import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
+from replica.protocol.costs import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
 
 _TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
 # Weights, against a token of prefill that a request waits behind. `benchmarks simulate` tunes them.

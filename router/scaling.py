@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import ceil
 from typing import NamedTuple
 
-from replica.protocol import EngineLoad
+from replica.protocol.stats import EngineLoad
 
 # Shares of a replica. The gap between the two is what keeps a steady load from flapping.
 _ADD_ABOVE, _REMOVE_BELOW = 0.8, 0.6
@@ -32,9 +32,7 @@ class Pressure(NamedTuple):
 
 def pressure_of(load: EngineLoad, compute: float) -> Pressure:
     memory = load.used_blocks / load.total_blocks
-    return Pressure(
-        load.prefill_tokens * load.token_s, memory, compute, load.running + load.waiting
-    )
+    return Pressure(load.backlog_s, memory, compute, load.running + load.waiting)
 
 
 @dataclass

@@ -11,16 +11,10 @@ from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple, TypeAlias
 
-from replica.protocol import (
-    TEMPLATE_TOKENS,
-    BlockHash,
-    EngineLoad,
-    EngineStats,
-    GenerationRequest,
-    PrefixHolder,
-    is_new_prefix,
-    prefill_work,
-)
+from replica.protocol.block_hashes import BlockHash
+from replica.protocol.costs import TEMPLATE_TOKENS, is_new_prefix, prefill_work
+from replica.protocol.requests import GenerationRequest, PrefixHolder
+from replica.protocol.stats import EngineLoad, EngineStats
 from router.index import Index
 from router.ranking import Candidate, Demand, copy_pays, costs, rank
 
@@ -84,7 +78,11 @@ class _Replica:
 
     def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
         load, stats, size = self.load, self.stats, self.stats.block_size
-        work, streams, coming = load.prefill_work, load.running + load.waiting - load.ahead, 0
+        work, streams, coming = (
+            load.pending_prefill_work,
+            load.running + load.waiting - load.streams_ahead,
+            0,
+        )
         for pick in self.picks.values():
             if pick.accepted is None:
                 work, streams, coming = (
@@ -104,7 +102,7 @@ class _Replica:
             placed_at=max(self.placed_at, load.placed_at),
             on_host=(blocks - device_blocks) * size,
             room=(load.total_blocks - load.used_blocks - load.waiting_blocks) * size - coming,
-            copy_s=load.copy_s,
+            copy_s=load.copy_token_s,
             crossover=stats.crossover,
         )
 
@@ -147,7 +145,7 @@ class FleetView:
         with self._lock:
             blocks = self._index().find(request.hashes).blocks
             holders = [
-                (count, -replica.load.prefill_work, name)
+                (count, -replica.load.pending_prefill_work, name)
                 for (name, replica), count in zip(self._replicas.items(), blocks, strict=True)
                 if count and replica.stats.fingerprint == request.fingerprint
             ]
@@ -256,7 +254,7 @@ class FleetView:
             if replica := self._replicas.get(name):
                 left = max(0, replica.load.running - streams)
                 replica.load = replica.load._replace(
-                    running=left, ahead=min(left, replica.load.ahead)
+                    running=left, streams_ahead=min(left, replica.load.streams_ahead)
                 )
 
     def withdraw(self, request_id: str) -> None:

@@ -10,6 +10,7 @@ from ray.serve.config import DeploymentActorConfig
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 from replica.text.warm_prompts import with_warm_prompts
@@ -19,8 +20,6 @@ from serve_app.config import parse_settings
 from serve_app.deployments import Engine, Gateway
 from serve_app.http.auth import KEY_VARIABLE, key_digest
 from serve_app.observability import aggregator
-
-logger = logging.getLogger("ray.serve")
 
 _STATS_PERIOD_S = 0.25
 ENGINE_DRAIN_S = 60  # answers that a removed replica has not ended by then go on at another

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import logging
 import os
 import time
 from collections.abc import AsyncIterator
@@ -16,13 +15,13 @@ from starlette.types import ASGIApp
 from replica.async_engine import AsyncEngine
 from replica.errors import RequestError
 from replica.executor.process import WorkerProcess
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol import EngineUpdate, GenerationRequest
+from replica.protocol.outputs import EngineUpdate
+from replica.protocol.requests import GenerationRequest
 from router.scaling import pressure_of
 from serve_app.client.peers import Peers
 from serve_app.http.auth import key_digest
-
-logger = logging.getLogger("ray.serve")
 
 
 class Engine:
@@ -36,11 +35,11 @@ class Engine:
         service.running.add_done_callback(_exit_on_failure)
         self._leaving = asyncio.Event()
         if peers and spec.settings.hands_over:
-            await service.copier.warm_up([*peers.alike().values()], limit_s)
+            await service.peer_connector.warm_up([*peers.alike().values()], limit_s)
             self._handing_over = asyncio.create_task(self._hand_over(peers, limit_s))
         await service.compute_warm_prompts()
         gc.freeze()  # a full collection of Ray's objects would hold up several steps
-        self._sampled = time.monotonic(), service.engine.totals().work_s  # at the last report
+        self._sampled = time.monotonic(), service.engine.counters().work_s  # at the last report
 
     async def generate(
         self, *, request: GenerationRequest, prefer: str | None = None
@@ -55,7 +54,7 @@ class Engine:
 
     async def serve_peer(self, method: str, *arguments: Any, peer: str) -> Any:
         """A call of the `Peer` protocol. `peer` is for the router."""
-        return await getattr(self._service.copier, method)(*arguments)
+        return await getattr(self._service.peer_connector, method)(*arguments)
 
     async def ping(self) -> None:
         """Any call makes the caller's handle create its router."""
@@ -65,7 +64,7 @@ class Engine:
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         engine, (then, done_s) = self._service.engine, self._sampled
-        self._sampled = now, work_s = time.monotonic(), engine.totals().work_s
+        self._sampled = now, work_s = time.monotonic(), engine.counters().work_s
         return pressure_of(engine.load(), (work_s - done_s) / max(now - then, 1e-3))._asdict()
 
     async def __del__(self) -> None:
@@ -83,7 +82,7 @@ class Engine:
         """
         while await peers.until_listed(self._leaving):
             await peers.until_listed(self._leaving, listed=False)
-            await self._service.copier.hand_over(peers.alike(), peers.view.holds, limit_s)
+            await self._service.peer_connector.hand_over(peers.alike(), peers.view.holds, limit_s)
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:

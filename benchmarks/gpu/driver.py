@@ -12,9 +12,9 @@ from typing import Any
 
 from benchmarks.gpu import profiling
 from replica.engine.core import Engine
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec, resolve
-from replica.protocol import EngineOutput
+from replica.protocol.outputs import EngineOutput
 from replica.settings import Settings
 from replica.worker.model_runner import ModelRunner
 from warmroute_kernels.interface import Kernels
@@ -39,8 +39,8 @@ class Driver:
         self.outputs: dict[str, list[EngineOutput]] = defaultdict(list)
 
     def add(self, prompt: list[int] | bytes, **options: Any) -> str:
-        name, chosen = str(next(self._names)), Options(ignore_eos=True, **options)
-        self.engine.add(make_request(self.spec, None, name, prompt, chosen))
+        name, chosen = str(next(self._names)), dict(ignore_eos=True, **options)
+        self.engine.add_request(make_request(self.spec, name, prompt, chosen))
         return name
 
     def step(self) -> bool:
@@ -48,7 +48,7 @@ class Driver:
             self.worker.send(step)
         if not self.engine.steps_in_flight:
             return False
-        for output in self.engine.commit(self.worker.receive()):
+        for output in self.engine.update_from_output(self.worker.receive()):
             assert output.finish != "error", "the logits are not finite"
             self.outputs[output.request_id].append(output)
         return True
@@ -63,7 +63,7 @@ class Driver:
 
     def cancel(self, names: list[str]) -> None:
         for name in names:
-            self.engine.cancel(name)
+            self.engine.abort_request(name)
         self.drain()
 
     def profiled(self) -> AbstractContextManager[None]:

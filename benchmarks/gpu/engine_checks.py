@@ -11,7 +11,8 @@ from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
-from replica.protocol import CachedPrefix, EngineOutput, hash_blocks, root_hash
+from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
+from replica.protocol.outputs import EngineOutput
 from replica.worker.device import open_kernels
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.sample.grammar_masks import banned
@@ -63,7 +64,7 @@ def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
 
     def contents(driver: Driver) -> bytes:
         read: list[bytes] = []
-        driver.engine.exchange.read(hashes, read.append)
+        driver.engine.kv_connector.read(hashes, read.append)
         driver.drain()
         return read[0]
 
@@ -71,11 +72,11 @@ def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
     expected, stored = answer(source, prompt), contents(source)
     answer(source, other)
     assert answer(source, prompt) == expected
-    assert source.engine.totals().restored
-    assert peer.engine.exchange.write(CachedPrefix(hashes, 0), 0, stored) == len(hashes)
+    assert source.engine.counters().restored_blocks
+    assert peer.engine.kv_connector.write(CachedPrefix(hashes, 0), 0, stored) == len(hashes)
     assert answer(peer, prompt) == expected
-    while source.engine.cache.cached:
-        source.engine.cache.evict()
+    while source.engine.block_pool.cached:
+        source.engine.block_pool.evict()
     assert contents(source) == contents(peer) == stored
 
 
@@ -103,6 +104,8 @@ def check_logprobs(driver: Driver | ProcessDriver, reference: Driver) -> list[Fi
     return [
         Figure("logprob_error", worst, "logprobs within {:.3f}"),
         Figure(
-            "accepted_draft_tokens", driver.engine.totals().speculated, "{} drafted tokens held"
+            "accepted_draft_tokens",
+            driver.engine.counters().accepted_draft_tokens,
+            "{} drafted tokens held",
         ),
     ]

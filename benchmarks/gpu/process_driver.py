@@ -16,8 +16,9 @@ from benchmarks.gpu.driver import dummy_spec_in
 from benchmarks.gpu.trace import trace_path
 from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
-from replica.input_processor import Options, make_request
-from replica.protocol import EngineOutput, GenerationRequest
+from replica.input_processor import make_request
+from replica.protocol.outputs import EngineOutput
+from replica.protocol.requests import GenerationRequest
 
 _SITE = str(Path(__file__).with_name("worker_site"))
 _POLL_S = 0.001
@@ -39,8 +40,8 @@ class ProcessDriver:
         self.engine = self._service.engine
 
     def add(self, prompt: list[int] | bytes, **options: Any) -> str:
-        name, chosen = str(next(self._names)), Options(ignore_eos=True, **options)
-        request = make_request(self.spec, None, name, prompt, chosen)
+        name, chosen = str(next(self._names)), dict(ignore_eos=True, **options)
+        request = make_request(self.spec, name, prompt, chosen)
         self._streams[name] = task = self._loop.create_task(self._read(request))
         task.add_done_callback(self._note_error)
         task.add_done_callback(lambda _: self._streams.pop(name))

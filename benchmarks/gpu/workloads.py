@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import astuple
 from random import Random
 from typing import Any, TypeAlias
 
@@ -14,7 +15,7 @@ from benchmarks.gpu.results import Figure, Skipped
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.trace import idle_share
 from replica.model_config.architecture import Architecture
-from replica.protocol import EngineCounters
+from replica.protocol.stats import EngineCounters
 
 AnyDriver: TypeAlias = Driver | ProcessDriver
 
@@ -41,7 +42,7 @@ def decode_step(
     with _decoding(driver, scale, batch, options) as names:
         context = sum(scale.context + len(driver.tokens(name)) for name in names)
         took, added = _run_steps(driver, scale.timed_steps)
-    step_s, tokens = took / added.steps, batch * added.steps + added.speculated
+    step_s, tokens = took / added.steps, batch * added.steps + added.accepted_draft_tokens
     floor_s = _bytes_read(driver.spec.architecture, context + tokens / 2) / bandwidth
     return [
         Figure("step_ms", 1e3 * step_s, "{:.2f} ms"),
@@ -100,22 +101,25 @@ def _decoding(
     if (needed := batch * (scale.context + 4 * scale.timed_steps)) > room:
         raise Skipped(f"it needs {needed} tokens of KV, and this card has {room}")
     gc.collect()  # a full collection among the timed steps would outweigh many of them
-    preemptions = driver.engine.totals().preemptions
+    preemptions = driver.engine.counters().preemptions
     names = [driver.add(_prompt(driver, scale.context), **options) for _ in range(batch)]
     driver.run_until(lambda: all(driver.outputs[name] for name in names))
     _run_steps(driver, 2)  # those that were in flight
     yield names
     assert driver.engine.load().running == batch, "a sequence ended while it was timed"
-    assert driver.engine.totals().preemptions == preemptions, "the KV cache ran out"
+    assert driver.engine.counters().preemptions == preemptions, "the KV cache ran out"
     driver.cancel(names)
 
 
 def _run_steps(driver: AnyDriver, steps: int) -> tuple[float, EngineCounters]:
     """Return the time from one result to a later one, and what the totals have gained."""
-    before, began = driver.engine.totals(), time.perf_counter()
-    driver.run_until(lambda: driver.engine.totals().steps >= before.steps + steps)
-    gains = (now - then for now, then in zip(driver.engine.totals(), before, strict=True))
-    return time.perf_counter() - began, EngineCounters._make(gains)
+    before, began = driver.engine.counters(), time.perf_counter()
+    driver.run_until(lambda: driver.engine.counters().steps >= before.steps + steps)
+    gains = (
+        now - then
+        for now, then in zip(astuple(driver.engine.counters()), astuple(before), strict=True)
+    )
+    return time.perf_counter() - began, EngineCounters(*gains)
 
 
 def _idle(driver: AnyDriver, steps: int) -> list[Figure]:

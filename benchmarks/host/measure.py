@@ -18,9 +18,9 @@ from benchmarks.gpu.driver import dummy_spec
 from benchmarks.gpu.scale import LLAMA_3_8B
 from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec
-from replica.protocol import GenerationRequest
+from replica.protocol.requests import GenerationRequest
 
 # Llama-3-8B's heads, which shape the attention tasks. All that only costs the device is small.
 _MODEL = LLAMA_3_8B | {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 16}
@@ -41,17 +41,17 @@ async def _step_ms(service: AsyncEngine, spec: ModelSpec, case: dict[str, Any]) 
                 unstarted.discard(request.id)
 
     async def wait_for_steps(steps: int) -> int:
-        first = service.engine.totals().steps
-        while (done := service.engine.totals().steps - first) < steps or unstarted:
+        first = service.engine.counters().steps
+        while (done := service.engine.counters().steps - first) < steps or unstarted:
             await asyncio.wait([service.running], timeout=_POLL_S)
             if service.running.done():
                 service.running.result()  # which raises the cause
         return done
 
-    shared, options = tokens(case["shared"]), Options(ignore_eos=True, **case["options"])
+    shared, options = tokens(case["shared"]), dict(ignore_eos=True, **case["options"])
     # Lengths differ, so that sequences do not all need their next block in the same step.
     prompts = [shared + tokens(case["own"] + n % 16) for n in range(case["batch"])]
-    requests = [make_request(spec, None, str(next(_names)), prompt, options) for prompt in prompts]
+    requests = [make_request(spec, str(next(_names)), prompt, options) for prompt in prompts]
     unstarted = {request.id for request in requests}
     streams = asyncio.gather(*map(stream, requests))
     await wait_for_steps(0)

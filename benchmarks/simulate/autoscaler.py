@@ -9,7 +9,7 @@ from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.replica import Replica
 from replica.kv_cache.connector import HANDOVER_SHARE
 from replica.model_config.spec import ModelSpec
-from replica.protocol import CachedPrefix
+from replica.protocol.block_hashes import CachedPrefix
 from router.scaling import History, Pressure, Rules, decide, pressure_of
 
 
@@ -46,7 +46,7 @@ class Autoscaler:
         for replica in fleet:
             before, self._work_s[replica] = (
                 self._work_s.get(replica, 0.0),
-                replica.engine.totals().work_s,
+                replica.engine.counters().work_s,
             )
             pressures.append(
                 pressure_of(replica.engine.load(), (self._work_s[replica] - before) / elapsed)
@@ -60,7 +60,7 @@ class Autoscaler:
             self._starting.pop() if self._starting else self._hand_over(fleet.pop())
 
     def _warm_up(self, replica: Replica) -> None:
-        room = int(HANDOVER_SHARE * replica.engine.cache.total / len(self._fleet))
+        room = int(HANDOVER_SHARE * replica.engine.block_pool.total / len(self._fleet))
         offers = ([(replica, peer, p) for p in self._valuable(peer, room)] for peer in self._fleet)
         copies = [offer for offer in chain(*zip_longest(*offers)) if offer]
         self._copy(copies, partial(self._join, replica))
@@ -71,8 +71,8 @@ class Autoscaler:
             self._fleet.append(replica)
 
     def _hand_over(self, leaving: Replica) -> None:
-        room = int(HANDOVER_SHARE * leaving.engine.cache.total * len(self._fleet))
-        caches = [replica.engine.cache for replica in self._fleet]
+        room = int(HANDOVER_SHARE * leaving.engine.block_pool.total * len(self._fleet))
+        caches = [replica.engine.block_pool for replica in self._fleet]
         own = [
             prefix
             for prefix in self._valuable(leaving, room)
@@ -82,7 +82,7 @@ class Autoscaler:
         self._copy([(heirs[n % len(heirs)], leaving, p) for n, p in enumerate(own)], lambda: None)
 
     def _valuable(self, replica: Replica, room: int) -> list[CachedPrefix]:
-        return replica.engine.exchange.valuable(room) if self._settings.hands_over else []
+        return replica.engine.kv_connector.hot_prefixes(room) if self._settings.hands_over else []
 
     def _copy(
         self, copies: list[tuple[Replica, Replica, CachedPrefix]], then: Callable[[], None]

@@ -19,7 +19,9 @@ from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
 from replica.model_config.architecture import Architecture
 from replica.model_config.spec import ModelSpec
-from replica.protocol import EngineOutput, GenerationRequest, SamplingParams
+from replica.protocol.outputs import EngineOutput
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.sampling_params import SamplingParams
 from replica.settings import Settings
 
 OURS = "prefix"
@@ -105,7 +107,7 @@ class Replay:
             request, replica = self._gateway.route(request, self._fleet)
             self._gateway.accepted(request, replica)
         try:
-            if copy := replica.engine.add(request):
+            if copy := replica.engine.add_request(request):
                 replica.make(copy, self._all[copy.replica])
         except RequestError:  # it is longer than a replica's memory
             self._missed, self._refused = self._missed + 1, self._refused + 1

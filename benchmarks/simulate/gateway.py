@@ -6,7 +6,8 @@ from functools import partial
 
 from benchmarks.simulate.events import Events
 from benchmarks.simulate.replica import Replica
-from replica.protocol import GenerationRequest, SamplingParams
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.sampling_params import SamplingParams
 from router.view import FleetView
 
 REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round

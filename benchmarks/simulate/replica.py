@@ -12,8 +12,10 @@ from benchmarks.simulate.worker import TimedWorker
 from replica.engine.core import Engine
 from replica.kv_cache.connector import PeerCopy
 from replica.model_config.spec import ModelSpec
-from replica.protocol import CachedPrefix, EngineLoad, EngineOutput
-from replica.steps import SchedulerOutput
+from replica.protocol.block_hashes import CachedPrefix
+from replica.protocol.outputs import EngineOutput
+from replica.protocol.stats import EngineLoad
+from replica.protocol.steps import SchedulerOutput
 
 
 class Replica:
@@ -33,7 +35,7 @@ class Replica:
         self._block_s = BLOCK * hardware.token_bytes / hardware.peer_bytes_per_s
         self._link_free_at, self._streams = 0.0, streams
         if spec.settings.enable_peer_copies:
-            self.engine.exchange.assume(self._block_s / BLOCK)
+            self.engine.kv_connector.assume_copy_speed(self._block_s / BLOCK)
         self.streamed: EngineLoad | None = None  # with the last tokens
         self._steps: deque[tuple[SchedulerOutput, int]] = (
             deque()
@@ -53,10 +55,10 @@ class Replica:
         self, peer: "Replica", prefix: CachedPrefix, then: Callable[[int], object]
     ) -> None:
         """Copy what is missing, a tier at a time. `then` is given the blocks that came."""
-        exchange, first = self.engine.exchange, self.engine.cache.match(prefix.hashes)
+        exchange, first = self.engine.kv_connector, self.engine.block_pool.match(prefix.hashes)
 
         def ask(start: int) -> None:
-            peer.engine.exchange.read(prefix.hashes[start:], partial(send, start))
+            peer.engine.kv_connector.read(prefix.hashes[start:], partial(send, start))
             peer.changed()
 
         def send(start: int, data: bytes) -> None:
@@ -78,7 +80,7 @@ class Replica:
         began = self._events.now
 
         def end(blocks: int) -> None:
-            self.engine.exchange.end(copy, blocks, self._events.now - began)
+            self.engine.kv_connector.finish_copy(copy, blocks, self._events.now - began)
 
         self.copy_from(peer, CachedPrefix(copy.hashes, 0), end)
 
@@ -100,7 +102,7 @@ class Replica:
             return
         (step, _), rounds, self._rounds = self._steps.popleft(), self._rounds, 0
         result = self._worker.end(step, rounds, rounds * self._round_s, self._events.now)
-        outputs = self.engine.commit(result)
+        outputs = self.engine.update_from_output(result)
         for output in outputs:
             self._deliver(output)
             self._changes += bool(output.finish)

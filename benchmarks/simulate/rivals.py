@@ -7,7 +7,9 @@ from random import Random
 
 from benchmarks.simulate.replica import Replica
 from benchmarks.simulate.traces import BLOCK
-from replica.protocol import BlockHash, EngineLoad, GenerationRequest, summary_keys
+from replica.protocol.block_hashes import BlockHash, summary_keys
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.stats import EngineLoad
 
 
 class Rivals:
@@ -47,7 +49,7 @@ class Rivals:
     def dynamo(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
         def blocks(replica: Replica) -> float:
             load, (on_device, on_host) = replica.engine.load(), _cached(request, replica)
-            prefill = (load.prefill_tokens + len(request.prompt)) / BLOCK
+            prefill = (load.pending_prefill_tokens + len(request.prompt)) / BLOCK
             return prefill - on_device - 0.75 * on_host + load.used_blocks + load.waiting_blocks
 
         return self._lowest(fleet, blocks)
@@ -67,7 +69,9 @@ class Rivals:
     def lmetric(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
         def product(replica: Replica) -> float:
             uncached = len(request.prompt) - sum(_cached(request, replica)) * BLOCK
-            return (uncached + replica.engine.load().prefill_tokens) * (_requests(replica) + 1)
+            return (uncached + replica.engine.load().pending_prefill_tokens) * (
+                _requests(replica) + 1
+            )
 
         return self._lowest(fleet, product)
 
@@ -105,7 +109,7 @@ def _requests(replica: Replica) -> int:
 
 def _cached(request: GenerationRequest, replica: Replica) -> tuple[int, int]:
     """Blocks on the device, with those that accepted requests will compute, and on the host."""
-    cache = replica.engine.cache
+    cache = replica.engine.block_pool
     stored = request.hashes[: cache.match(request.hashes)]
     promised = (
         depth for key, depth in summary_keys(request.hashes).items() if key in cache.summary

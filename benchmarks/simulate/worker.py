@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.simulate.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
-from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, StepTimings, WorkerInfo
 
 
 @dataclass(slots=True)
@@ -33,18 +33,20 @@ class TimedWorker:
     def begin(self, step: SchedulerOutput, now: float) -> tuple[float, int]:
         """Return one round's seconds, and how many rounds the step has room for."""
         hardware, sequences = self._hardware, self._sequences
-        for new in step.admitted:
-            sequences[new.slot] = _Sequence(new.position, len(new.tokens), new.sampling.seed)
+        for new in step.new_requests:
+            sequences[new.slot] = _Sequence(
+                new.num_computed_tokens, len(new.tokens), new.sampling.seed
+            )
         wait_s = self._transfer(step, now) if self.info.host_blocks else 0.0
         compute_s, context, rounds = 0.0, 0, 1 << 30
-        for slot, count in step.runs:
+        for slot, count in step.scheduled_tokens:
             sequence = sequences[slot]
             if sequence.length - sequence.position == 1:
                 compute_s, context = compute_s + hardware.token_s, context + sequence.position
                 rounds = min(rounds, count)
             else:
                 compute_s, rounds = compute_s + hardware.prefill_s(sequence.position, count), 1
-        if not step.runs:
+        if not step.scheduled_tokens:
             return 1e-3, 1
         seconds = wait_s + max(hardware.least_step_s, compute_s) + hardware.context_s * context
         return seconds, 1 if self._transfers else rounds
@@ -53,7 +55,7 @@ class TimedWorker:
         self, step: SchedulerOutput, rounds: int, seconds: float, now: float
     ) -> ModelRunnerOutput:
         tokens = []
-        for slot, count in step.runs:
+        for slot, count in step.scheduled_tokens:
             sequence = self._sequences[slot]
             sequence.position += max(rounds, min(count, sequence.length - sequence.position))
             tokens.append([sequence.name] * (sequence.position + 1 - sequence.length))
@@ -62,7 +64,7 @@ class TimedWorker:
             self._transfers.popleft()
         contents = [bytes(len(t.sources)) for t in step.transfers if not t.targets]
         return ModelRunnerOutput(
-            tokens, {}, {}, [int(1e6 * seconds), 0, 0], contents, len(self._transfers)
+            tokens, {}, {}, StepTimings(int(1e6 * seconds)), contents, len(self._transfers)
         )
 
     def _transfer(self, step: SchedulerOutput, now: float) -> float:
@@ -77,10 +79,10 @@ class TimedWorker:
                         sources if sources[0] < targets[0] else targets, self._transfers[-1]
                     )
                 )
-        for slot, index, blocks in step.tables:
+        for slot, index, blocks in step.block_table_updates:
             self._tables.setdefault(slot, [])[index:] = blocks
         ready = now
-        for slot, count in step.runs if self._transfers else ():
+        for slot, count in step.scheduled_tokens if self._transfers else ():
             used = self._tables[slot][: (self._sequences[slot].position + count - 1) // BLOCK + 1]
             ready = max(ready, *(self._moved_at.get(place, 0.0) for place in used))
         return ready - now

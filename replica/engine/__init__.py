@@ -1,1 +1,1 @@
-"""Scheduling and cache bookkeeping, with no tensors, text, threads or I/O."""
+"""The engine loop and its scheduler. It holds no tensors and no text, and does no I/O."""

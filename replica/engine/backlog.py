@@ -1,36 +1,39 @@
-"""What a new request would wait behind at this replica, and whom it would delay."""
+"""Measures the prefill that a new request would wait behind, and the streams it would delay."""
 
 import math
-from itertools import starmap
 from typing import NamedTuple
 
+from replica.engine.batch import PrefillChunk
 from replica.engine.scheduler import Scheduler
 from replica.engine.step_cost import StepCostModel
 
-_READING_S = 0.05  # for a token; a stream that keeps up with this is not felt to be slow
-_SAFE_LEAD_S = 4.0  # over a reader, that outlasts most prefills
+_READING_S = 0.05  # a person's time to read a token. A stream that keeps up is not felt to be slow.
+_SAFE_LEAD_S = 4.0  # a lead over the reader that outlasts most prefills
 
 
 class Backlog(NamedTuple):
-    tokens: int  # of prefill
-    work: float
-    unseated_tokens: int
-    ahead: float  # streams, each counted by how far it is ahead of its reader
+    prefill_tokens: int
+    prefill_work: float
+    waiting_tokens: int  # the part of `prefill_tokens` that has no blocks yet
+    streams_ahead: float  # each counts from 0 to 1, by how far it is ahead of its reader
 
 
-def measure(
-    scheduler: Scheduler, in_flight: list[tuple[int, int]], pace: StepCostModel, now: float
+def measure_backlog(
+    scheduler: Scheduler, in_flight: list[PrefillChunk], cost: StepCostModel, now: float
 ) -> Backlog:
-    """A prefill is its first position and its length."""
-    unseated = sum([sequence.owed for sequence in scheduler.waiting])
-    work = sum([sequence.owed_work for sequence in scheduler.waiting])
-    prefills, ahead = list(in_flight), 0.0
+    waiting_tokens = sum([sequence.pending_prefill_tokens for sequence in scheduler.waiting])
+    waiting_work = sum([sequence.pending_prefill_work for sequence in scheduler.waiting])
+    chunks, streams_ahead = list(in_flight), 0.0
     for sequence in scheduler.running:
-        if (seat := sequence.seat) and seat.scheduled < seat.prefill_end:
-            prefills.append((seat.scheduled, seat.prefill_end - seat.scheduled))
+        if (own := sequence.allocation) and own.num_scheduled_tokens < own.prefill_end:
+            chunks.append(PrefillChunk(own.num_scheduled_tokens, own.remaining_prefill))
         elif sequence.first_token_at is not None:
-            answered = len(sequence.tokens) - len(sequence.request.prompt)
-            lead_s = _READING_S * answered - (now - sequence.first_token_at)
-            ahead += 1 - math.exp(-max(0.0, lead_s) / _SAFE_LEAD_S)
-    tokens = unseated + sum(tokens for _, tokens in prefills)
-    return Backlog(tokens, work + sum(starmap(pace.work, prefills)), unseated, ahead)
+            generated = len(sequence.tokens) - len(sequence.request.prompt)
+            lead_s = _READING_S * generated - (now - sequence.first_token_at)
+            streams_ahead += 1 - math.exp(-max(0.0, lead_s) / _SAFE_LEAD_S)
+    return Backlog(
+        prefill_tokens=waiting_tokens + sum(chunk.num_tokens for chunk in chunks),
+        prefill_work=waiting_work + sum(cost.work(c.start, c.num_tokens) for c in chunks),
+        waiting_tokens=waiting_tokens,
+        streams_ahead=streams_ahead,
+    )

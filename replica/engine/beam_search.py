@@ -1,24 +1,34 @@
 """Beam search, by the rules of transformers' `generate` without early stopping.
 
-A beam is a sequence that may gain one token. Once all of a request's beams have their logprobs, the
-best continuations become the next beams, and take over or share their parents' blocks.
+A beam is a sequence that may gain one token. When its logprobs arrive, it is paused. Once all of a
+request's beams are, the best continuations become the next beams, and take their parents' blocks.
 """
 
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from replica.engine.kv_cache_manager import KVCacheManager
 from replica.engine.scheduler import Scheduler
-from replica.engine.sequence import Sequence
-from replica.kv_cache.block_pool import BlockPool
-from replica.protocol import EngineOutput, FinishReason, GenerationRequest, Logprobs
+from replica.engine.sequence import Sequence, SequenceStatus
+from replica.protocol.outputs import EngineOutput, FinishReason, Logprobs
+from replica.protocol.requests import GenerationRequest
 
 
 class _Path(NamedTuple):
-    score: float = 0.0
-    logprobs: tuple[Logprobs, ...] = ()  # of its tokens, if they are wanted
+    score: float = 0.0  # the sum of its tokens' logprobs
+    logprobs: tuple[Logprobs, ...] = ()  # for each token, if the request wants them
 
 
-class _Ended(NamedTuple):
+class _Candidate(NamedTuple):
+    parent: Sequence
+    token: int
+    logprob: float
+    score: float
+
+
+class _Hypothesis(NamedTuple):
+    """A finished beam."""
+
     score: float  # with the length penalty
     tokens: list[int]
     logprobs: tuple[Logprobs, ...]
@@ -31,20 +41,17 @@ class _Search:
     first: Sequence
     max_length: int
     beams: dict[Sequence, _Path]
-    reported: dict[Sequence, Logprobs] = field(default_factory=dict)
-    ended: list[_Ended] = field(default_factory=list)  # the best first
+    next_logprobs: dict[Sequence, Logprobs] = field(default_factory=dict)  # of the paused beams
+    finished: list[_Hypothesis] = field(default_factory=list)  # the best first
 
 
 class BeamSearch:
-    def __init__(
-        self, scheduler: Scheduler, cache: BlockPool, block_size: int, caching: bool
-    ) -> None:
-        self._scheduler, self._cache = scheduler, cache
-        self._block_size, self._caching = block_size, caching
-        self.searches: dict[str, _Search] = {}
+    def __init__(self, scheduler: Scheduler, kv: KVCacheManager, prefix_caching: bool) -> None:
+        self._scheduler, self._kv, self._prefix_caching = scheduler, kv, prefix_caching
+        self.searches: dict[str, _Search] = {}  # by request id
 
-    def begin(self, first: Sequence) -> None:
-        """Turn a request's first sequence into its first beam."""
+    def start(self, first: Sequence) -> None:
+        """Turn a request's only sequence into its first beam."""
         request, sampling = first.request, first.request.sampling
         self.searches[request.id] = _Search(request, first, first.max_length, {first: _Path()})
         # Enough alternatives that the stop tokens among them still leave a beam for each choice.
@@ -52,106 +59,133 @@ class BeamSearch:
         first.request = replace(request, sampling=sampling._replace(temperature=0, logprobs=wanted))
         first.max_length = len(first.tokens) + 1
 
-    def active(self) -> list[Sequence]:
-        return [b for s in self.searches.values() for b in s.beams if b not in s.reported]
+    def beams(self) -> list[Sequence]:
+        return [beam for search in self.searches.values() for beam in search.beams]
 
-    def parked(self) -> list[Sequence]:
-        return [beam for search in self.searches.values() for beam in search.reported]
+    def update(self, beam: Sequence, logprobs: Logprobs | None) -> list[EngineOutput]:
+        """Take a beam's next logprobs, or None if they are not finite.
 
-    def report(self, beam: Sequence, logprobs: Logprobs | None) -> list[EngineOutput]:
-        """Take a beam's logprobs, or None if they are not finite. Return any answers."""
+        Return the request's outputs if that ends its search.
+        """
         search = self.searches[beam.request.id]
         if logprobs is None:
-            search.ended = [_Ended(0.0, [], (), "error")]
+            search.finished = [_Hypothesis(0.0, [], (), "error")]
         else:
-            search.reported[beam] = logprobs
-            self._scheduler.running.remove(beam)  # it keeps its seat
-            if len(search.reported) < len(search.beams) or self._advance(search):
+            search.next_logprobs[beam] = logprobs
+            self._scheduler.pause(beam)
+            if len(search.next_logprobs) < len(search.beams) or self._advance(search):
                 return []
-        self.end(search.request.id)
-        first, request = search.first, search.request
-        # Only a vocabulary smaller than `n` could leave too few.
-        ended = [*search.ended, *search.ended[-1:] * len(request.outputs)]
+        request = search.request
+        self.abort(request.id)
+        # Only an error, or a vocabulary smaller than `n`, leaves too few.
+        padded = search.finished + search.finished[-1:] * len(request.outputs)
         return [
             EngineOutput(
-                request.id,
-                choice,
-                *best[1:3],
-                first.scores or (),
-                first.cached_tokens or 0,
-                best.finish,
+                request_id=request.id,
+                choice=choice,
+                tokens=best.tokens,
+                logprobs=best.logprobs,
+                prompt_logprobs=search.first.prompt_logprobs or (),
+                cached_tokens=search.first.num_cached_tokens or 0,
+                finish=best.finish,
             )
-            for choice, best in zip(request.outputs, ended, strict=False)
+            for choice, best in zip(request.outputs, padded, strict=False)
         ]
 
-    def end(self, request_id: str) -> None:
-        search = self.searches.pop(request_id)
-        for beam in search.beams:
-            if beam not in search.reported:
-                self._scheduler.remove(beam)
+    def abort(self, request_id: str) -> None:
+        for beam in self.searches.pop(request_id).beams:
             self._drop(beam)
 
-    def make_room(self) -> bool:
-        """Beams that wait for a sibling with no seat give up theirs, or neither would move."""
+    def preempt_paused(self) -> bool:
+        """Free the paused beams whose siblings wait for room, or neither would ever move.
+
+        Return True if there were any.
+        """
         before = self._scheduler.preemptions
         for search in self.searches.values():
-            if any(beam in self._scheduler.waiting for beam in search.beams):
-                for beam in search.reported:
-                    self._scheduler.preemptions += beam.seat is not None
-                    self._scheduler.unseat(beam)
+            if any(beam.status is SequenceStatus.WAITING for beam in search.beams):
+                for beam in search.next_logprobs:
+                    self._scheduler.preemptions += beam.allocation is not None
+                    self._kv.free(beam)
         return self._scheduler.preemptions > before
 
     def _advance(self, search: _Search) -> bool:
-        """Choose the next beams. Return False if none could end better than those that have."""
+        """Choose the next beams. Return False if none could beat the finished ones."""
         request, width = search.request, len(search.request.outputs)
-        sampling, length = request.sampling, len(next(iter(search.beams)).tokens) + 1
-        penalty = (length - len(request.prompt)) ** (request.length_penalty or 0.0)
-        candidates = [
-            (search.beams[beam].score + logprob, beam, token, logprob)
-            for beam in search.beams
-            for token, logprob in zip(*search.reported[beam][1:], strict=True)
-        ]
-        candidates.sort(key=lambda candidate: -candidate[0])
-        chosen = list[tuple[Sequence, int, _Path]]()
-        for rank, (score, beam, token, logprob) in enumerate(candidates):
-            logprobs = search.beams[beam].logprobs
-            if (count := sampling.logprobs) is not None:
-                _, top_tokens, top_logprobs = search.reported[beam]
-                logprobs += (Logprobs(logprob, top_tokens[:count], top_logprobs[:count]),)
-            stops = token in sampling.stop_token_ids
+        length = len(next(iter(search.beams)).tokens) + 1
+        penalty = (length - len(request.prompt)) ** request.sampling.length_penalty
+        chosen: list[_Candidate] = []
+        for rank, candidate in enumerate(_candidates(search)):
+            stops = candidate.token in request.sampling.stop_token_ids
             if not stops and length < search.max_length:
-                chosen.append((beam, token, _Path(score, logprobs)))
+                chosen.append(candidate)
             elif rank < width:
-                tokens = [*beam.tokens[len(request.prompt) :], token]
-                search.ended.append(
-                    _Ended(score / penalty, tokens, logprobs, "stop" if stops else "length")
+                hypothesis = _Hypothesis(
+                    score=candidate.score / penalty,
+                    tokens=[*candidate.parent.tokens[len(request.prompt) :], candidate.token],
+                    logprobs=_extended_path(search, candidate).logprobs,
+                    finish="stop" if stops else "length",
                 )
+                search.finished.append(hypothesis)
             if len(chosen) == width or (length == search.max_length and rank >= width):
                 break
-        search.ended = sorted(search.ended, key=lambda ended: -ended.score)[:width]
-        full = len(search.ended) == width
-        if not chosen or (full and chosen[0][2].score / penalty <= search.ended[-1].score):
+        search.finished = sorted(search.finished, key=lambda finished: -finished.score)[:width]
+        full = len(search.finished) == width
+        if not chosen or (full and chosen[0].score / penalty <= search.finished[-1].score):
             return False
         self._fork(search, chosen)
         return True
 
-    def _fork(self, search: _Search, chosen: list[tuple[Sequence, int, _Path]]) -> None:
+    def _fork(self, search: _Search, chosen: list[_Candidate]) -> None:
         children: dict[Sequence, list[Sequence]] = {beam: [] for beam in search.beams}
-        search.beams, search.reported = {}, {}
-        for parent, token, path in chosen:
-            tokens, hashes = [*parent.tokens, token], list(parent.hashes)
-            child = replace(parent, tokens=tokens, hashes=hashes, max_length=len(tokens) + 1)
-            child.seat, child.scores, child.owed, child.owed_work = None, None, 0, 0.0
-            child.hash_up_to(len(tokens), self._block_size)
-            search.beams[child] = path
-            children[parent].append(child)
-        for parent, own in sorted(children.items(), key=lambda pair: bool(pair[1])):
-            if own:
-                self._scheduler.fork(parent, own)
-            else:  # first, so that its seat is free for the others
+        beams = {}
+        for candidate in chosen:
+            child = self._child(candidate.parent, candidate.token)
+            beams[child] = _extended_path(search, candidate)
+            children[candidate.parent].append(child)
+        search.beams, search.next_logprobs = beams, {}
+        for parent in children:
+            if not children[parent]:  # first, so that its blocks are free for the others
                 self._drop(parent)
+        for parent, own in children.items():
+            self._kv.fork(parent, own, reserve=len(self._scheduler.running))
+            self._scheduler.finish(parent)
+            for child in own:
+                self._scheduler.add(child)
+
+    def _child(self, parent: Sequence, token: int) -> Sequence:
+        child = replace(
+            parent,
+            tokens=[*parent.tokens, token],
+            hashes=list(parent.hashes),
+            max_length=len(parent.tokens) + 2,
+            allocation=None,
+            prompt_logprobs=None,
+            pending_prefill_tokens=0,
+            pending_prefill_work=0.0,
+        )
+        child.hash_up_to(len(child.tokens), self._kv.block_size)
+        return child
 
     def _drop(self, beam: Sequence) -> None:
-        self._scheduler.unseat(beam)
-        if not self._caching:
-            self._cache.forget(beam.hashes)
+        self._scheduler.finish(beam)
+        if not self._prefix_caching:
+            self._kv.pool.discard(beam.hashes)
+
+
+def _candidates(search: _Search) -> list[_Candidate]:
+    """Each beam with each of its likeliest tokens, the best first."""
+    candidates = []
+    for beam, path in search.beams.items():
+        top = search.next_logprobs[beam]
+        for token, logprob in zip(top.top_tokens, top.top_logprobs, strict=True):
+            candidates.append(_Candidate(beam, token, logprob, path.score + logprob))
+    return sorted(candidates, key=lambda candidate: -candidate.score)
+
+
+def _extended_path(search: _Search, candidate: _Candidate) -> _Path:
+    logprobs = search.beams[candidate.parent].logprobs
+    if (count := search.request.sampling.logprobs) is not None:
+        top = search.next_logprobs[candidate.parent]
+        logprobs += (Logprobs(candidate.logprob, top.top_tokens[:count], top.top_logprobs[:count]),)
+    return _Path(candidate.score, logprobs)

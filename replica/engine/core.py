@@ -1,255 +1,142 @@
-"""The engine: requests in, steps out, results in, outputs out."""
+"""The engine: it takes requests, schedules steps, and turns the steps' results into outputs."""
 
 import math
 import os
 from collections import abc, deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 
-from replica.engine.backlog import measure
+from replica.engine.backlog import measure_backlog
+from replica.engine.batch import ScheduledBatch, ScheduledSequence
 from replica.engine.beam_search import BeamSearch
-from replica.engine.scheduler import ScheduledBatch, ScheduledSequence, Scheduler
-from replica.engine.sequence import Sequence
+from replica.engine.kv_cache_manager import KVCacheManager
+from replica.engine.scheduler import Scheduler
+from replica.engine.sequence import Sequence, SequenceStatus
 from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.connector import KVConnector, PeerCopy
 from replica.kv_cache.eviction import LeastRecentlyUsed, LikelyReuse
 from replica.model_config.spec import ModelSpec
-from replica.protocol import (
-    EngineCounters,
-    EngineLoad,
-    EngineOutput,
-    EngineStats,
-    FinishReason,
-    GenerationRequest,
-    Logprobs,
-    check_request,
-    hash_request,
-    is_new_prefix,
-    root_hash,
-    summary_keys,
-)
-from replica.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol.block_hashes import BlockHash, root_hash, summary_keys
+from replica.protocol.costs import is_new_prefix
+from replica.protocol.outputs import EngineOutput, Logprobs
+from replica.protocol.requests import GenerationRequest, check_request, hash_request
+from replica.protocol.stats import EngineCounters, EngineLoad, EngineStats
+from replica.protocol.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 
 
 @dataclass
-class _Accepted:
+class _SequenceGroup:
+    """A request's sequences, one for each choice."""
+
     sequences: list[Sequence]
-    unfinished: dict[int, Sequence]  # by choice
-    promised: list[int]  # summary keys of its prompt
+    summary_keys: list[int]  # of its prompt. Routers see them before the blocks are computed.
 
 
 class Engine:
-    """Call `schedule` until it gives None, send the steps, and `commit` their results in order."""
+    """EngineLoop drives it. Steps' results must come back in the order that they were scheduled."""
 
     def __init__(self, spec: ModelSpec, worker: WorkerInfo, clock: Callable[[], float]) -> None:
-        self._hardware = worker.hardware
-        self._spec, self._clock = spec, clock
-        self._block_size = spec.settings.block_size
-        self._pace = StepCostModel(
-            worker.token_s, spec.architecture.attention_crossover, spec.settings.max_step_ms / 1000
+        settings, size = spec.settings, spec.settings.block_size
+        self._spec, self._hardware, self._clock, self._block_size = (
+            spec,
+            worker.hardware,
+            clock,
+            size,
         )
-        rule = LeastRecentlyUsed()
-        if spec.settings.eviction_policy == "reuse":
-            rule = LikelyReuse(worker.blocks + worker.host_blocks, self._block_size)
-        self.cache = BlockPool(worker.blocks, rule, worker.host_blocks, self._block_size)
-        self.scheduler = Scheduler(spec.settings, self.cache, self._pace)
-        self.exchange = KVConnector(
-            self.cache, self.scheduler.claims, spec, worker.block_bytes, clock
+        eviction = LeastRecentlyUsed()
+        if settings.eviction_policy == "reuse":
+            eviction = LikelyReuse(worker.blocks + worker.host_blocks, size)
+        self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size)
+        self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
+        self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
+        self.step_cost = StepCostModel(
+            worker.token_s, spec.architecture.attention_crossover, settings.max_step_ms / 1000
         )
-        self.beams = BeamSearch(
-            self.scheduler, self.cache, self._block_size, spec.settings.enable_prefix_caching
-        )
-        self._requests: dict[str, _Accepted] = {}
+        self.scheduler = Scheduler(settings, kv, self.step_cost)
+        self._beam_search = BeamSearch(self.scheduler, kv, settings.enable_prefix_caching)
+        self._requests: dict[str, _SequenceGroup] = {}
         self._in_flight: deque[ScheduledBatch] = deque()
         self._order = count()
-        self._version = self._speculated = 0
+        self._counters = EngineCounters()
         self._placed_at = -math.inf
-        self._sums = [0.0] * 5  # the leading fields of Totals
+        self.version = 0  # rises with every change of the load
 
-    @property
-    def version(self) -> int:
-        """Rises with every change of the load."""
-        return self._version
+    # Requests
 
-    @property
-    def steps_in_flight(self) -> int:
-        return len(self._in_flight)
-
-    def has_started(self, request_id: str) -> bool:
-        accepted = self._requests.get(request_id)
-        return accepted is None or any(s.cached_tokens is not None for s in accepted.sequences)
-
-    def expected_step_s(self) -> float:
-        """For the oldest step in flight."""
-        return self._in_flight[0].work * self._pace.token_s if self._in_flight else 0.0
-
-    def add(self, request: GenerationRequest) -> PeerCopy | None:
+    def add_request(self, request: GenerationRequest) -> PeerCopy | None:
         """Accept a request, or raise RequestError and change nothing.
 
-        If a copy from its holder pays, the request waits until the caller ends the copy returned.
+        If its prefix is cheaper to copy from a peer than to compute, return that copy. The request
+        then waits until the caller has made it, or has given it up.
         """
-        max_length = self._check(request)
-        size, now = self._block_size, self._clock()
-        if self._spec.settings.enable_prefix_caching:
-            root = root_hash(self._spec.fingerprint, request.cache_salt)
-            hashes = request.hashes if request.fingerprint == self._spec.fingerprint else []
-        else:  # A root of its own: its choices still share the prompt, and nobody else can.
-            root, hashes = root_hash("", str(next(self._order))), []
-        hashes = hashes or hash_request(request, request.prompt, root, 0, size)
-
-        sequences = []
-        searches = request.length_penalty is not None and max_length > len(request.prompt)
+        max_length = self._validate(request)
+        root, hashes = self._hash_prompt(request)
+        searches = request.sampling.use_beam_search and max_length > len(request.prompt)
+        sequences, now = [], self._clock()
         for choice, output in {0: []}.items() if searches else request.outputs.items():
-            tokens, order = request.prompt + output, next(self._order)
-            sequence = Sequence(request, choice, order, now, tokens, max_length, root, list(hashes))
-            sequence.hash_up_to(len(tokens), size)
+            sequence = Sequence(
+                request=request,
+                choice=choice,
+                order=next(self._order),
+                arrival=now,
+                tokens=request.prompt + output,
+                max_length=max_length,
+                root=root,
+                hashes=list(hashes),
+            )
+            sequence.hash_up_to(len(sequence.tokens), self._block_size)
             if request.sampling.prompt_logprobs is not None and choice == 0 and not output:
-                sequence.scores = []
+                sequence.prompt_logprobs = []
             sequences.append(sequence)
-            self.scheduler.waiting[sequence] = None
+            self.scheduler.add(sequence)
 
         keys = summary_keys(hashes)
-        expected = max((d for key, d in keys.items() if key in self.cache.summary), default=0)
-        expected, copy = max(expected, self.cache.match(hashes)), None
-        if request.holder and hashes is request.hashes and sequences[0].scores is None:
-            copy = self.exchange.consider(request.holder, hashes, expected, self._pace)
-            expected = len(copy.hashes) if copy else expected
-        first = sequences[0]
-        first.owed = len(first.tokens) - first.first_position(expected * size)
-        first.owed_work = self._pace.work(len(first.tokens) - first.owed, first.owed)
-        if is_new_prefix(len(first.tokens), expected * size):
-            self._placed_at = now
-        self.cache.summary.add(keys)
-        unfinished = {} if searches else {s.choice: s for s in sequences}
-        self._requests[request.id] = _Accepted(sequences, unfinished, [*keys])
+        copy = self._estimate_prefill(sequences[0], hashes, keys)
+        self.block_pool.summary.add(keys)
+        self._requests[request.id] = _SequenceGroup(sequences, [*keys])
         if searches:
-            self.beams.begin(first)
-        self._version += 1
+            self._beam_search.start(sequences[0])
+        self.version += 1
         return copy
 
-    def cancel(self, request_id: str, choice: int | None = None) -> None:
+    def abort_request(self, request_id: str, choice: int | None = None) -> None:
         """End a request, or one of its choices. One that has already ended is left alone."""
-        if request_id in self.beams.searches:
-            self.beams.end(request_id)
-            self._close(request_id)
-        elif accepted := self._requests.get(request_id):
-            for sequence in list(accepted.unfinished.values()):
-                if choice in (None, sequence.choice):
-                    self._end(sequence)
+        if request_id in self._beam_search.searches:
+            self._beam_search.abort(request_id)
+            self._remove_request(request_id)
+        elif group := self._requests.get(request_id):
+            for sequence in group.sequences:
+                if choice in (None, sequence.choice) and not _is_finished(sequence):
+                    self._finish(sequence)
 
-    def schedule(self) -> SchedulerOutput | None:
-        if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or self.cache.transfers):
-            return None
-        self._version += 1
-        self.beams.make_room()
-        planned = self.scheduler.schedule()
-        if planned is None and self.beams.make_room():  # planning has preempted a beam
-            planned = self.scheduler.schedule()
-        if planned is None:
-            return None
-        self._in_flight.append(planned[0])
-        return planned[1]
+    def has_started(self, request_id: str) -> bool:
+        """True once one of its sequences has been admitted."""
+        group = self._requests.get(request_id)
+        return group is None or any(s.num_cached_tokens is not None for s in group.sequences)
 
-    def commit(self, result: ModelRunnerOutput) -> list[EngineOutput]:
-        plan = self._in_flight.popleft()
-        self._pace.observe(sum(tokens for _, tokens in plan.prefills), plan.work, result.seconds)
-        work_s = min(result.seconds, plan.work * self._pace.token_s)
-        added = 1, *(phase / 1e6 for phase in result.phases), work_s
-        self._sums = [total + more for total, more in zip(self._sums, added, strict=True)]
-        self._version += 1
-        self.cache.transfers.done = plan.transfers - result.unfinished_transfers
-        self.exchange.deliver(result.contents)
-        outputs, searches = [], self.beams.searches
-        for index, run in enumerate(plan.runs):
-            sequence = run.sequence
-            if sequence.seat is not run.seat:  # cancelled, finished or preempted since
-                continue
-            if sequence.scores is not None:
-                scores = result.prompt_logprobs.get(index, ())
-                sequence.scores[run.start : run.start + len(scores)] = scores
-            if not run.samples:
-                self.scheduler.publish(sequence, run.seat, run.end)
-            elif searches and sequence.request.id in searches:
-                outputs += self._report_beam(run, result, index)
-            else:
-                outputs.append(self._advance(run, result.tokens[index], result.logprobs.get(index)))
-        return outputs
-
-    def load(self) -> EngineLoad:
-        in_flight = [prefill for plan in self._in_flight for prefill in plan.prefills]
-        queue = measure(self.scheduler, in_flight, self._pace, self._clock())
-        cache = self.cache
-        return EngineLoad(
-            version=self._version,
-            running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
-            prefill_tokens=queue.tokens,
-            total_blocks=cache.total,
-            used_blocks=cache.total - cache.available,
-            cached_blocks=cache.cached,
-            token_s=self._pace.token_s,
-            placed_at=self._placed_at,
-            host_blocks=cache.host_total,
-            host_cached_blocks=cache.on_host,
-            prefill_work=queue.work,
-            waiting_blocks=queue.unseated_tokens // self._block_size,
-            copy_s=self.exchange.token_s,
-            ahead=queue.ahead,
-        )
-
-    def stats(self) -> EngineStats:
-        spec, summaries = self._spec, [b"", b""]
-        if spec.settings.enable_prefix_caching:
-            room = _FLEET_SUMMARY_BYTES // spec.settings.effective_max_replicas
-            device = self.cache.summary.encode(room - min(room // 2, self.cache.host_summary.size))
-            summaries = [device, self.cache.host_summary.encode(room - len(device))]
-        identity = os.getpid(), spec.tokenizer_fingerprint, self._hardware, self._block_size
-        model = spec.fingerprint, spec.architecture.attention_crossover
-        return EngineStats(
-            *identity, self.load(), self.totals(), summaries[0], summaries[1], *model
-        )
-
-    def totals(self) -> EngineCounters:
-        steps, forward_s, logits_s, sample_s, work_s = self._sums
-        events = self.cache.evictions, self.scheduler.preemptions, self._speculated
-        moved = self.cache.restored, self.exchange.copied
-        return EngineCounters(int(steps), forward_s, logits_s, sample_s, work_s, *events, *moved)
-
-    def check(self) -> None:
-        """Assert that no block and no sequence is lost."""
-        running, waiting = self.scheduler.running, self.scheduler.waiting
-        self.cache.check(
-            sequence.seat.blocks for sequence in (*running, *self.beams.parked()) if sequence.seat
-        )
-        assert all(s.seat for s in running)
-        assert not any(s.seat for s in waiting)
-        unfinished = {
-            s for accepted in self._requests.values() for s in accepted.unfinished.values()
-        }
-        assert unfinished.union(self.beams.active()) == {*running, *waiting}
-
-    def _check(self, request: GenerationRequest) -> int:
+    def _validate(self, request: GenerationRequest) -> int:
         """Return the length at which the request's sequences end."""
         spec = self._spec
         if request.tokenizer_fingerprint != spec.tokenizer_fingerprint:
             raise RequestError("The request was prepared for another model.", "model")
         if request.id in self._requests or not request.outputs:
             raise RequestError("A request needs an id of its own and at least one choice.")
+        embeds_size = 4 * len(request.prompt) * spec.architecture.embedding_size
+        if request.embeds and len(request.embeds) != embeds_size:
+            raise RequestError("The embeddings are for another model.", "prompt_embeds")
         room, limit = min(
             (spec.max_length, "The model's maximum context length"),
-            (self.cache.total * self._block_size, "The size of the KV cache (kv_cache_tokens)"),
+            (
+                self.block_pool.total * self._block_size,
+                "The size of the KV cache (kv_cache_tokens)",
+            ),
         )
-        if len(request.embeds) not in (
-            0,
-            4 * len(request.prompt) * spec.architecture.embedding_size,
-        ):
-            raise RequestError("The embeddings are for another model.", "prompt_embeds")
         check_request(request, spec.architecture.vocab_size, room, limit)
         wanted = request.sampling.max_tokens
         max_length = room if wanted is None else len(request.prompt) + wanted
@@ -257,65 +144,217 @@ class Engine:
             raise RequestError(f"{limit} is {room} tokens, which the answer has outgrown.")
         return max_length
 
-    def _advance(
-        self,
-        run: ScheduledSequence,
-        sampled: abc.Sequence[int],
-        logprobs: abc.Sequence[Logprobs] | None,
-    ) -> EngineOutput:
-        sequence, seat = run.sequence, run.seat
-        request, tokens, before = sequence.request, sequence.tokens, len(sequence.tokens)
-        seat.sampling -= run.samples
-        if run.samples > 1:
-            seat.scheduled -= run.samples - len(sampled)
-            self._speculated += len(sampled) - 1
-        if sequence.first_token_at is None:
-            sequence.first_token_at = self._clock()
-        finish: FinishReason | None = "length" if before == sequence.max_length else None
-        for token in () if finish else sampled:
-            if token == NO_TOKEN:
-                finish = "error"
-                break
-            tokens.append(token)
-            if token in request.sampling.stop_token_ids:
-                finish = "stop"
-                break
-            if len(tokens) == sequence.max_length:
-                finish = "length"
-                break
-        new = tokens[before:]
-        computed = len(tokens) - 1 if new else before
-        if computed // self._block_size > seat.published:
-            self.scheduler.publish(sequence, seat, computed)
-        if finish:
-            self._end(sequence)
-        scores, sequence.scores = sequence.scores or (), None
-        logprobs, cached = logprobs[: len(new)] if logprobs else (), sequence.cached_tokens or 0
-        return EngineOutput(request.id, sequence.choice, new, logprobs, scores, cached, finish)
+    def _hash_prompt(self, request: GenerationRequest) -> tuple[BlockHash, list[BlockHash]]:
+        """Return the root of the request's hash chain, and its prompt's block hashes."""
+        spec = self._spec
+        if spec.settings.enable_prefix_caching:
+            root = root_hash(spec.fingerprint, request.cache_salt)
+            if request.hashes and request.fingerprint == spec.fingerprint:
+                return root, request.hashes
+        else:  # A root of its own: its choices still share the prompt, and no other request can.
+            root = root_hash("", str(next(self._order)))
+        return root, hash_request(request, request.prompt, root, 0, self._block_size)
 
-    def _report_beam(
-        self, run: ScheduledSequence, result: ModelRunnerOutput, index: int
-    ) -> list[EngineOutput]:
-        run.seat.sampling = 0
-        self.scheduler.publish(run.sequence, run.seat, run.end)
-        finite = result.tokens[index][0] != NO_TOKEN
-        outputs = self.beams.report(run.sequence, result.logprobs[index][0] if finite else None)
-        if outputs:
-            self._close(run.sequence.request.id)
+    def _estimate_prefill(
+        self, first: Sequence, hashes: list[BlockHash], keys: dict[int, int]
+    ) -> PeerCopy | None:
+        """Count a new request's uncached tokens into the load, less those of a copy that pays."""
+        pool, request, copy = self.block_pool, first.request, None
+        # The summary also has the blocks that earlier requests are yet to compute.
+        coming = max((depth for key, depth in keys.items() if key in pool.summary), default=0)
+        blocks = max(coming, pool.match(hashes))
+        # The holder knows the blocks by the request's own hashes.
+        if request.holder and hashes is request.hashes and first.prompt_logprobs is None:
+            copy = self.kv_connector.plan_copy(request.holder, hashes, blocks, self.step_cost)
+        hit = (len(copy.hashes) if copy else blocks) * self._block_size
+        start = first.first_position(hit)
+        first.pending_prefill_tokens = len(first.tokens) - start
+        first.pending_prefill_work = self.step_cost.work(start, first.pending_prefill_tokens)
+        if is_new_prefix(len(first.tokens), hit):
+            self._placed_at = first.arrival
+        return copy
+
+    def _finish(self, sequence: Sequence) -> None:
+        self.scheduler.finish(sequence)
+        self.version += 1
+        if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
+            self._remove_request(sequence.request.id)
+
+    def _remove_request(self, request_id: str) -> None:
+        group = self._requests.pop(request_id)
+        self.version += 1
+        self.block_pool.summary.remove(group.summary_keys)
+        if not self._spec.settings.enable_prefix_caching:
+            for sequence in group.sequences:
+                self.block_pool.discard(sequence.hashes)
+
+    # Steps
+
+    @property
+    def steps_in_flight(self) -> int:
+        return len(self._in_flight)
+
+    def schedule(self) -> SchedulerOutput | None:
+        """Return the next step, or None if there is nothing to do or enough are in flight."""
+        transfers = self.block_pool.transfers
+        if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or transfers):
+            return None
+        self.version += 1
+        self._beam_search.preempt_paused()
+        batch = self.scheduler.schedule()
+        # Scheduling may have preempted a beam, whose paused siblings must then go too.
+        if not (batch.sequences or transfers) and self._beam_search.preempt_paused():
+            batch = self.scheduler.schedule()
+        if not (batch.sequences or transfers):
+            return None
+        self._in_flight.append(batch)
+        return self.kv_cache_manager.make_step(batch)
+
+    def update_from_output(self, result: ModelRunnerOutput) -> list[EngineOutput]:
+        """Take the result of the oldest step in flight."""
+        batch = self._in_flight.popleft()
+        self._count_step(batch, result)
+        self.block_pool.transfers.num_done = batch.transfers_queued - result.unfinished_transfers
+        self.kv_connector.finish_reads(result.contents)
+        outputs, searches = [], self._beam_search.searches
+        for index, scheduled in enumerate(batch.sequences):
+            sequence, allocation = scheduled.sequence, scheduled.allocation
+            if sequence.allocation is not allocation:  # aborted, finished or preempted since
+                continue
+            if sequence.prompt_logprobs is not None:
+                new = result.prompt_logprobs.get(index, ())
+                sequence.prompt_logprobs[scheduled.start : scheduled.start + len(new)] = new
+            sampled, logprobs = result.tokens[index], result.logprobs.get(index, ())
+            if not scheduled.max_outputs:  # a chunk from within its prompt
+                self.kv_cache_manager.cache_full_blocks(sequence, allocation, scheduled.end)
+            elif searches and sequence.request.id in searches:
+                outputs += self._update_beam(
+                    scheduled, None if sampled[0] == NO_TOKEN else logprobs[0]
+                )
+            else:
+                outputs.append(self._append_tokens(scheduled, sampled, logprobs))
         return outputs
 
-    def _end(self, sequence: Sequence) -> None:
-        self.scheduler.remove(sequence)
-        self._version += 1
-        accepted = self._requests[sequence.request.id]
-        del accepted.unfinished[sequence.choice]
-        if not accepted.unfinished:
-            self._close(sequence.request.id)
+    def _append_tokens(
+        self,
+        scheduled: ScheduledSequence,
+        sampled: abc.Sequence[int],
+        logprobs: abc.Sequence[Logprobs],
+    ) -> EngineOutput:
+        sequence, allocation = scheduled.sequence, scheduled.allocation
+        allocation.num_pending_outputs -= scheduled.max_outputs
+        if scheduled.max_outputs > 1:  # give back the room that the draft did not fill
+            allocation.num_scheduled_tokens -= scheduled.max_outputs - len(sampled)
+            self._counters.accepted_draft_tokens += len(sampled) - 1
+        if sequence.first_token_at is None:
+            sequence.first_token_at = self._clock()
+        before = len(sequence.tokens)
+        finish = sequence.append(sampled)
+        new = sequence.tokens[before:]
+        computed = before + len(new) - 1 if new else before  # the last token has no KV yet
+        if computed // self._block_size > allocation.num_cached_blocks:
+            self.kv_cache_manager.cache_full_blocks(sequence, allocation, computed)
+        if finish:
+            self._finish(sequence)
+        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or (), None
+        request_id, choice, cached = (
+            sequence.request.id,
+            sequence.choice,
+            sequence.num_cached_tokens,
+        )
+        logprobs = logprobs and logprobs[: len(new)]
+        return EngineOutput(request_id, choice, new, logprobs, prompt_logprobs, cached or 0, finish)
 
-    def _close(self, request_id: str) -> None:
-        accepted = self._requests.pop(request_id)
-        self._version += 1
-        self.cache.summary.remove(accepted.promised)
-        if not self._spec.settings.enable_prefix_caching:
-            for ended in accepted.sequences:
-                self.cache.forget(ended.hashes)
+    def _update_beam(
+        self, scheduled: ScheduledSequence, top: Logprobs | None
+    ) -> list[EngineOutput]:
+        beam, allocation = scheduled.sequence, scheduled.allocation
+        allocation.num_pending_outputs = 0
+        self.kv_cache_manager.cache_full_blocks(beam, allocation, scheduled.end)
+        outputs = self._beam_search.update(beam, top)
+        if outputs:
+            self._remove_request(beam.request.id)
+        return outputs
+
+    def _count_step(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
+        prefill_tokens = sum(chunk.num_tokens for chunk in batch.prefills)
+        self.step_cost.observe(prefill_tokens, batch.work, result.seconds)
+        counters = self._counters
+        counters.steps += 1
+        counters.forward_s += result.timings.forward_us / 1e6
+        counters.logits_s += result.timings.logits_us / 1e6
+        counters.sample_s += result.timings.sample_us / 1e6
+        counters.work_s += min(result.seconds, batch.work * self.step_cost.token_s)
+        self.version += 1
+
+    # Reports
+
+    def expected_step_s(self) -> float:
+        """How long the oldest step in flight should take."""
+        return self._in_flight[0].work * self.step_cost.token_s if self._in_flight else 0.0
+
+    def load(self) -> EngineLoad:
+        in_flight = [chunk for batch in self._in_flight for chunk in batch.prefills]
+        backlog = measure_backlog(self.scheduler, in_flight, self.step_cost, self._clock())
+        pool = self.block_pool
+        return EngineLoad(
+            version=self.version,
+            running=len(self.scheduler.running),
+            waiting=len(self.scheduler.waiting),
+            pending_prefill_tokens=backlog.prefill_tokens,
+            pending_prefill_work=backlog.prefill_work,
+            waiting_blocks=backlog.waiting_tokens // self._block_size,
+            streams_ahead=backlog.streams_ahead,
+            total_blocks=pool.total,
+            used_blocks=pool.total - pool.available,
+            cached_blocks=pool.cached,
+            host_blocks=pool.host_total,
+            host_cached_blocks=pool.on_host,
+            token_s=self.step_cost.token_s,
+            copy_token_s=self.kv_connector.token_s,
+            placed_at=self._placed_at,
+        )
+
+    def counters(self) -> EngineCounters:
+        return replace(
+            self._counters,
+            evictions=self.block_pool.evictions,
+            preemptions=self.scheduler.preemptions,
+            restored_blocks=self.block_pool.restored_blocks,
+            copied_blocks=self.kv_connector.copied_blocks,
+        )
+
+    def stats(self) -> EngineStats:
+        spec, pool = self._spec, self.block_pool
+        summary = host_summary = b""
+        if spec.settings.enable_prefix_caching:
+            room = _FLEET_SUMMARY_BYTES // spec.settings.effective_max_replicas
+            summary = pool.summary.encode(room - min(room // 2, pool.host_summary.size))
+            host_summary = pool.host_summary.encode(room - len(summary))
+        return EngineStats(
+            pid=os.getpid(),
+            tokenizer_fingerprint=spec.tokenizer_fingerprint,
+            fingerprint=spec.fingerprint,
+            hardware=self._hardware,
+            block_size=self._block_size,
+            crossover=spec.architecture.attention_crossover,
+            load=self.load(),
+            counters=self.counters(),
+            summary=summary,
+            host_summary=host_summary,
+        )
+
+    def check(self) -> None:
+        """Assert that no block and no sequence is lost, and that each status is true."""
+        running, waiting = self.scheduler.running, self.scheduler.waiting
+        every = {s for group in self._requests.values() for s in group.sequences}
+        live = {s for s in every if not _is_finished(s)}.union(self._beam_search.beams())
+        assert {s for s in live if s.status is SequenceStatus.RUNNING} == set(running)
+        assert {s for s in live if s.status is SequenceStatus.WAITING} == set(waiting)
+        assert all(s.allocation for s in running)
+        assert not any(s.allocation for s in waiting)
+        self.block_pool.check(s.allocation.block_table for s in live if s.allocation)
+
+
+def _is_finished(sequence: Sequence) -> bool:
+    return sequence.status is SequenceStatus.FINISHED

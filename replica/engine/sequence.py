@@ -1,24 +1,43 @@
 """One choice of one request, as the engine sees it."""
 
+from collections import abc
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from replica.kv_cache.blocks import Block
-from replica.kv_cache.eviction import Visit
-from replica.protocol import BlockHash, GenerationRequest, Logprobs, hash_request
+from replica.kv_cache.eviction import PrefixMatch
+from replica.protocol.block_hashes import BlockHash
+from replica.protocol.outputs import FinishReason, Logprobs
+from replica.protocol.requests import GenerationRequest, hash_request
+from replica.protocol.steps import NO_TOKEN
+
+
+class SequenceStatus(Enum):
+    WAITING = auto()  # new or preempted, with no allocation
+    RUNNING = auto()
+    PAUSED = auto()  # a beam that waits for its siblings. It keeps its allocation if it can.
+    FINISHED = auto()
 
 
 @dataclass(eq=False, slots=True)
 class SequenceAllocation:
-    """A sequence's place in the worker. Preemption ends it, and results still on their way die."""
+    """A sequence's slot in the worker, its blocks, and how far it has been scheduled.
+
+    Freed on preemption. Results that arrive for it later are dropped.
+    """
 
     slot: int
-    blocks: list[Block]
-    published: int  # leading blocks that are in the cache's tree
-    prefill_end: int  # tokens known at admission
-    scheduled: int  # tokens computed, or that the steps in flight may compute
-    sampling: int = 0  # the most tokens that the steps in flight will bring
-    synced: int = 0  # leading blocks that the worker knows
-    arrives: int = 0  # the transfers that must be done for its blocks to be in place
+    block_table: list[Block]
+    num_cached_blocks: int  # leading blocks that are in the prefix cache
+    prefill_end: int  # the sequence's length when it was admitted
+    num_scheduled_tokens: int  # computed, or being computed by the steps in flight
+    num_pending_outputs: int = 0  # the most tokens that the steps in flight may add
+    num_synced_blocks: int = 0  # leading entries of the block table that the worker has
+    ready_after: int = 0  # its blocks are on the device once this many transfers are done
+
+    @property
+    def remaining_prefill(self) -> int:
+        return max(0, self.prefill_end - self.num_scheduled_tokens)
 
 
 @dataclass(eq=False, slots=True)
@@ -31,18 +50,20 @@ class Sequence:
     max_length: int
     root: BlockHash
     hashes: list[BlockHash]
-    seat: SequenceAllocation | None = None
-    matched: int = 0  # leading blocks found in the cache when it was last looked at
-    owed: int = 0  # prefill tokens that it adds to the replica's queue
-    owed_work: float = 0.0
-    visit: Visit = field(default_factory=Visit)
+    status: SequenceStatus = SequenceStatus.WAITING
+    allocation: SequenceAllocation | None = None
+    num_matched_blocks: int = 0  # found in the prefix cache at the last look, to resume from
+    # What it adds to the replica's load while it waits.
+    pending_prefill_tokens: int = 0
+    pending_prefill_work: float = 0.0
+    prefix_match: PrefixMatch = field(default_factory=PrefixMatch)  # for the eviction policy
     first_token_at: float | None = None
-    cached_tokens: int | None = None  # reused at its first admission
-    # The logprobs so far of a prompt that is being scored.
-    scores: list[Logprobs] | None = field(default=None, repr=False)
+    num_cached_tokens: int | None = None  # reused at its first admission; None until then
+    # Gathered here until its first output. None if they are not wanted, or have been sent.
+    prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
 
     def hash_up_to(self, length: int, block_size: int) -> None:
-        """Hash the whole blocks among the first `length` tokens."""
+        """Hash the full blocks among the first `length` tokens."""
         start = len(self.hashes) * block_size
         if length >= start + block_size:
             parent = self.hashes[-1] if self.hashes else self.root
@@ -52,5 +73,21 @@ class Sequence:
 
     def first_position(self, shared_tokens: int) -> int:
         """Where computing starts. Logits are not cached, so tokens that need them are redone."""
-        needs_logits = len(self.tokens) - 1 if self.scores is None else len(self.scores)
-        return min(shared_tokens, needs_logits)
+        if self.prompt_logprobs is None:
+            return min(shared_tokens, len(self.tokens) - 1)
+        return min(shared_tokens, len(self.prompt_logprobs))
+
+    def append(self, sampled: abc.Sequence[int]) -> FinishReason | None:
+        """Add sampled tokens up to the first that ends the sequence, and return why it ends."""
+        tokens = self.tokens
+        if len(tokens) == self.max_length:  # max_tokens is 0
+            return "length"
+        for token in sampled:
+            if token == NO_TOKEN:
+                return "error"
+            tokens.append(token)
+            if token in self.request.sampling.stop_token_ids:
+                return "stop"
+            if len(tokens) == self.max_length:
+                return "length"
+        return None

@@ -2,16 +2,17 @@
 
 import math
 
-from replica.protocol import prefill_work
+from replica.protocol.costs import prefill_work
 
 _MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
-_MEMORY = 0.8  # the weight that earlier steps keep at each new one
+_DECAY = 0.8  # the weight that earlier steps keep at each new one
 
 
 class StepCostModel:
-    """Work is counted in tokens at position 0. A token at position `crossover` counts twice."""
+    """Work is counted as in `prefill_work`, and a unit of it takes `token_s` seconds."""
 
     def __init__(self, token_s: float, crossover: float, step_s: float) -> None:
+        """`step_s` is the time that a step should take."""
         self._crossover, self._step_s = crossover, step_s
         self._seconds, self._work, self.token_s = step_s, step_s / token_s, token_s
 
@@ -28,12 +29,13 @@ class StepCostModel:
         return max(whole - decode_work, whole / 2)
 
     def chunk(self, position: int, work: float) -> int:
-        """The inverse of `work`: the tokens from `position` on that fit."""
+        """The inverse of `work`: how many tokens from `position` on fit in it."""
         base = self._crossover + position
         return max(_MIN_CHUNK, int(math.sqrt(base**2 + 2 * self._crossover * work) - base))
 
     def observe(self, prefill_tokens: int, work: float, seconds: float) -> None:
+        """Update `token_s` from a finished step, if that had enough prefill to tell."""
         if prefill_tokens >= _MIN_CHUNK:
-            self._seconds = _MEMORY * self._seconds + seconds
-            self._work = _MEMORY * self._work + work
+            self._seconds = _DECAY * self._seconds + seconds
+            self._work = _DECAY * self._work + work
             self.token_s = self._seconds / self._work

@@ -7,7 +7,7 @@ from weakref import finalize
 
 from replica.executor.process import WorkerProcess
 from replica.model_config.spec import ModelSpec
-from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 
 class BlockingWorker:

@@ -18,7 +18,7 @@ class GrammarCache:
         self._users = Counter[str]()
 
     @asynccontextmanager
-    async def holding(self, grammar: str) -> AsyncIterator[None]:
+    async def compiled(self, grammar: str) -> AsyncIterator[None]:
         task = self._compiled.pop(grammar, None) or asyncio.create_task(self._compile(grammar))
         self._compiled[grammar] = task
         self._users[grammar] += 1

@@ -9,12 +9,12 @@ import tempfile
 from contextlib import suppress
 from typing import Self
 
-from replica import steps
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import EngineEnd
 from replica.executor.grammar_cache import GrammarCache
 from replica.model_config.spec import ModelSpec
-from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol import steps
+from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
 
 _EXIT_S = 2
 

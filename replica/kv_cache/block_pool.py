@@ -8,7 +8,7 @@ from replica.kv_cache.blocks import Block, EvictionQueue
 from replica.kv_cache.eviction import LeastRecentlyUsed
 from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.transfers import TransferQueue
-from replica.protocol import BlockHash, is_summary_depth, summary_key
+from replica.protocol.block_hashes import BlockHash, is_summary_depth, summary_key
 
 
 class BlockPool:
@@ -18,11 +18,15 @@ class BlockPool:
     """
 
     def __init__(
-        self, total: int, rule: LeastRecentlyUsed | None = None, host: int = 0, block_size: int = 16
+        self,
+        total: int,
+        eviction: LeastRecentlyUsed | None = None,
+        host: int = 0,
+        block_size: int = 16,
     ) -> None:
-        self.total, self.host_total, self.rule = total, host, rule or LeastRecentlyUsed()
+        self.total, self.host_total, self.eviction = total, host, eviction or LeastRecentlyUsed()
         self.cached = 0  # blocks in the tree, on the device, that nobody holds
-        self.evictions = self.restored = 0
+        self.evictions = self.restored_blocks = 0
         self.tree: dict[BlockHash, Block] = {}
         self.pinned: set[BlockHash] = set()  # evicted only when nothing else can be
         self.summary, self.host_summary = CacheSummary(), CacheSummary()
@@ -46,7 +50,7 @@ class BlockPool:
             guess += 1
         return guess
 
-    def unheld(self, hashes: Sequence[BlockHash]) -> int:
+    def count_unreferenced(self, hashes: Sequence[BlockHash]) -> int:
         """How much of `available` it would take to acquire this stored chain."""
         low, high = 0, len(hashes)
         while low < high:  # those that are held come first
@@ -58,14 +62,14 @@ class BlockPool:
         """Hold a stored chain, and bring back what the host has of it."""
         blocks = [self.tree[block_hash] for block_hash in hashes]
         for block in blocks:
-            self._hold(block)
+            self._add_ref(block)
         on_host = [block for block in blocks if block.id >= self.total]
         self._make_room(len(on_host))
         for block in on_host:
             source = block.id
             self._bring_to_device(block, self._free.popleft())
-            block.arrives = self.transfers.move(source, block.id)
-        self.restored += len(on_host)
+            block.ready_after = self.transfers.move(source, block.id)
+        self.restored_blocks += len(on_host)
         return blocks
 
     def allocate(self) -> Block:
@@ -79,14 +83,14 @@ class BlockPool:
         if 2 * len(self._free) < blocks:
             self._make_room(blocks)
 
-    def publish(self, block: Block, block_hash: BlockHash, parent: Block | None) -> Block:
+    def cache_block(self, block: Block, block_hash: BlockHash, parent: Block | None) -> Block:
         """Put a computed block in the tree, or exchange it for an equal one that is there."""
         if equal := self.tree.get(block_hash):
-            self._hold(equal)
+            self._add_ref(equal)
             if equal.id >= self.total:
                 self._bring_to_device(equal, block.id)
             else:
-                self.release([block])
+                self.free([block])
             return equal
         block.hash, block.parent, block.depth = block_hash, parent, 1
         if parent:
@@ -97,14 +101,14 @@ class BlockPool:
         self.summary.add(_keys(block))
         return block
 
-    def release(self, blocks: Iterable[Block]) -> None:
+    def free(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             block.refs -= 1
             if block.refs == 0 and block.hash is None:
                 self._free.appendleft(block.id)
             elif block.refs == 0:
                 self.cached += 1
-                self._offer(block)
+                self._mark_evictable(block)
 
     def evict(self) -> None:
         """Free the place of the device's lowest leaf, which moves to the host if it can."""
@@ -118,9 +122,9 @@ class BlockPool:
         self._leave_device(block)
         block.id = target
         self.host_summary.add(_keys(block))
-        self._offer(block)
+        self._mark_evictable(block)
 
-    def forget(self, hashes: Sequence[BlockHash]) -> None:
+    def discard(self, hashes: Sequence[BlockHash]) -> None:
         """Free the end of a chain, as far back as nothing else depends on it."""
         for block_hash in reversed(hashes):
             block = self.tree.get(block_hash)
@@ -154,17 +158,17 @@ class BlockPool:
         while len(self._free) < blocks and self.cached:
             self.evict()
 
-    def _hold(self, block: Block) -> None:
+    def _add_ref(self, block: Block) -> None:
         if block.refs == 0:
             self.cached -= block.id < self.total
             (self._leaves if block.id < self.total else self._host_leaves).discard(block)
         block.refs += 1
 
-    def _offer(self, block: Block) -> None:
+    def _mark_evictable(self, block: Block) -> None:
         """Let a block be evicted, if it is an unused leaf of its tier."""
         on_device = block.id < self.total
         if not block.refs and not (block.device_children if on_device else block.children):
-            rank = math.inf if block.hash in self.pinned else self.rule.rank(block)
+            rank = math.inf if block.hash in self.pinned else self.eviction.rank(block)
             (self._leaves if on_device else self._host_leaves).add(block, rank)
 
     def _bring_to_device(self, block: Block, place: int) -> None:
@@ -184,11 +188,11 @@ class BlockPool:
         self.cached -= 1
         if block.parent:
             block.parent.device_children -= 1
-            self._offer(block.parent)
+            self._mark_evictable(block.parent)
 
     def _drop(self, block: Block) -> None:
         self.evictions += 1
-        self.rule.evicted(block)
+        self.eviction.evicted(block)
         self._remove(block)
 
     def _remove(self, block: Block) -> None:
@@ -201,7 +205,7 @@ class BlockPool:
         self._host_leaves.discard(block)
         self._leave_host(block)
         if block.parent and block.parent.id >= self.total:
-            self._offer(block.parent)
+            self._mark_evictable(block.parent)
 
 
 def _keys(block: Block) -> tuple[int, ...]:

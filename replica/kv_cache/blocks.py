@@ -3,14 +3,14 @@
 import heapq
 from dataclasses import dataclass
 
-from replica.protocol import BlockHash
+from replica.protocol.block_hashes import BlockHash
 
 
 @dataclass(eq=False, slots=True)
 class Block:
     id: int  # where its keys and values are: the device's places come first, then the host's
     refs: int = 1
-    arrives: int = 0  # the transfers that must be done for it to be in place
+    ready_after: int = 0  # the transfers that must be done for it to be in place
     # A block joins the tree once it is full and computed.
     hash: BlockHash | None = None
     parent: "Block | None" = None

@@ -9,9 +9,11 @@ from itertools import takewhile
 from replica.engine.step_cost import StepCostModel
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.blocks import Block
-from replica.kv_cache.eviction import Visit
+from replica.kv_cache.eviction import PrefixMatch
 from replica.model_config.spec import ModelSpec
-from replica.protocol import COPY_DELAY_S, BlockHash, CachedPrefix, PrefixHolder
+from replica.protocol.block_hashes import BlockHash, CachedPrefix
+from replica.protocol.costs import COPY_DELAY_S
+from replica.protocol.requests import PrefixHolder
 
 HANDOVER_SHARE = 0.5  # of a replica's device, that others' prefixes may fill unasked
 _SPARE_SHARE = 0.05  # of the device's blocks, that a copy leaves to running sequences
@@ -32,21 +34,23 @@ class PeerCopy:
 class KVConnector:
     def __init__(
         self,
-        cache: BlockPool,
-        claims: dict[BlockHash, object],
+        pool: BlockPool,
+        pending_blocks: dict[BlockHash, object],
         spec: ModelSpec,
         block_bytes: int,
         clock: Callable[[], float],
     ) -> None:
-        self._cache, self._claims, self.block_bytes = cache, claims, block_bytes
+        self.pool, self._pending_blocks, self.block_bytes = pool, pending_blocks, block_bytes
         self._block_size = spec.settings.block_size
         self._clock, self._failed_at = clock, dict[str, float]()
         copies = spec.settings.enable_peer_copies
-        self.assume(block_bytes / self._block_size / _BYTES_PER_S if copies else math.inf)
-        self.copied = 0  # blocks that came from peers
+        self.assume_copy_speed(
+            block_bytes / self._block_size / _BYTES_PER_S if copies else math.inf
+        )
+        self.copied_blocks = 0  # blocks that came from peers
         self._readers: deque[Callable[[bytes], None]] = deque()
 
-    def assume(self, token_s: float) -> None:
+    def assume_copy_speed(self, token_s: float) -> None:
         """The time to copy a token, until it is measured."""
         self._guess_s, self._excess_s, self._measured_at = token_s, 0.0, self._clock()
 
@@ -55,27 +59,31 @@ class KVConnector:
         age_s = self._clock() - self._measured_at
         return self._guess_s + self._excess_s * math.exp(-max(0.0, age_s) / _MEMORY_S)
 
-    def consider(
-        self, holder: PrefixHolder, hashes: Sequence[BlockHash], expected: int, pace: StepCostModel
+    def plan_copy(
+        self, holder: PrefixHolder, hashes: Sequence[BlockHash], expected: int, cost: StepCostModel
     ) -> PeerCopy | None:
         """Claim the blocks past `expected` if copying them is cheaper than computing them."""
-        start, end = self._cache.match(hashes), min(holder.blocks, len(hashes))
+        start, end = self.pool.match(hashes), min(holder.blocks, len(hashes))
         size = self._block_size
-        if end <= expected or hashes[start] in self._claims or holder.replica in self._shunned():
+        if (
+            end <= expected
+            or hashes[start] in self._pending_blocks
+            or holder.replica in self._shunned()
+        ):
             return None
-        compute_s = pace.work(expected * size, (end - expected) * size) * pace.token_s
+        compute_s = cost.work(expected * size, (end - expected) * size) * cost.token_s
         if compute_s <= COPY_DELAY_S + (end - start) * size * self.token_s:
             return None
         copy = PeerCopy(holder.replica, hashes[:end], start, compute_s)
         for block_hash in hashes[start:end]:
-            self._claims.setdefault(block_hash, copy)
+            self._pending_blocks.setdefault(block_hash, copy)
         return copy
 
-    def end(self, copy: PeerCopy, blocks: int, seconds: float) -> None:
+    def finish_copy(self, copy: PeerCopy, blocks: int, seconds: float) -> None:
         """Whatever has not come of it is left to be computed."""
         for block_hash in copy.hashes[copy.start :]:
-            if self._claims.get(block_hash) is copy:
-                del self._claims[block_hash]
+            if self._pending_blocks.get(block_hash) is copy:
+                del self._pending_blocks[block_hash]
         if blocks:
             took_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
             took_s, old_s = min(took_s, _MAX_SURPRISE * self.token_s), self.token_s
@@ -91,50 +99,48 @@ class KVConnector:
 
     def read(self, hashes: Sequence[BlockHash], reader: Callable[[bytes], None]) -> None:
         """Give `reader` the first of these blocks, as far as they are stored in one tier."""
-        cache = self._cache
-        ids = [cache.tree[block_hash].id for block_hash in hashes[: cache.match(hashes)]]
+        pool = self.pool
+        ids = [pool.tree[block_hash].id for block_hash in hashes[: pool.match(hashes)]]
         if not ids:
             return reader(b"")
-        cache.transfers.read(
-            [*takewhile(lambda n: (n < cache.total) == (ids[0] < cache.total), ids)]
-        )
+        pool.transfers.read([*takewhile(lambda n: (n < pool.total) == (ids[0] < pool.total), ids)])
         self._readers.append(reader)
 
-    def deliver(self, contents: Sequence[bytes]) -> None:
+    def finish_reads(self, contents: Sequence[bytes]) -> None:
         """What a step has read."""
         for data in contents:
             self._readers.popleft()(data)
 
     def write(self, prefix: CachedPrefix, start: int, data: bytes) -> int:
         """Store the blocks of `prefix` from `start` on. Return how many it now has in all."""
-        cache, (hashes, uses), size = self._cache, prefix, self.block_bytes
-        have, end = cache.match(hashes, start), start + len(data) // size
+        pool, (hashes, uses), size = self.pool, prefix, self.block_bytes
+        have, end = pool.match(hashes, start), start + len(data) // size
         if len(data) % size or not start <= have < end <= len(hashes):
             return have
-        needed = cache.unheld(hashes[:have]) + end - have
-        if needed > cache.available - _SPARE_SHARE * cache.total:
+        needed = pool.count_unreferenced(hashes[:have]) + end - have
+        if needed > pool.available - _SPARE_SHARE * pool.total:
             return have
-        blocks = cache.acquire(hashes[:have])
-        new = [cache.allocate() for _ in range(end - have)]
-        cache.transfers.write([block.id for block in new], data[(have - start) * size :])
+        blocks = pool.acquire(hashes[:have])
+        new = [pool.allocate() for _ in range(end - have)]
+        pool.transfers.write([block.id for block in new], data[(have - start) * size :])
         for block, block_hash in zip(new, hashes[have:end], strict=True):
             block.uses = uses
-            blocks.append(cache.publish(block, block_hash, blocks[-1] if blocks else None))
-        cache.rule.leave(new, Visit(), len(new))
-        cache.release(blocks)
-        self.copied += len(new)
+            blocks.append(pool.cache_block(block, block_hash, blocks[-1] if blocks else None))
+        pool.eviction.on_free(new, PrefixMatch(), len(new))
+        pool.free(blocks)
+        self.copied_blocks += len(new)
         return end
 
-    def valuable(self, max_blocks: int) -> list[CachedPrefix]:
+    def hot_prefixes(self, max_blocks: int) -> list[CachedPrefix]:
         """The prefixes that have been reused, likeliest first, up to `max_blocks` in all."""
-        cache = self._cache
-        reused = [b for b in cache.tree.values() if b.uses or b.hash in cache.pinned]
+        pool = self.pool
+        reused = [b for b in pool.tree.values() if b.uses or b.hash in pool.pinned]
         inner = {block.parent for block in reused if block.parent and _alike(block, block.parent)}
         newest = max((block.last_used for block in reused), default=0)
 
         def worth(block: Block) -> float:
-            age = 0 if block.refs else (newest - block.last_used) / (cache.total + cache.host_total)
-            return math.inf if block.hash in cache.pinned else math.log(block.uses) - age
+            age = 0 if block.refs else (newest - block.last_used) / (pool.total + pool.host_total)
+            return math.inf if block.hash in pool.pinned else math.log(block.uses) - age
 
         prefixes = []
         for tip in sorted((b for b in reused if b not in inner), key=worth, reverse=True):

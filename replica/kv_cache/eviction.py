@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from replica.kv_cache.blocks import Block
-from replica.protocol import BlockHash, summary_key
+from replica.protocol.block_hashes import BlockHash, summary_key
 
 _SYSTEM_PROMPT_USES = 16  # more than most conversations have turns
 _LEVELS, _SIZES = 5, 5
@@ -17,7 +17,7 @@ _MEMORY = 30  # caches' worth of blocks, after which what was learned counts for
 _PRIOR = 0.05  # caches' worth of evidence that a kind is like the average
 
 
-class Visit(NamedTuple):
+class PrefixMatch(NamedTuple):
     """What a cache knew of a prompt when it arrived."""
 
     known: int = 0  # leading blocks, stored or remembered
@@ -28,13 +28,13 @@ class LeastRecentlyUsed:
     def __init__(self) -> None:
         self._now = 0
 
-    def visit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> Visit:
+    def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
         """A request starts with the blocks `found`."""
         for block in found:
             block.uses += 1
-        return Visit(len(found), found[-1].uses if found else 0)
+        return PrefixMatch(len(found), found[-1].uses if found else 0)
 
-    def leave(self, blocks: Sequence[Block], visit: Visit, prompt_blocks: int) -> None:
+    def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
         """A sequence is about to release its blocks, of which these are in the tree."""
         self._now += len(blocks)
         for block in blocks:
@@ -63,8 +63,8 @@ class LikelyReuse(LeastRecentlyUsed):
         # By key: when it was last used, its uses, and its kind.
         self._remembered: OrderedDict[int, tuple[int, int, int]] = OrderedDict()
 
-    def visit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> Visit:
-        known, turn = super().visit(found, missing)
+    def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
+        known, turn = super().on_admit(found, missing)
         for block in found:
             self._count_reuse(block.kind, block.last_used)
             block.kind = -1
@@ -74,19 +74,19 @@ class LikelyReuse(LeastRecentlyUsed):
             last_used, uses, kind = memory
             self._count_reuse(kind, last_used)
             known, turn = known + 1, uses + 1
-        return Visit(known, turn)
+        return PrefixMatch(known, turn)
 
-    def leave(self, blocks: Sequence[Block], visit: Visit, prompt_blocks: int) -> None:
-        super().leave(blocks, visit, prompt_blocks)
+    def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
+        super().on_free(blocks, match, prompt_blocks)
         # A short addition to a known prompt is a conversation. A long one is a document.
-        added = max(0, prompt_blocks - visit.known) * self._block_size
+        added = max(0, prompt_blocks - match.known) * self._block_size
         size = min(((added // 512).bit_length() + 1) // 2, _SIZES - 1)
         for index, block in enumerate(blocks):
-            if index < visit.known:
-                block.uses = max(block.uses, visit.turn)
+            if index < match.known:
+                block.uses = max(block.uses, match.turn)
             if block.refs == 1 and block.kind < 0:
                 origin = _FOUND if block.uses else _ADDED if index < prompt_blocks else _ANSWERED
-                uses = block.uses or visit.turn
+                uses = block.uses or match.turn
                 level = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
                 block.kind = (origin * _LEVELS + level) * _SIZES + size
                 self._offered[block.kind] += 1

@@ -1,7 +1,6 @@
 """Copies cached prefixes between replicas. Whatever fails to come is computed instead."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,11 +8,9 @@ from contextlib import contextmanager, suppress
 from itertools import chain, zip_longest
 from typing import Protocol
 
-from replica.engine.core import Engine
-from replica.kv_cache.connector import HANDOVER_SHARE, PeerCopy
-from replica.protocol import BlockHash, CachedPrefix, last_summary_depth
-
-logger = logging.getLogger("ray.serve")
+from replica.kv_cache.connector import HANDOVER_SHARE, KVConnector, PeerCopy
+from replica.logger import logger
+from replica.protocol.block_hashes import BlockHash, CachedPrefix, last_summary_depth
 
 _PIECE_BYTES = 16 << 20  # or else one block
 _PIECES_IN_FLIGHT = 8
@@ -24,7 +21,7 @@ _CALL_S = 5.0  # for a peer to answer a call in a warm-up or a hand-over
 class Peer(Protocol):
     """A peer with another fingerprint has nothing, and takes nothing."""
 
-    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]: ...
+    async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]: ...
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes: ...
 
@@ -36,27 +33,29 @@ class Peer(Protocol):
 class PeerConnector:
     """It is the `Peer` of other replicas, and makes this one's copies from and to them."""
 
-    def __init__(self, engine: Engine, fingerprint: str, step: Callable[[], None]) -> None:
-        """`step` sends the worker whatever the engine has for it."""
-        self._cache, self._exchange = engine.cache, engine.exchange
-        self._fingerprint, self._step = fingerprint, step
-        self._piece = max(1, _PIECE_BYTES // engine.exchange.block_bytes)
+    def __init__(
+        self, connector: KVConnector, fingerprint: str, submit: Callable[[], None]
+    ) -> None:
+        """`submit` sends the worker whatever the engine has for it."""
+        self._pool, self._connector = connector.pool, connector
+        self._fingerprint, self._submit = fingerprint, submit
+        self._piece = max(1, _PIECE_BYTES // connector.block_bytes)
 
-    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
-        return self._exchange.valuable(max_blocks) if fingerprint == self._fingerprint else []
+    async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
+        return self._connector.hot_prefixes(max_blocks) if fingerprint == self._fingerprint else []
 
     async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
         """How many leading blocks there are, and how many of those are on the host."""
-        blocks = [self._cache.tree[found] for found in hashes[: self._cache.match(hashes)]]
-        return len(blocks), sum(block.id >= self._cache.total for block in blocks)
+        blocks = [self._pool.tree[found] for found in hashes[: self._pool.match(hashes)]]
+        return len(blocks), sum(block.id >= self._pool.total for block in blocks)
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
         """The contents of the first of these blocks, as far as they are stored."""
-        data, size = b"", self._exchange.block_bytes
+        data, size = b"", self._connector.block_bytes
         while fingerprint == self._fingerprint and len(data) < size * len(hashes):
             arrived: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-            self._exchange.read(hashes[len(data) // size :], arrived.set_result)
-            self._step()
+            self._connector.read(hashes[len(data) // size :], arrived.set_result)
+            self._submit()
             if not (more := await asyncio.shield(arrived)):
                 break
             data += more
@@ -66,29 +65,31 @@ class PeerConnector:
         """Return how many blocks of the prefix are now stored."""
         if fingerprint != self._fingerprint:
             return 0
-        have = self._exchange.write(prefix, start, data)
-        self._step()
+        have = self._connector.write(prefix, start, data)
+        self._submit()
         return have
 
-    async def make(self, copy: PeerCopy, peer: Peer) -> None:
+    async def fetch(self, copy: PeerCopy, peer: Peer) -> None:
         """Make a copy that a request waits for."""
-        began, before = time.monotonic(), self._exchange.copied
+        began, before = time.monotonic(), self._connector.copied_blocks
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(copy.compute_s + _GRACE_S):
                     await self._relay(peer, self, CachedPrefix(copy.hashes, 0), copy.start)
         finally:
-            blocks = min(self._exchange.copied - before, len(copy.hashes) - copy.start)
-            self._exchange.end(copy, blocks, time.monotonic() - began)
-            self._step()
+            blocks = min(self._connector.copied_blocks - before, len(copy.hashes) - copy.start)
+            self._connector.finish_copy(copy, blocks, time.monotonic() - began)
+            self._submit()
 
     async def warm_up(self, peers: Sequence[Peer], limit_s: float) -> None:
         """Take the best prefixes of each peer in turn."""
 
         async def offers(peer: Peer) -> list[tuple[Peer, CachedPrefix]]:
-            room = int(HANDOVER_SHARE * self._cache.total)
+            room = int(HANDOVER_SHARE * self._pool.total)
             with _tolerated():
-                offered = await asyncio.wait_for(peer.valuable(self._fingerprint, room), _CALL_S)
+                offered = await asyncio.wait_for(
+                    peer.hot_prefixes(self._fingerprint, room), _CALL_S
+                )
                 return [(peer, prefix) for prefix in offered]
             return []
 
@@ -97,9 +98,9 @@ class PeerConnector:
             async with asyncio.timeout(limit_s):
                 turns = chain(*zip_longest(*await asyncio.gather(*map(offers, peers))))
                 for peer, prefix in filter(None, turns):
-                    have = self._cache.match(prefix.hashes)
-                    after = len(self._cache.tree) + len(prefix.hashes) - have
-                    if id(peer) in failed or after > HANDOVER_SHARE * self._cache.total:
+                    have = self._pool.match(prefix.hashes)
+                    after = len(self._pool.tree) + len(prefix.hashes) - have
+                    if id(peer) in failed or after > HANDOVER_SHARE * self._pool.total:
                         continue
                     if not await self._relay(peer, self, prefix, have):
                         failed.add(id(peer))
@@ -112,10 +113,10 @@ class PeerConnector:
     ) -> None:
         """Give the heirs, in turn, the best prefixes that none has. `holds` says what each has."""
         names, given = deque(heirs), dict[BlockHash, str]()
-        room = int(HANDOVER_SHARE * self._cache.total * len(heirs))
+        room = int(HANDOVER_SHARE * self._pool.total * len(heirs))
         with suppress(TimeoutError):
             async with asyncio.timeout(limit_s):
-                for prefix in self._exchange.valuable(room):
+                for prefix in self._connector.hot_prefixes(room):
                     reported, length = holds(prefix.hashes), len(prefix.hashes)
                     most = max((reported.get(name, 0) for name in names), default=length)
                     if most >= last_summary_depth(length):

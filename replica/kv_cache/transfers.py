@@ -6,14 +6,14 @@ given away as soon as its copy is asked for.
 
 from collections.abc import Sequence
 
-from replica.steps import BlockTransfer
+from replica.protocol.steps import BlockTransfer
 
 _MAX_TOKENS = 2048  # in one transfer, so that a step which needs the first need not wait for all
 
 
 class TransferQueue:
     def __init__(self, device_blocks: int, block_size: int) -> None:
-        self.asked = self.done = 0  # counts of transfers
+        self.num_queued = self.num_done = 0  # counts of transfers
         self._device_blocks, self._max_moves = device_blocks, max(1, _MAX_TOKENS // block_size)
         self._unsent: list[BlockTransfer] = []
         # The last transfer, while it may grow. A worker makes its moves in any order, so they are
@@ -29,9 +29,9 @@ class TransferQueue:
         way = source < self._device_blocks, target < self._device_blocks
         if way != self._way or len(self._moves) == self._max_moves:
             self._close()
-        self.asked += not self._moves
+        self.num_queued += not self._moves
         self._moves[target], self._way = source, way
-        return self.asked
+        return self.num_queued
 
     def read(self, blocks: Sequence[int]) -> None:
         """All from one tier."""
@@ -48,7 +48,7 @@ class TransferQueue:
     def _add(self, transfer: BlockTransfer) -> None:
         self._close()
         self._unsent.append(transfer)
-        self.asked += 1
+        self.num_queued += 1
 
     def _close(self) -> None:
         if self._moves:

@@ -1,27 +1,26 @@
 """Warm prompts. Their blocks are evicted only when no other can be, so they block no request."""
 
-import logging
-
 from replica.kv_cache.block_pool import BlockPool
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol import GenerationRequest, SamplingParams, hash_blocks, root_hash
-
-logger = logging.getLogger("ray.serve")
+from replica.protocol.block_hashes import hash_blocks, root_hash
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.sampling_params import SamplingParams
 
 _SHARE = 0.5  # of the device's blocks
 
 
-def pin_warm_prompts(spec: ModelSpec, cache: BlockPool) -> list[GenerationRequest]:
+def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest]:
     """Pin as much as fits, in the order given. Return the requests that compute it."""
     size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
     for number, tokens in enumerate(spec.warm_prompts, 1):
         hashes = hash_blocks(root, tokens, size)
-        room = int(_SHARE * cache.total) - len(cache.pinned) + len(cache.pinned & {*hashes})
+        room = int(_SHARE * pool.total) - len(pool.pinned) + len(pool.pinned & {*hashes})
         if len(hashes) > room:
             kept = f"only {room * size} of its {len(tokens)} tokens are kept"
             logger.warning(f"warm_prompts, number {number}: {kept}, for pins may take half a cache")
         if hashes := hashes[:room]:
-            cache.pinned.update(hashes)
+            pool.pinned.update(hashes)
             prompt, names = (
                 list(tokens[: len(hashes) * size]),
                 (spec.tokenizer_fingerprint, spec.fingerprint),

@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 from replica.errors import RequestError
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec
+from replica.protocol.requests import GenerationRequest
 from replica.structured_output.compiler import GrammarCompiler
 from replica.structured_output.grammar import GrammarBuilder
 from replica.text.chat_template import ChatTemplate
 from replica.text.output_parser import ParserConfig
-from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from replica.text.tool_formats import END_THINK, THINK, Message, Tool
 
@@ -38,8 +38,16 @@ class Chat:
 class RenderedChat(NamedTuple):
     tokens: list[int]
     grammar: str = ""
-    expected: ParserConfig | None = None  # None: it is all content
-    banned: tuple[int, ...] = ()
+    parser_config: ParserConfig | None = None  # None: it is all content
+    banned: tuple[int, ...] = ()  # tokens that the answer must not have
+
+    def to_request(
+        self, spec: ModelSpec, request_id: str, options: Mapping[str, Any], end_token: int | None
+    ) -> GenerationRequest:
+        if self.banned and not options.get("use_beam_search"):
+            bias = {**(options.get("logit_bias") or {}), **dict.fromkeys(self.banned, -100.0)}
+            options = {**options, "logit_bias": bias}
+        return make_request(spec, request_id, self.tokens, options, self.grammar, end_token)
 
 
 class ChatRenderer:
@@ -51,7 +59,7 @@ class ChatRenderer:
         self._tags = self.template.tags
         self._check = lru_cache(128)(self._compiles)
 
-    def prepare(self, chat: Chat) -> RenderedChat:
+    def render(self, chat: Chat) -> RenderedChat:
         (mode, functions), schema = _choose(chat), _answer_schema(chat.response_format)
         check = partial(self._tokenizer.check_length, "messages", self._spec.max_length)
         check(sum(len(message["content"]) for message in chat.messages))
@@ -71,30 +79,17 @@ class ChatRenderer:
         if alternatives:
             text = grammar.text(thinking, alternatives)
             self._check(text, "response_format" if schema is not None else "tools")
-        shown, expected = frozenset(self._tags.values()), None
+        shown, parser_config = frozenset(self._tags.values()), None
         if mode != "none":
-            expected = ParserConfig(
+            parser_config = ParserConfig(
                 thinking, syntax, frozenset(functions), parallel, schema is not None, shown
             )
         elif thinking != "no":
-            expected = ParserConfig(thinking, shown=shown)
+            parser_config = ParserConfig(thinking, shown=shown)
         # With `none` the tools stay in the prompt, which so stays in the cache.
         silenced = chat.tools and mode == "none" and syntax.marker in self._tags
         return RenderedChat(
-            tokens, text, expected, (self._tags[syntax.marker],) if silenced else ()
-        )
-
-    def answer(self, chat: Chat, options: Options, request_id: str = "") -> OutputProcessor:
-        tokens, grammar, expected, banned = self.prepare(chat)
-        if banned and not options.use_beam_search:
-            bias = {**(options.logit_bias or {}), **dict.fromkeys(banned, -100.0)}
-            options = replace(options, logit_bias=bias)
-        tokenizer = self._tokenizer
-        request = make_request(
-            self._spec, tokenizer.end_token, request_id, tokens, options, grammar
-        )
-        return OutputProcessor(
-            request, tokenizer, options.stops, opens_text=True, expected=expected
+            tokens, text, parser_config, (self._tags[syntax.marker],) if silenced else ()
         )
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from replica.protocol import EngineOutput, FinishReason, GenerationRequest, Logprobs
+from replica.protocol.outputs import EngineOutput, FinishReason, Logprobs
+from replica.protocol.requests import GenerationRequest
 from replica.text.detokenizer import Detokenizer
 from replica.text.output_parser import OutputParser, ParserConfig, Piece
 
@@ -49,10 +50,9 @@ class OutputProcessor:
         self,
         request: GenerationRequest,
         tokenizer: "Tokenizer | None",
-        stops: Sequence[str] = (),
         *,
         opens_text: bool = False,
-        expected: ParserConfig | None = None,
+        parser_config: ParserConfig | None = None,
     ) -> None:
         """`opens_text`: the answer is a text of its own, as in chat, and not a continuation."""
         self.request = request
@@ -60,12 +60,13 @@ class OutputProcessor:
         self.prompt_logprobs: Sequence[Logprobs] = ()
         self.reasoning_tokens = 0
         self._cached_tokens: dict[int, int] = {}
-        shown = expected.shown if expected else ()
+        shown = parser_config.shown if parser_config else ()
+        stops = request.sampling.stop
         self._texts = [
             tokenizer and Detokenizer(tokenizer, stops, opens_text=opens_text, shown=shown)
             for _ in self.choices
         ]
-        self._readers = [expected and OutputParser(expected) for _ in self.choices]
+        self._readers = [parser_config and OutputParser(parser_config) for _ in self.choices]
 
     @property
     def finished(self) -> bool:
@@ -112,7 +113,8 @@ class OutputProcessor:
             for index, choice in enumerate(self.choices)
             if not choice.finish_reason
         }
-        return replace(self.request, id=request_id, outputs=unfinished)
+        sampling = self.request.sampling._replace(stop=())  # an engine sees no text
+        return replace(self.request, id=request_id, outputs=unfinished, sampling=sampling)
 
     def _write(self, index: int, text: str, last: bool = False) -> None:
         if reader := self._readers[index]:

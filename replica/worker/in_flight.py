@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replica.protocol import Logprobs
-from replica.steps import ModelRunnerOutput
+from replica.protocol.outputs import Logprobs
+from replica.protocol.steps import ModelRunnerOutput, StepTimings
 from replica.worker.inputs import SampleRows, ScheduledTokens
 from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sample import sampler
@@ -64,7 +64,7 @@ class InFlightBatch:
                     own.append(sampler.entry(line, count))
         for (index, _), lines in zip(self.prompt_scores, scores, strict=True):
             prompts.setdefault(index, []).extend(map(sampler.entry, lines.tolist()))
-        phases = self.clock.microseconds() or [0, 0, 0]
+        phases = StepTimings(*self.clock.microseconds())
         contents = [download.arrays()[0].tobytes() for download in self.contents]
         return ModelRunnerOutput(
             tokens, logprobs, prompts, phases, contents, self.unfinished_transfers()

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replica.steps import BlockTransfer
+from replica.protocol.steps import BlockTransfer
 from replica.worker.layers.tensor_parallel import Shard
 from warmroute_kernels.interface import Batch, Download, Kernels
 

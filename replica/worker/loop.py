@@ -2,8 +2,8 @@
 
 import select
 
-from replica import steps
 from replica.executor.channel import WorkerEnd
+from replica.protocol import steps
 from replica.worker.model_runner import ModelRunner
 
 _POLL_S = 1e-4  # while the device works, for its result or for the next step

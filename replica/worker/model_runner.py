@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from replica.model_config.spec import ModelSpec
-from replica.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
+from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
 from replica.worker.device import describe, open_kernels, thread_governor
 from replica.worker.in_flight import InFlightBatch
@@ -91,7 +91,7 @@ class ModelRunner:
         flight = InFlightBatch(
             self._runs(step), clock, *self._tiers.make(step.transfers), first_rows
         )
-        if step.runs:
+        if step.scheduled_tokens:
             self._forward(flight)
         self._unsampled = flight
 
@@ -125,7 +125,7 @@ class ModelRunner:
 
     def _rehearse(self, step: SchedulerOutput) -> ModelRunnerOutput:
         result = self.execute(step)
-        for admission in step.admitted:
+        for admission in step.new_requests:
             self._release(admission.slot)
         return result
 
@@ -135,12 +135,12 @@ class ModelRunner:
             if ahead and any(ahead.first_rows[parent] >= 0 for _, parent, _ in step.forks):
                 self._settle()  # the engine has had that result, so this does not wait
             table.fork(step.forks)
-        for slot in step.released:
+        for slot in step.freed_slots:
             self._release(slot)
-        for admission in step.admitted:
+        for admission in step.new_requests:
             self._release(admission.slot)  # an engine that was replaced may have left it taken
             table.admit(admission, self.constraints.matcher(admission))
-        for update in step.tables:
+        for update in step.block_table_updates:
             table.set_blocks(*update)
 
     def _release(self, slot: int) -> None:
@@ -151,7 +151,9 @@ class ModelRunner:
     def _runs(self, step: SchedulerOutput) -> ScheduledTokens:
         """What a sequence is granted beyond the tokens that it has may go to a draft."""
         table, ahead = self._table, self._unsettled
-        slots, granted = np.fromiter(chain.from_iterable(step.runs), np.int64).reshape(-1, 2).T
+        slots, granted = (
+            np.fromiter(chain.from_iterable(step.scheduled_tokens), np.int64).reshape(-1, 2).T
+        )
         # An awaited token counts as known, since the device fills it in.
         known = np.minimum(np.maximum(table.length[slots] - table.position[slots], 1), granted)
         runs = ScheduledTokens(slots, known, {})

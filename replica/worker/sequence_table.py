@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from replica.errors import SetupError
-from replica.steps import NewRequestData
+from replica.protocol.steps import NewRequestData
 from replica.worker.sample.penalties import LogitEdits
 from replica.worker.spec_decode.ngram_proposer import NgramTable
 from warmroute_kernels.interface import PAGE
@@ -53,7 +53,7 @@ class SequenceTable:
         self.release(slot)
         self.tokens[slot, :length] = new.tokens
         self.length[slot], self.prompt_length[slot] = length, new.prompt_length
-        self.position[slot], self.shared[slot] = new.position, new.shared
+        self.position[slot], self.shared[slot] = new.num_computed_tokens, new.num_shared_tokens
         self.logprobs[slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
         top_k = min(sampling.top_k or self._vocab, self._vocab)
         self.filters[slot] = sampling.temperature, top_k, sampling.top_p, sampling.min_p

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from replica.model_config.spec import ModelSpec
-from replica.protocol import SamplingParams
-from replica.steps import (
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import (
     BlockTransfer,
     ModelRunnerOutput,
     NewRequestData,

@@ -1,14 +1,14 @@
 """Request bodies. A null is the same as a field that is left out."""
 
 import json
-from dataclasses import fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError, WithJsonSchema
 from pydantic_core import from_json
 
 from replica.errors import RequestError
-from replica.input_processor import Options
+from replica.input_processor import check_options
+from replica.protocol.sampling_params import SamplingParams
 from replica.text.chat import Chat
 from serve_app.api.unsupported import refuse_unsupported
 from serve_app.http import limits
@@ -181,19 +181,20 @@ class GenerationBody(Body):
     use_beam_search: bool | None = None
     length_penalty: float | None = None
 
-    def _options(self, **particular: Any) -> Options:
+    def _options(self, **particular: Any) -> dict[str, Any]:
         if self.best_of not in (None, self.n or 1):
             raise RequestError("best_of other than n is not supported by this server.", "best_of")
         try:
             bias = {int(token): amount for token, amount in self.logit_bias.items()}
         except ValueError:
             raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
-        shared = {f.name for f in fields(Options)} & set(GenerationBody.model_fields)
+        shared = {*SamplingParams._fields, "cache_salt"} & set(GenerationBody.model_fields)
         options = {name: getattr(self, name) for name in shared}
         options["logit_bias"] = bias
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        return Options(**options | particular)
+        check_options(options | particular)
+        return options | particular
 
 
 class ChatBody(GenerationBody, ChatFields):
@@ -203,7 +204,7 @@ class ChatBody(GenerationBody, ChatFields):
     logprobs: bool = False
     top_logprobs: Int = Field(0, ge=0, le=20)
 
-    def options(self) -> Options:
+    def options(self) -> dict[str, Any]:
         if self.echo:
             raise RequestError("echo is supported only by /v1/completions.", "echo")
         if self.top_logprobs and not self.logprobs:
@@ -221,7 +222,7 @@ class CompletionBody(GenerationBody):
     add_special_tokens: bool = True
     response_format: dict[str, Any] | None = None
 
-    def options(self) -> Options:
+    def options(self) -> dict[str, Any]:
         if self.echo and self.prompt_embeds:
             raise RequestError("echo needs tokens, and prompt_embeds has none.", "echo")
         prompt_logprobs = self.logprobs if self.echo else None

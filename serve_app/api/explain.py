@@ -10,7 +10,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError
-from replica.protocol import GenerationRequest
+from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
 from router.view import FleetView, Prospect
 from serve_app.api.replies import Reply

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from replica.protocol import Logprobs
+from replica.protocol.outputs import Logprobs
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from serve_app.api.bodies import ChatBody, CompletionBody

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from replica.errors import RequestError
-from replica.input_processor import check_count, make_request
+from replica.errors import RequestError, check_count
+from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec
 from replica.prompt_embeds import read_embeds
-from replica.protocol import check_tokens
+from replica.protocol.requests import check_tokens
 from replica.text.chat import ChatRenderer
 from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
@@ -49,7 +49,7 @@ class Prompts:
         options, prompts, tokenizer = body.options(), body.prompts(), self._tokenizer
         count = len(body.prompt_embeds) + len(prompts)
         check_count("prompt", count, limits.PROMPTS, "prompts")
-        check_count("n", count * (options.n or 1), limits.CHOICES, "choices over all prompts")
+        check_count("n", count * (options["n"] or 1), limits.CHOICES, "choices over all prompts")
         shape = self._spec.architecture.embedding_size, self._spec.max_length
         embeds = [read_embeds(text, *shape) for text in body.prompt_embeds]
         longest = max((len(p) for p in prompts if isinstance(p, str)), default=0)
@@ -61,8 +61,8 @@ class Prompts:
                 if isinstance(prompt, str)
                 else prompt
             )
-            request = make_request(self._spec, tokenizer.end_token, "", given, options, grammar)
-            answers.append(OutputProcessor(request, tokenizer, options.stops))
+            request = make_request(self._spec, "", given, options, grammar, tokenizer.end_token)
+            answers.append(OutputProcessor(request, tokenizer))
             text = prompt if isinstance(prompt, str) else None
             origins.append(RawOrigin(tokenizer, text, body.add_special_tokens))
         if body.echo:
@@ -111,4 +111,9 @@ class Prompts:
     def _chat(self, body: bodies.ChatBody) -> tuple[OutputProcessor, Origin]:
         options, chat = body.options(), body.chat(body.messages)
         origin = ChatOrigin(self._tokenizer, self._chats.template, chat)
-        return self._chats.answer(chat, options), origin
+        rendered = self._chats.render(chat)
+        request = rendered.to_request(self._spec, "", options, self._tokenizer.end_token)
+        config = rendered.parser_config
+        return OutputProcessor(
+            request, self._tokenizer, opens_text=True, parser_config=config
+        ), origin

@@ -1,7 +1,6 @@
 """A gateway's calls to the engines. An answer outlives the replica that began it."""
 
 import asyncio
-import logging
 import time
 import uuid
 from collections.abc import Iterator
@@ -15,15 +14,15 @@ from ray.serve.exceptions import DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError, WorkerError
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol import EngineUpdate, GenerationRequest
+from replica.protocol.outputs import EngineUpdate
+from replica.protocol.requests import GenerationRequest
 from router.view import gateway_view
 from serve_app.client.peers import prime
 from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError
 from serve_app.observability.meters import Meters
-
-logger = logging.getLogger("ray.serve")
 
 # Replicas that die under an answer without its gaining a token: first it is a suspect, which
 # replicas try one at a time, and then it fails.

@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from replica.protocol import BlockHash, CachedPrefix
+from replica.protocol.block_hashes import BlockHash, CachedPrefix
 from router.view import gateway_view
 
 _POLL_S = 0.1
@@ -18,8 +18,8 @@ class RemotePeer:
     def __init__(self, handle: Any, name: str) -> None:
         self._handle, self._name = handle, name
 
-    async def valuable(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
-        return list(await self._call("valuable", fingerprint, max_blocks))
+    async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
+        return list(await self._call("hot_prefixes", fingerprint, max_blocks))
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
         return bytes(await self._call("read", fingerprint, hashes))

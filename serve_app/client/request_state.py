@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from replica.protocol import EngineUpdate
+from replica.protocol.outputs import EngineUpdate
 from replica.text.output_processor import OutputProcessor
 from serve_app.http.errors import ApiError
 from serve_app.http.limits import check_entries

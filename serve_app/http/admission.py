@@ -26,7 +26,7 @@ class AdmissionController:
         if self.queued < min(_FEW, self._most):
             return
         loads = [stats.load for stats in self._view.snapshot().values()]
-        backlog_s = min((load.prefill_tokens * load.token_s for load in loads), default=0.0)
+        backlog_s = min((load.backlog_s for load in loads), default=0.0)
         if self.queued >= self._most or backlog_s > self._timeout_s / 2:
             retry_s = min(max(1, math.ceil(backlog_s / 2)), _LONGEST_RETRY_S)
             raise ApiError(

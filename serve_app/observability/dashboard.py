@@ -11,7 +11,8 @@ from typing import Any
 from starlette.responses import HTMLResponse
 
 from replica.model_config.spec import ModelSpec
-from replica.protocol import EngineStats, summary_key
+from replica.protocol.block_hashes import summary_key
+from replica.protocol.stats import EngineStats
 from serve_app.observability.misses.hot_prefixes import Hot
 
 _PAGE = files(__package__).joinpath("dashboard.html").read_text("utf-8")
@@ -34,7 +35,7 @@ def describe(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict[str, 
             "hardware": stats.hardware,
             "running": stats.load.running,
             "waiting": stats.load.waiting,
-            "backlog_s": round(stats.load.prefill_tokens * stats.load.token_s, 3),
+            "backlog_s": round(stats.load.backlog_s, 3),
             "blocks": {
                 "total": stats.load.total_blocks,
                 "in_use": stats.load.used_blocks,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from prometheus_client import generate_latest
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from replica.protocol import EngineStats
+from replica.protocol.stats import EngineStats
 from replica.settings import Settings
 from router.view import FleetView
 from serve_app.observability.aggregator import Samples
@@ -94,21 +94,21 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
     brought = counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
     phases = counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
-        load, totals = stats.load, stats.totals
+        load, totals = stats.load, stats.counters
         blocks.add_metric([name, "in_use"], load.used_blocks)
         blocks.add_metric([name, "cached"], load.cached_blocks)
         blocks.add_metric([name, "free"], load.total_blocks - load.used_blocks - load.cached_blocks)
         sequences.add_metric([name, "running"], load.running)
         sequences.add_metric([name, "waiting"], load.waiting)
-        backlog.add_metric([name], load.prefill_tokens * load.token_s)
+        backlog.add_metric([name], load.backlog_s)
         evictions.add_metric([name], totals.evictions)
         preemptions.add_metric([name], totals.preemptions)
         steps.add_metric([name], totals.steps)
-        speculated.add_metric([name], totals.speculated)
+        speculated.add_metric([name], totals.accepted_draft_tokens)
         host.add_metric([name, "cached"], load.host_cached_blocks)
         host.add_metric([name, "free"], load.host_blocks - load.host_cached_blocks)
-        brought.add_metric([name, "host"], totals.restored)
-        brought.add_metric([name, "peer"], totals.copied)
+        brought.add_metric([name, "host"], totals.restored_blocks)
+        brought.add_metric([name, "peer"], totals.copied_blocks)
         for phase in "forward", "logits", "sample":
             phases.add_metric([name, phase], getattr(totals, f"{phase}_s"))
     yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import logging
 import re
 import time
 import traceback
@@ -12,11 +11,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from replica.logger import logger
 from serve_app.client.request_state import RequestState
 from serve_app.http.errors import as_api_error, is_expected
 from serve_app.observability.meters import Meters
-
-logger = logging.getLogger("ray.serve")
 
 JOB = "warmroute.job"  # its key in a request's scope
 _CLIENT_LEFT = 499

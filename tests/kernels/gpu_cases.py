@@ -13,7 +13,7 @@ from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of, shared_tables
 from benchmarks.gpu import kernel_checks
-from replica.steps import NO_TOKEN
+from replica.protocol.steps import NO_TOKEN
 from tests.replica.test_sampler import expected_token, mixed, sample
 from tests.support.fake_cuda import interpreted_gpu
 from warmroute_kernels.gpu.kernels import GpuKernels

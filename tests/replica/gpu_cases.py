@@ -70,10 +70,10 @@ def test_a_grammar_with_drafts_in_overlapped_steps(tmp_path):
     driver, plain = on("cuda", model), spec_of(model, speculative_tokens=0)
     driver.worker._fixed_cost = 1e4
     schema = REPEATING | {"minItems": 4, "maxItems": 4}
-    driver.engine.add(constrained(driver.spec, schema))
+    driver.engine.add_request(constrained(driver.spec, schema))
     driver.drain()
     assert driver.tokens("a") == run(plain, constrained(plain, schema)).tokens("a")
-    assert driver.engine.totals().speculated
+    assert driver.engine.counters().accepted_draft_tokens
 
 
 @pytest.mark.parametrize("kind", ["awq", "gemma"])

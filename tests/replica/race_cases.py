@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import TINY
-from replica.protocol import SamplingParams
-from replica.steps import BlockTransfer, NewRequestData, SchedulerOutput
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import BlockTransfer, NewRequestData, SchedulerOutput
 from tests.support.fake_cuda import interpreted_gpu
 from tests.support.waits import removed
 
@@ -105,10 +105,10 @@ CASES = {
     "_Lane.first_unfinished: query": (step_after_an_offload, "wait for .* _copy on .*_Lane"),
     "_Lane.moving: wait_stream": (offload_after_a_step, "_copy on .*_Lane.* on the default stream"),
     "_Lane.wait_for: wait_event": (step_after_an_offload, "wait for .* _copy on .*_Lane"),
-    "Tiers.prepare_for: wait_for": (step_after_an_offload, "rope_write .* a read by _copy"),
-    "Tiers._read: wait_for": (read_after_a_restore, "a read by _copy .* a write by _copy"),
-    "Tiers._write: wait_for": (write_after_an_offload, "a write by _copy .* a read by _copy"),
-    "Worker._forward: prepare_for": (step_after_an_offload, "rope_write .* a read by _copy"),
+    "KVOffloader.prepare_for: wait_for": (step_after_an_offload, "rope_write .* a read by _copy"),
+    "KVOffloader._read: wait_for": (read_after_a_restore, "a read by _copy .* a write by _copy"),
+    "KVOffloader._write: wait_for": (write_after_an_offload, "a write by _copy .* a read by _copy"),
+    "ModelRunner._forward: prepare_for": (step_after_an_offload, "rope_write .* a read by _copy"),
 }
 
 

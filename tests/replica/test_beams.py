@@ -44,7 +44,7 @@ def test_beams_are_transformers_in_a_batch_with_other_requests(model, tokens):
     for name, case in zip(names, cases, strict=True):
         assert [mixed.tokens(name, c) for c in range(case[1])] == expected_beams(model, *case)
     assert [*map(mixed.tokens, plain)] == [*map(alone.tokens, plain)]
-    assert bool(mixed.engine.totals().preemptions) == (tokens < 2048)
+    assert bool(mixed.engine.counters().preemptions) == (tokens < 2048)
     assert set(mixed.finished.values()) == {"stop", "length"}
 
 
@@ -74,9 +74,9 @@ def test_a_cancel_leaks_nothing(model, steps):
     name = search(harness, prompt_of(30), 4, 20, 1.0, [])
     for _ in range(steps):
         harness.step()
-    harness.engine.cancel(name)
+    harness.engine.abort_request(name)
     harness.drain()
-    assert harness.engine.cache.cached == 0
+    assert harness.engine.block_pool.cached == 0
 
 
 def test_logprobs_are_those_of_each_beams_own_tokens(model):

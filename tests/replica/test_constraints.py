@@ -76,8 +76,8 @@ def test_drafts_neighbours_preemption_and_resuming_change_nothing(tiny_model):
 
     tight = spec_of(tiny_model, kv_cache_tokens=336)
     mixed = run(tight, replace(asked, id="b"), free, asked, drafting=True)
-    assert mixed.engine.totals().speculated > 20
-    assert mixed.engine.totals().preemptions
+    assert mixed.engine.counters().accepted_draft_tokens > 20
+    assert mixed.engine.counters().preemptions
     assert [mixed.tokens("a", choice) for choice in range(2)] == expected
     assert mixed.tokens("free") == run(plain, free).tokens("free")
 
@@ -102,9 +102,9 @@ def test_a_stream_goes_on_while_a_worker_compiles(tiny_model):
             stream = service.generate(request(spec, "b", max_tokens=900))
             await anext(stream)
             for _ in range(2):  # the second time, it is compiled already
-                before, updates = service.engine.totals().steps, service.generate(asked)
+                before, updates = service.engine.counters().steps, service.generate(asked)
                 await anext(updates)
-                steps.append(service.engine.totals().steps - before)
+                steps.append(service.engine.counters().steps - before)
                 outputs = [output async for update in updates for output in update.outputs]
                 assert outputs[0].tokens[0] == 4 + ord("{")
             await stream.aclose()

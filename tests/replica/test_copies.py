@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import pytest
 
-from replica import steps
 from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.kv_cache import peer_connector
-from replica.protocol import PrefixHolder
+from replica.protocol import steps
+from replica.protocol.requests import PrefixHolder
 from replica.worker.model_runner import ModelRunner
 from router.view import FleetView
 from tests.support.engines import prompt_of, spec_of
@@ -40,18 +40,18 @@ async def fleet(*specs, start=None):
             worker = await start(spec) if start else LocalWorker(spec)
             worker.info = worker.info._replace(token_s=2e-3)
             services.append(service := AsyncEngine(name, spec, worker, peers.__getitem__))
-            service.engine._pace.observe = lambda *_: None
-            peers[name] = service.copier
+            service.engine.step_cost.observe = lambda *_: None
+            peers[name] = service.peer_connector
             stack.push_async_callback(service.close)
         yield peers, *services
         for service in services:
             service.engine.check()
-            assert not service.engine.scheduler.claims
+            assert not service.engine.kv_cache_manager.pending_blocks
 
 
 async def ask(service, prompt, holder=None, name="q"):
-    options = Options(seed=1, ignore_eos=True, logprobs=2, max_tokens=6)
-    request = replace(make_request(service._spec, None, name, prompt, options), holder=holder)
+    options = {"seed": 1, "ignore_eos": True, "logprobs": 2, "max_tokens": 6}
+    request = replace(make_request(service._spec, name, prompt, options), holder=holder)
     outputs = [output async for update in service.generate(request) for output in update.outputs]
     return outputs[0].cached_tokens, [entry for output in outputs for entry in output.logprobs]
 
@@ -75,10 +75,10 @@ def test_a_copy_from_both_tiers_is_bit_identical_and_is_made_once(spec):
         async with fleet(spec, spec) as (_, a, b):
             _, expected = await ask(a, PROMPT)
             for _ in range(9):
-                a.engine.cache.evict()
+                a.engine.block_pool.evict()
             answers = await asyncio.gather(*(ask(b, PROMPT, AT_A, name) for name in "xyz"))
             assert answers == [(400, expected)] * 3
-            assert b.engine.totals().copied == 25
+            assert b.engine.counters().copied_blocks == 25
 
     asyncio.run(main())
 
@@ -101,7 +101,7 @@ def test_what_a_bad_peer_does_not_give_is_computed(spec, fault):
         other = replace(spec, fingerprint="another") if fault == "differs" else spec
         async with fleet(other, spec) as (peers, a, b):
             _, expected = await ask(a, PROMPT)
-            read, calls = a.copier.read, []
+            read, calls = a.peer_connector.read, []
 
             async def faulty(fingerprint, hashes):
                 calls.append(hashes)
@@ -161,7 +161,7 @@ def test_a_new_replica_takes_each_peers_most_used_prefixes(spec):
         async with fleet(spec, spec, spec) as (_, a, b, c):
             await tenants(a, {1: 2, 2: 6, 3: 1})
             await tenants(b, {4: 5, 5: 2})
-            await c.copier.warm_up([a.copier, b.copier], 30)
+            await c.peer_connector.warm_up([a.peer_connector, b.peer_connector], 30)
             assert await cached(c, 2, 4, 1, 3) == [192, 192, 0, 0]  # in half of its 1,024 tokens
 
     asyncio.run(main())
@@ -171,8 +171,8 @@ def test_a_warm_up_ends_at_its_time_limit(spec):
     async def main():
         async with fleet(spec, spec) as (_, a, b):
             await tenants(a, {1: 2})
-            a.copier.read = lambda *_: asyncio.sleep(600)
-            await b.copier.warm_up([a.copier], 0.1)
+            a.peer_connector.read = lambda *_: asyncio.sleep(600)
+            await b.peer_connector.warm_up([a.peer_connector], 0.1)
             assert await cached(b, 1) == [0]
 
     asyncio.run(main())
@@ -185,8 +185,10 @@ def test_a_leaving_replica_shares_out_what_only_it_holds(spec):
             await tenants(c, {3: 1})
             view = FleetView()
             view.update({"b": b.engine.stats(), "c": c.engine.stats()})
-            await a.copier.hand_over({"b": b.copier, "c": c.copier}, view.holds, 30)
-            assert [heir.engine.totals().copied for heir in (b, c)] == [12, 12]
+            await a.peer_connector.hand_over(
+                {"b": b.peer_connector, "c": c.peer_connector}, view.holds, 30
+            )
+            assert [heir.engine.counters().copied_blocks for heir in (b, c)] == [12, 12]
             assert sorted(await cached(b, 1, 2) + await cached(c, 1, 2)) == [0, 0, 192, 192]
 
     asyncio.run(main())

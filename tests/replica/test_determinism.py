@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.worker.model_runner import ModelRunner
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL
@@ -73,7 +73,7 @@ def test_a_resumed_request_goes_on_as_it_would_have(tiny_model):
     whole, resumed = Harness(spec, worker), Harness(spec, ModelRunner(spec))
     name = whole.add(prompt, **options)
     whole.drain()
-    request = make_request(spec, None, name, prompt, Options(ignore_eos=True, **options))
-    resumed.engine.add(replace(request, outputs={0: whole.tokens(name)[:20]}))
+    request = make_request(spec, name, prompt, dict(ignore_eos=True, **options))
+    resumed.engine.add_request(replace(request, outputs={0: whole.tokens(name)[:20]}))
     resumed.drain()
     assert resumed.tokens(name) == whole.tokens(name)[20:]

@@ -10,9 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from replica.errors import RequestError
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.prompt_embeds import read_embeds
-from replica.protocol import hash_request
+from replica.protocol.requests import hash_request
 from tests.replica.test_determinism import flat
 from tests.support.engines import Harness, prompt_of, spec_of
 
@@ -117,7 +117,7 @@ def test_embeddings_of_tokens_give_those_tokens_answer_and_are_reused_only_if_eq
 
 def test_a_block_that_mixes_embeddings_and_tokens_covers_both(tiny_model):
     spec = spec_of(tiny_model)
-    request = make_request(spec, None, "", X.numpy().tobytes(), Options())
+    request = make_request(spec, "", X.numpy().tobytes(), {})
 
     def second(request, tokens):
         whole = hash_request(request, tokens, b"root", 0, 16)

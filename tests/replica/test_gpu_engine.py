@@ -59,8 +59,8 @@ def test_launches_fit_the_card_and_steps_neither_compile_nor_wait(config, arch, 
         at_ready, card.strict, driver.worker._fixed_cost = set(compiled), True, 200
         card.log.clear()
         serve_a_bit_of_everything(driver)
-    steps = driver.engine.totals().steps
-    assert driver.engine.totals().speculated
+    steps = driver.engine.counters().steps
+    assert driver.engine.counters().accepted_draft_tokens
     assert set(compiled) == at_ready
     assert card.log.count("download") == card.log.count("wait") == steps
     assert card.log.count("replay") == 0 if settings else card.log.count("replay") >= steps - 6

@@ -123,7 +123,7 @@ class Mirror(BaseHTTPRequestHandler):
 FETCH = """
 import json
 from replica.errors import SetupError
-from replica.model.files import ModelFiles
+from replica.model_config.files import ModelFiles
 
 def fetch(name):
     try:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from replica import steps
-from replica.protocol import SamplingParams
-from replica.steps import NewRequestData, SchedulerOutput
+from replica.protocol import steps
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NewRequestData, SchedulerOutput
 from replica.worker import kv_offloader, model_runner
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.loop import serve_steps
@@ -95,13 +95,13 @@ def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
             busy.step()
         if chance.random() < 0.2:
             busy.schedule()
-            busy.engine.cancel(name)
+            busy.engine.abort_request(name)
             cancelled.add(name)
     busy.drain()
     for key, outputs in plain.outputs.items():
         assert key[0] in cancelled or flat(busy.outputs[key]) == flat(outputs)
     assert kernels.shifted > 20
-    assert busy.engine.totals().preemptions
+    assert busy.engine.counters().preemptions
 
 
 def test_a_result_is_reported_before_the_next_step_is_sampled(tiny_model, overlapping, monkeypatch):

@@ -11,8 +11,8 @@ import torch
 import transformers as hf
 from torch.overrides import TorchFunctionMode
 
-from replica.protocol import SamplingParams
-from replica.steps import NO_TOKEN, NewRequestData
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NO_TOKEN, NewRequestData
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sample import sampler
 from replica.worker.sample.penalties import LogitEdits

@@ -7,10 +7,10 @@ import pytest
 
 from replica.engine.scheduler import MAX_OVERTAKE_S
 from replica.errors import RequestError
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.kv_cache.block_pool import BlockPool
-from replica.kv_cache.eviction import LeastRecentlyUsed, Visit
-from replica.steps import decode_step
+from replica.kv_cache.eviction import LeastRecentlyUsed, PrefixMatch
+from replica.protocol.steps import decode_step
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
 B = 16
@@ -32,7 +32,7 @@ def max_repeats(harness):
 def test_simultaneous_requests_compute_and_store_an_unseen_prefix_once(start):
     h, prefix = start(), prompt_of(20 * B)
     names = [h.add(prefix + prompt_of(5, seed), max_tokens=4) for seed in range(1, 9)]
-    assert h.engine.load().prefill_tokens == len(prefix) + 8 * 5
+    assert h.engine.load().pending_prefill_tokens == len(prefix) + 8 * 5
     peak = 0
     while h.step():
         peak = max(peak, h.engine.load().used_blocks)
@@ -46,7 +46,7 @@ def test_a_waiter_takes_over_when_the_one_computing_its_prefix_leaves(start):
     h, prefix = start(max_num_batched_tokens=2 * B), prompt_of(20 * B)
     first, second = (h.add([*prefix, token], max_tokens=3) for token in (5, 6))
     h.step(), h.step()
-    h.engine.cancel(first)
+    h.engine.abort_request(first)
     h.drain()
     assert h.tokens(second) == continuation([*prefix, 6], 3)
     assert h.cached(second) == 4 * B
@@ -80,21 +80,21 @@ def test_preempted_sequences_recompute_an_evicted_prefix_once_and_cache_it_again
     h.add(prompt_of(14 * B), max_tokens=16 * B)  # the oldest grows until it has every block
     prompts = [prefix + prompt_of(3, seed) for seed in (2, 3, 4)]
     names = [h.add(prompt, max_tokens=6 * B) for prompt in prompts]
-    hashes = make_request(h.spec, None, "", prefix, Options()).hashes
+    hashes = make_request(h.spec, "", prefix, {}).hashes
     while ("0", 0) not in h.finished:
         h.step()
-    assert h.engine.cache.match(hashes) == 0
+    assert h.engine.block_pool.match(hashes) == 0
     assert [len(h.tokens(name)) > 0 and (name, 0) not in h.finished for name in names] == [True] * 3
 
     h.worker.computed.clear()
     while len(h.engine.scheduler.running) < 2:
         h.step()
-    tables = [sequence.seat.blocks[:8] for sequence in h.engine.scheduler.running]
+    tables = [sequence.allocation.block_table[:8] for sequence in h.engine.scheduler.running]
     assert tables[0] == tables[1]
     h.drain()
     first_token = hash((0, prefix[0]))
     assert h.worker.computed.count(first_token) == 1
-    assert h.engine.cache.match(hashes) == 8
+    assert h.engine.block_pool.match(hashes) == 8
     assert [h.tokens(name) for name in names] == [continuation(p, 6 * B) for p in prompts]
 
 
@@ -116,7 +116,7 @@ def test_cancelling_frees_blocks_at_once_with_steps_in_flight(start):
         h.step()
     h.schedule()
     assert len(h.queue) == 2
-    h.engine.cancel(name)
+    h.engine.abort_request(name)
     assert h.engine.load().used_blocks == 0
     before = h.tokens(name)
     h.drain()
@@ -177,12 +177,12 @@ def test_a_long_prefill_is_cut_to_the_step_time_and_holds_up_nobody(start):
         h.step()
     assert list(h.finished) == [(short, 0), (long, 0)]
     assert len(h.tokens(stream)) == len(h.received)
-    assert max(sum(n for _, n in decode_step(step).runs) for step in h.sent) <= 1.5 * 50
+    assert max(sum(n for _, n in decode_step(step).scheduled_tokens) for step in h.sent) <= 1.5 * 50
 
 
 def test_a_refused_request_changes_nothing(start):
     h = start(blocks=4)
-    good = make_request(h.spec, None, "x", prompt_of(10), Options(max_tokens=1))
+    good = make_request(h.spec, "x", prompt_of(10), {"max_tokens": 1})
     for bad, message in [
         (replace(good, tokenizer_fingerprint="other"), "another model"),
         (replace(good, prompt=prompt_of(64)), "kv_cache_tokens.* 64 tokens"),
@@ -190,7 +190,7 @@ def test_a_refused_request_changes_nothing(start):
         (replace(good, outputs={0: [10**6]}), "token id 1000000"),
     ]:
         with pytest.raises(RequestError, match=message):
-            h.engine.add(bad)
+            h.engine.add_request(bad)
     assert h.engine.load().waiting == 0
     name = h.add(prompt_of(10))  # with no max_tokens, it takes what fits
     h.drain()
@@ -205,13 +205,13 @@ class MostRecentlyUsed(LeastRecentlyUsed):
 @pytest.mark.parametrize(("rule", "order"), [(LeastRecentlyUsed, "bac"), (MostRecentlyUsed, "cba")])
 def test_leaves_are_evicted_before_parents_in_the_order_of_the_rule(rule, order):
     cache = BlockPool(3, rule())
-    a = cache.publish(cache.allocate(), b"a", None)
+    a = cache.cache_block(cache.allocate(), b"a", None)
     for blocks in (
-        [a, cache.publish(cache.allocate(), b"b", a)],
-        [cache.publish(cache.allocate(), b"c", None)],
+        [a, cache.cache_block(cache.allocate(), b"b", a)],
+        [cache.cache_block(cache.allocate(), b"c", None)],
     ):
-        cache.rule.leave(blocks, Visit(), 0)
-        cache.release(blocks)
+        cache.eviction.on_free(blocks, PrefixMatch(), 0)
+        cache.free(blocks)
     for name in order:
         assert cache.match([name.encode()]) == 1
         cache.evict()

@@ -4,8 +4,8 @@ import psutil
 import pytest
 
 from replica.errors import SetupError
-from replica.protocol import SamplingParams
-from replica.steps import NewRequestData
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NewRequestData
 from replica.worker.sequence_table import SequenceTable
 
 

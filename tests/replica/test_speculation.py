@@ -45,8 +45,8 @@ def test_the_tokens_and_the_cache_are_those_of_plain_decoding(tiny_model, option
 
     plain, drafting = Harness(spec_of(tiny_model, speculative_tokens=0)), eager(spec_of(tiny_model))
     assert converse(drafting) == converse(plain)
-    assert drafting.engine.totals().speculated > 20
-    assert plain.engine.totals().speculated == 0
+    assert drafting.engine.counters().accepted_draft_tokens > 20
+    assert plain.engine.counters().accepted_draft_tokens == 0
     assert len(drafting.sent) < len(plain.sent)
 
 
@@ -68,7 +68,7 @@ def test_on_the_reference_kernels(tiny_model):
         side.add(prompt_of(30), **FEW)
         side.drain()
     assert harness.tokens("0") == plain.tokens("0")
-    assert harness.engine.totals().speculated > 20
+    assert harness.engine.counters().accepted_draft_tokens > 20
 
 
 def draft(tokens, fixed_cost=8, rows=1, lookup=None):

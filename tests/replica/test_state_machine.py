@@ -13,7 +13,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from replica.protocol import CachedPrefix, hash_blocks, root_hash
+from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
 
@@ -91,16 +91,16 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         @rule(data=st.data())
         def cancel(self, data):
             key = data.draw(st.sampled_from(sorted(self.expected)))
-            self.harness.engine.cancel(*key)
+            self.harness.engine.abort_request(*key)
             sent = self.harness.tokens(*key)
             assert sent == self.expected.pop(key)[: len(sent)]
             if key[0] in self.searches:  # which ends as a whole
                 self.expected = {k: v for k, v in self.expected.items() if k[0] != key[0]}
 
-        @precondition(lambda self: self.harness.engine.cache.cached)
+        @precondition(lambda self: self.harness.engine.block_pool.cached)
         @rule()
         def evict(self):
-            self.harness.engine.cache.evict()
+            self.harness.engine.block_pool.evict()
 
         @precondition(lambda self: self.harness.spec.settings.enable_prefix_caching)
         @rule(pieces=st.lists(st.integers(0, 2), min_size=1, max_size=3), outward=st.booleans())
@@ -112,8 +112,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 name = self.peer.add(prompt, max_tokens=1)
                 self.peer.drain()
                 assert self.peer.tokens(name) == continuation(prompt, 1)
-            source.engine.exchange.read(
-                hashes, lambda data: target.engine.exchange.write(CachedPrefix(hashes, 1), 0, data)
+            source.engine.kv_connector.read(
+                hashes,
+                lambda data: target.engine.kv_connector.write(CachedPrefix(hashes, 1), 0, data),
             )
             self.peer.drain()
 
@@ -124,16 +125,16 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         def teardown(self):
             if not hasattr(self, "harness"):
                 return
-            harness, cache = self.harness, self.harness.engine.cache
+            harness, cache = self.harness, self.harness.engine.block_pool
             harness.drain()
             assert self.expected.keys() <= harness.finished.keys()
             assert {key: harness.tokens(*key) for key in self.expected} == self.expected
             assert len(cache.summary.encode(10**6)) == 8 * cache.cached
             assert len(cache.host_summary.encode(10**6)) == 8 * cache.on_host
-            totals.append(harness.engine.totals())
+            totals.append(harness.engine.counters())
             assert harness.spec.settings.enable_prefix_caching or not cache.cached
 
     chosen = settings(max_examples=300, stateful_step_count=40, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)
-    for event in "preemptions", "restored", "copied":
+    for event in "preemptions", "restored_blocks", "copied_blocks":
         assert sum(bool(getattr(run, event)) for run in totals) > 15, f"too few runs have {event}"

@@ -7,7 +7,7 @@ import pytest
 
 from replica import LLM
 from replica.errors import SetupError
-from replica.protocol import hash_blocks, root_hash
+from replica.protocol.block_hashes import hash_blocks, root_hash
 from tests.replica.test_determinism import flat
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
@@ -29,7 +29,7 @@ def test_evicted_blocks_come_back_from_the_host_to_the_bit(tiny_model, block_siz
         for other in 1, 2:
             ask(harness, prompt_of(160, other))
         assert ask(harness, prompt_of(140)) == (cached, first[1])
-    assert tiered.engine.totals().restored == 128 // block_size
+    assert tiered.engine.counters().restored_blocks == 128 // block_size
 
 
 def test_a_preempted_sequence_returns_from_the_host_without_computing_again(tiny_model):
@@ -39,7 +39,7 @@ def test_a_preempted_sequence_returns_from_the_host_without_computing_again(tiny
         harness = Harness(spec, FakeWorker(spec, host_blocks=host_blocks))
         names = [harness.add(prompt_of(90, n), max_tokens=160) for n in range(2)]
         harness.drain()
-        assert harness.engine.totals().preemptions
+        assert harness.engine.counters().preemptions
         assert harness.tokens(names[1]) == continuation(prompt_of(90, 1), 160)
         computed.append(len(harness.worker.computed))
     assert computed[1] < 2 * 250 + 20 < computed[0] - 50
@@ -124,10 +124,12 @@ def test_a_warm_prompt_is_there_from_the_start_and_stays_but_blocks_no_request(t
 def test_pins_take_half_of_the_cache_at_most(tiny_model, caplog):
     with caplog.at_level(logging.WARNING):
         llm = LLM(tiny_model, device="cpu", kv_cache_tokens=256, warm_prompts=[RULES, "x" + RULES])
-    assert len(llm._engine.cache.pinned) == 8
+    assert len(llm._loop.engine.block_pool.pinned) == 8
     assert "warm_prompts, number 2: only" in caplog.text
     root = root_hash(llm._spec.fingerprint, "")
-    assert llm._engine.cache.pinned >= set(hash_blocks(root, llm._spec.warm_prompts[0], 16))
+    assert llm._loop.engine.block_pool.pinned >= set(
+        hash_blocks(root, llm._spec.warm_prompts[0], 16)
+    )
 
 
 @pytest.mark.parametrize(

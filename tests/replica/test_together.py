@@ -98,10 +98,10 @@ def test_a_warm_cache_changes_nothing(start, features):
     assert reused == 0
     warm = start(features, caching=True)
     assert converse(warm, features) == (expected, 64)
-    totals = warm.engine.totals()
+    totals = warm.engine.counters()
     events = {
-        "speculation": totals.speculated,
-        "host tier": totals.restored,
+        "speculation": totals.accepted_draft_tokens,
+        "host tier": totals.restored_blocks,
         "preemption": totals.preemptions,
     }
     assert all(count for name, count in events.items() if name in features)

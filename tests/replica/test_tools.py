@@ -63,7 +63,7 @@ def family(request, tmp_path_factory):
     save_model(folder, **shape, num_hidden_layers=1)
     llm = LLM(folder, device="cpu", kv_cache_tokens=8192)
     return SimpleNamespace(
-        name=name, theirs=theirs, llm=llm, chats=llm._chats, end=end, added=added
+        name=name, theirs=theirs, llm=llm, chats=llm._renderer, end=end, added=added
     )
 
 
@@ -102,7 +102,7 @@ def test_calls_as_the_template_writes_them_are_read_back(family, size):
     prompt = template.render(ASK, TOOLS)
     text = template.render([*ASK, turn(calls)], TOOLS, add_generation_prompt=False)
     answer = text.removeprefix(prompt).partition(family.end)[0]
-    choice = read(family.chats.prepare(Chat(messages=ASK, tools=TOOLS)).expected, answer, size)
+    choice = read(family.chats.render(Chat(messages=ASK, tools=TOOLS)).parser_config, answer, size)
     assert [(name, json.loads(arguments)) for name, arguments in choice.tool_calls] == calls
     assert choice.text == choice.reasoning_content == ""
     assert size > 1 or sum(kind == "arguments" for kind, _ in choice.pieces) > 20
@@ -140,7 +140,9 @@ def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
     assert family.chats.template.thinks == (family.name == "qwen3")
     if family.name == "qwen3":
         written = f"<think>\nHm.\n</think>\n\n{CALL}"
-        choice = read(family.chats.prepare(Chat(messages=ASK, tools=TOOLS)).expected, written, 2)
+        choice = read(
+            family.chats.render(Chat(messages=ASK, tools=TOOLS)).parser_config, written, 2
+        )
         message = turn(choice.tool_calls, reasoning_content=choice.reasoning_content)
         before, after = (
             family.chats.template.render(m, TOOLS)
@@ -151,7 +153,7 @@ def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
 
 def test_a_strict_tool_leaves_the_model_free_until_it_begins_a_call(family):
     strict = {"type": "function", "function": ADD["function"] | {"strict": True}}
-    grammar = family.chats.prepare(Chat(messages=ASK, tools=[strict])).grammar
+    grammar = family.chats.render(Chat(messages=ASK, tools=[strict])).grammar
     syntax, compiled = family.chats.template.syntax, family.chats.compiler.compile(grammar)
 
     def allows(text):
@@ -212,7 +214,10 @@ def test_a_thinking_model_may_think_before_its_json(tiny_model, tmp_path):
         ].choices
         assert (choice.text, bool(choice.reasoning_content)) == ("" if think else '{"a": 1}', think)
     chat = Chat(messages=ASK, response_format=form, chat_template_kwargs={"think": True})
-    matcher, tokenizer = llm._chats.compiler.compile(llm._chats.prepare(chat).grammar), llm._text()
+    matcher, tokenizer = (
+        llm._renderer.compiler.compile(llm._renderer.render(chat).grammar),
+        llm._require_tokenizer(),
+    )
     assert matcher.consume_tokens(tokenizer.encode('so</think>\n\n{"a": 1}', False))
     assert matcher.is_accepting()
 
@@ -229,13 +234,13 @@ def test_a_bad_chat_template_setting(tiny_model, template, message):
 def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family):
     narrowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [ADD]}}
     some, none = (
-        family.chats.prepare(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
+        family.chats.render(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
         for c in (narrowed, "none")
     )
     assert some.tokens == none.tokens == family.chats.template.encode(ASK, TOOLS)
-    assert (some.expected.names, "get_weather" in some.grammar) == ({"add"}, False)
+    assert (some.parser_config.names, "get_weather" in some.grammar) == ({"add"}, False)
     with pytest.raises(RequestError, match="not in tools"):
-        family.chats.prepare(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
+        family.chats.render(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "qwen3_coder"])
@@ -244,7 +249,7 @@ def test_the_generic_prompt_suits_templates_with_strict_roles(tiny_model, name):
         LLM(tiny_model, device="cpu", chat_template=str(published(name))),
         turn([("add", "{}")]),
     )
-    text = llm._chats.template.render([*ASK, message, *results(message), *ASK], TOOLS)
+    text = llm._renderer.template.render([*ASK, message, *results(message), *ASK], TOOLS)
     assert ("get_weather" in text, "Sunny." in text, text.count("Paris, and")) == (True, True, 2)
 
 
@@ -252,4 +257,4 @@ def test_parameters_from_all_of_are_not_closed_off(tiny_model):
     more = {"allOf": [{"properties": {"b": {"const": 2}}, "required": ["b"]}]}
     function = {"name": "f", "parameters": {"properties": {"a": {"const": 1}}} | more}
     chat = Chat(messages=ASK, tools=[{"function": function}], tool_choice="required")
-    assert LLM(tiny_model, device="cpu")._chats.prepare(chat).grammar
+    assert LLM(tiny_model, device="cpu")._renderer.render(chat).grammar

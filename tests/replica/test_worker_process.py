@@ -13,7 +13,7 @@ from replica.async_engine import AsyncEngine
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import FRAME
 from replica.executor.process import WorkerProcess
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from tests.replica.test_determinism import flat
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL, save_model
@@ -31,14 +31,14 @@ async def serving(spec):
 
 
 def request(spec, name, **options):
-    options = Options(seed=1, ignore_eos=True, logprobs=1, **options)
-    return make_request(spec, None, name, prompt_of(50), options)
+    options = dict(seed=1, ignore_eos=True, logprobs=1, **options)
+    return make_request(spec, name, prompt_of(50), options)
 
 
 def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
     spec = spec_of(tiny_model, speculative_tokens=0)
     local = Harness(spec)
-    local.engine.add(request(spec, "a", max_tokens=30))
+    local.engine.add_request(request(spec, "a", max_tokens=30))
     local.drain()
 
     async def main():

@@ -6,8 +6,8 @@ from itertools import count, pairwise
 
 import pytest
 
-from replica.input_processor import Options, make_request
-from replica.protocol import is_summary_depth
+from replica.input_processor import make_request
+from replica.protocol.block_hashes import is_summary_depth
 from router.ranking import Candidate, Demand, rank
 from router.view import FleetView
 from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
@@ -32,9 +32,7 @@ class Fleet:
         self.view.update(self.stats())
 
     def request(self, prompt, max_tokens=8):
-        return make_request(
-            self.spec, None, f"q{next(self.names)}", prompt, Options(max_tokens=max_tokens)
-        )
+        return make_request(self.spec, f"q{next(self.names)}", prompt, {"max_tokens": max_tokens})
 
     def choose(self, request):
         return self.view.choose(request, set(self.replicas), self.policy)[0]
@@ -44,7 +42,7 @@ class Fleet:
         name = self.choose(request)
         harness = self.replicas[name]
         harness.now = self.now
-        harness.engine.add(request)
+        harness.engine.add_request(request)
         self.decisions.append(self.view.accept(request.id, name, harness.engine.load()))
         if wait:
             harness.drain()
@@ -117,8 +115,8 @@ def test_a_second_gateway_finds_a_tenant_that_is_still_waiting(spec):
 def test_an_evicted_prefix_no_longer_draws_its_tenant(spec):
     fleet = Fleet(spec, 2)
     home = fleet.send(prompt_of(400))
-    while fleet.replicas[home].engine.cache.cached:
-        fleet.replicas[home].engine.cache.evict()
+    while fleet.replicas[home].engine.block_pool.cached:
+        fleet.replicas[home].engine.block_pool.evict()
     fleet.report()
     assert fleet.send(prompt_of(400)) != home
 
@@ -179,7 +177,7 @@ def test_the_holder_is_named_and_a_tier_is_known(tiny_model):
         fleet.replicas[name].add(prompt[:length], max_tokens=1)
         fleet.replicas[name].drain()
     for _ in range(20):
-        fleet.replicas["r1"].engine.cache.evict()
+        fleet.replicas["r1"].engine.block_pool.evict()
     fleet.report()
     request = fleet.request(prompt)
     found = [(c.hit, c.on_host) for c in fleet.view._candidates(request)]
@@ -231,8 +229,8 @@ def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
         name = harness.add(prompt_of(9), max_tokens=900)
         while len(harness.tokens(name)) < 300:
             harness.step()
-    assert slow.engine.load().ahead == 0
-    assert fast.engine.load().ahead > 0.9
+    assert slow.engine.load().streams_ahead == 0
+    assert fast.engine.load().streams_ahead > 0.9
 
 
 IDLE = Candidate("a", 0, 0, 0, 0, 100_000, "fast", 1e-3, 0.0)

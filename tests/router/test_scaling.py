@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from replica.protocol import EngineLoad
+from replica.protocol.stats import EngineLoad
 from router.scaling import History, Pressure, Rules, decide, pressure_of
 
 RULES = Rules(least=1, most=10, target_ttft_s=2.0, seats=256, down_delay_s=60)

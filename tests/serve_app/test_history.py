@@ -5,7 +5,9 @@ import tracemalloc
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from replica.protocol import GenerationRequest, SamplingParams, hash_blocks, root_hash
+from replica.protocol.block_hashes import hash_blocks, root_hash
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.sampling_params import SamplingParams
 from serve_app.observability.misses.history import History, Recall, trace_of
 from serve_app.observability.misses.hot_prefixes import HotPrefixes
 from tests.support.engines import prompt_of

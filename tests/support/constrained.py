@@ -1,6 +1,6 @@
 """Requests with a grammar. The GPU's cases use them, so this imports no pydantic or jsonschema."""
 
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.text.chat import ChatRenderer
 from replica.text.tokenizer import Tokenizer
 from tests.support.engines import Harness, prompt_of
@@ -19,14 +19,14 @@ def as_format(schema):
 
 def constrained(spec, schema, name="a", **options):
     grammar = ChatRenderer(spec, Tokenizer(spec.files())).grammar(as_format(schema))
-    options = Options(**{"seed": 1, "temperature": 1, "max_tokens": 300} | options)
-    return make_request(spec, None, name, prompt_of(20), options, grammar)
+    options = {"seed": 1, "temperature": 1, "max_tokens": 300} | options
+    return make_request(spec, name, prompt_of(20), options, grammar)
 
 
 def run(spec, *requests, drafting=False):
     harness = Harness(spec)
     harness.worker._fixed_cost = 1e4 * drafting
     for one in requests:
-        harness.engine.add(one)
+        harness.engine.add_request(one)
     harness.drain()
     return harness

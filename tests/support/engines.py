@@ -8,13 +8,13 @@ from itertools import count
 
 import torch
 
-from replica import steps
 from replica.engine.core import Engine
-from replica.input_processor import Options, make_request
+from replica.input_processor import make_request
 from replica.model_config.spec import resolve
-from replica.protocol import Logprobs
+from replica.protocol import steps
+from replica.protocol.outputs import Logprobs
+from replica.protocol.steps import ModelRunnerOutput, StepTimings, WorkerInfo
 from replica.settings import Settings
-from replica.steps import ModelRunnerOutput, WorkerInfo
 from replica.worker.model_runner import ModelRunner
 from tests.support.models import VOCAB
 
@@ -59,26 +59,28 @@ class FakeWorker:
 
     def execute(self, step):
         parents = [self.sequences[parent] for _, parent, _ in step.forks]
-        for slot in step.released:
+        for slot in step.freed_slots:
             self.sequences.pop(slot, None)
         for (slot, _, token), parent in zip(step.forks, parents, strict=True):
             tokens = [*parent["tokens"][:-1], token]
             self.sequences[slot] = parent | {"tokens": tokens, "table": list(parent["table"])}
-        for new in step.admitted:
+        for new in step.new_requests:
             assert new.slot not in self.sequences
             self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
-        for slot, index, blocks in step.tables:
+        for slot, index, blocks in step.block_table_updates:
             self.sequences[slot]["table"][index:] = blocks
         contents = [data for transfer in step.transfers if (data := self.transfer(*transfer))]
         before = len(self.computed)
-        results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.runs]
+        results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.scheduled_tokens]
         seconds = self.info.token_s * (len(self.computed) - before)
         logprobs = {
             index: [alternatives(sequence["tokens"][:-1], sequence["sampling"].logprobs)]
-            for index, sequence in enumerate(self.sequences[slot] for slot, _ in step.runs)
+            for index, sequence in enumerate(
+                self.sequences[slot] for slot, _ in step.scheduled_tokens
+            )
             if len(results[index]) == 1 and sequence["sampling"].logprobs
         }
-        return ModelRunnerOutput(results, logprobs, {}, [int(1e6 * seconds), 0, 0], contents)
+        return ModelRunnerOutput(results, logprobs, {}, StepTimings(int(1e6 * seconds)), contents)
 
     def transfer(self, sources, targets, data):
         assert len(set(targets)) == len(targets)
@@ -90,27 +92,29 @@ class FakeWorker:
         return None
 
     def run(self, sequence, granted):
-        spare = sequence["position"] + granted - len(sequence["tokens"])
+        spare = sequence["num_computed_tokens"] + granted - len(sequence["tokens"])
         assert spare <= 0 or granted == spare + 1, "only a decode may be given room for a draft"
         new = self.compute(sequence, granted - max(0, spare))
         if spare > 0 and self.drafts:
             right = self.drafts.randint(0, spare)
             for _ in range(right):
                 new += self.compute(sequence, 1)
-            for wrong in range(sequence["position"], sequence["position"] + spare - right):
+            for wrong in range(
+                sequence["num_computed_tokens"], sequence["num_computed_tokens"] + spare - right
+            ):
                 self.kv[sequence["table"][wrong // self.size], wrong % self.size] = -1
         return new
 
     def compute(self, sequence, length):
-        tokens, start = sequence["tokens"], sequence["position"]
-        end = sequence["position"] = start + length
+        tokens, start = sequence["tokens"], sequence["num_computed_tokens"]
+        end = sequence["num_computed_tokens"] = start + length
         prefix = 0
         for position in range(end):
             prefix = hash((prefix, tokens[position]))
             place = sequence["table"][position // self.size], position % self.size
             if position >= start:
                 self.computed.append(prefix)
-            if position >= max(start, sequence["shared"]):
+            if position >= max(start, sequence["num_shared_tokens"]):
                 self.kv[place] = prefix
             assert self.kv[place] == prefix, "a sequence read another's keys and values"
         if end < len(tokens):
@@ -127,9 +131,9 @@ class Harness:
         self.sent, self.received, self.queue, self.names = [], [], deque(), count()
 
     def add(self, prompt, **options):
-        options = Options(**{"ignore_eos": True, "temperature": 0} | options)
-        request = make_request(self.spec, None, str(next(self.names)), prompt, options)
-        self.engine.add(request)
+        options = {"ignore_eos": True, "temperature": 0} | options
+        request = make_request(self.spec, str(next(self.names)), prompt, options)
+        self.engine.add_request(request)
         return request.id
 
     def schedule(self):
@@ -144,7 +148,7 @@ class Harness:
         result = self.worker.execute(self.queue.popleft())
         self.now += result.seconds
         self.received.append(steps.encode(result))
-        for output in self.engine.commit(steps.decode_result(self.received[-1])):
+        for output in self.engine.update_from_output(steps.decode_result(self.received[-1])):
             self.outputs[output.request_id, output.choice].append(output)
             if output.finish:
                 self.finished[output.request_id, output.choice] = output.finish

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from replica.errors import RequestError
 from replica.model_config.spec import ModelSpec
-from replica.steps import NewRequestData
+from replica.protocol.steps import NewRequestData
 from replica.structured_output.compiler import GrammarCompiler
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sequence_table import SequenceTable

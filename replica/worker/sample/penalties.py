@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from replica.protocol import SamplingParams
+from replica.protocol.sampling_params import SamplingParams
 
 _TOKEN, _BIAS, _PENALTY, _OFFSET = range(4)  # the columns that `Kernels.edit_logits` takes
 

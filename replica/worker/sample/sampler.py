@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from replica.protocol import Logprobs
-from replica.steps import NO_TOKEN
+from replica.protocol.outputs import Logprobs
+from replica.protocol.steps import NO_TOKEN
 from replica.worker.inputs import SampleRows
 from replica.worker.sequence_table import NO_LOGPROBS, SequenceTable
 from warmroute_kernels.interface import Kernels

@@ -8,7 +8,7 @@ from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
-from replica.protocol import GenerationRequest
+from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
 from serve_app.observability.aggregator_client import AggregatorClient, Unreachable
 from serve_app.observability.meters import Meters

@@ -13,7 +13,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from replica.protocol import TEMPLATE_TOKENS, GenerationRequest, root_hash
+from replica.protocol.block_hashes import root_hash
+from replica.protocol.costs import TEMPLATE_TOKENS
+from replica.protocol.requests import GenerationRequest
 
 MAX_BYTES = 64 << 20
 _RUN_BYTES, _MARK_BYTES = 450, 150  # beside a run's keys

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from replica.protocol import last_summary_depth
+from replica.protocol.block_hashes import last_summary_depth
 
 _HALF_LIFE_S, _MOST = 120, 2048
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from replica.protocol import TEMPLATE_TOKENS
+from replica.protocol.costs import TEMPLATE_TOKENS
 from serve_app.observability.misses.history import Recall
 from serve_app.observability.misses.origins import Origin
 

@@ -4,13 +4,13 @@ import os
 import sys
 
 if "replica.worker" in sys.orig_argv:
-    from replica import steps
+    from replica.protocol import steps
 
     decode = steps.decode_step
 
     def decode_or_crash(data):
         step = decode(data)
-        if any(admitted.sampling.seed == 666 for admitted in step.admitted):
+        if any(admitted.sampling.seed == 666 for admitted in step.new_requests):
             os._exit(139)
         return step
 

@@ -1,0 +1,33 @@
+"""The engine's record of a step, kept until the step's result comes back."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from replica.engine.sequence import Sequence, SequenceAllocation
+from replica.protocol.steps import NewRequestData
+
+
+@dataclass(slots=True)
+class ScheduledSequence:
+    """A step computes positions `start` to `end` of this sequence."""
+
+    sequence: Sequence
+    allocation: SequenceAllocation  # no longer the sequence's, if it has been freed since
+    start: int
+    end: int
+    max_outputs: int  # 0 within a prompt, 1 at its end or in a decode, and more with a draft
+
+
+class PrefillChunk(NamedTuple):
+    start: int
+    num_tokens: int
+
+
+@dataclass
+class ScheduledBatch:
+    sequences: list[ScheduledSequence] = field(default_factory=list)
+    new_requests: list[NewRequestData] = field(default_factory=list)
+    prefills: list[PrefillChunk] = field(default_factory=list)
+    num_tokens: int = 0
+    work: float = 0.0  # as StepCostModel counts it
+    transfers_queued: int = 0  # in this step and all earlier ones

@@ -1,0 +1,153 @@
+"""Gives sequences their slots and blocks, and adds the blocks they fill to the prefix cache."""
+
+from dataclasses import replace
+
+from replica.engine.batch import ScheduledBatch
+from replica.engine.sequence import Sequence, SequenceAllocation
+from replica.kv_cache.block_pool import BlockPool
+from replica.protocol.block_hashes import BlockHash
+from replica.protocol.steps import SchedulerOutput
+from replica.settings import Settings
+
+
+class KVCacheManager:
+    def __init__(self, settings: Settings, pool: BlockPool) -> None:
+        self.pool, self.block_size = pool, settings.block_size
+        # Blocks that a sequence is computing or a copy is fetching, each with its owner. Others
+        # that need one wait for it, so that a prompt is computed once.
+        self.pending_blocks: dict[BlockHash, object] = {}
+        max_tokens = settings.max_num_batched_tokens
+        self._free_slots = list(reversed(range(min(settings.max_num_seqs, max_tokens))))
+        # Changes that the next step tells the worker of.
+        self._freed_slots: list[int] = []
+        self._forks: dict[int, tuple[int, int, int]] = {}  # by slot
+        # Blocks are offloaded ahead of need, so that a step does not wait for their copies.
+        headroom = min(-(-2 * max_tokens // self.block_size), pool.total // 32)
+        self._offload_headroom = headroom if pool.host_total else 0
+
+    def has_room(self, blocks: int) -> bool:
+        """Whether a slot and this many blocks can be had."""
+        return bool(self._free_slots) and self.pool.available >= blocks
+
+    def match(self, sequence: Sequence) -> int:
+        """Count the sequence's leading blocks that are in the prefix cache."""
+        sequence.num_matched_blocks = self.pool.match(sequence.hashes, sequence.num_matched_blocks)
+        return sequence.num_matched_blocks
+
+    def is_next_block_pending(self, sequence: Sequence) -> bool:
+        matched = self.match(sequence)
+        return matched < len(sequence.hashes) and sequence.hashes[matched] in self.pending_blocks
+
+    def is_loading(self, allocation: SequenceAllocation) -> bool:
+        """Whether some of its blocks are still on their way from host memory."""
+        return allocation.ready_after > self.pool.transfers.num_done
+
+    def allocate(self, sequence: Sequence, reserve: int) -> SequenceAllocation | None:
+        """Give a sequence blocks for all of its tokens, if `reserve` blocks would remain."""
+        pool, length, matched = self.pool, len(sequence.tokens), self.match(sequence)
+        shared, missing = sequence.hashes[:matched], sequence.hashes[matched:]
+        num_new = -(-length // self.block_size) - matched
+        if not self.has_room(num_new + pool.count_unreferenced(shared) + reserve):
+            return None
+        found = pool.acquire(shared)
+        ready_after = max((block.ready_after for block in found), default=0)
+        block_table = found + [pool.allocate() for _ in range(num_new)]
+        self.pending_blocks.update(dict.fromkeys(missing, sequence))
+
+        position = sequence.first_position(matched * self.block_size)
+        if sequence.num_cached_tokens is None:
+            sequence.prefix_match = pool.eviction.on_admit(found, missing)
+            sequence.num_cached_tokens = min(position, len(sequence.request.prompt) - 1)
+        sequence.allocation = SequenceAllocation(
+            slot=self._free_slots.pop(),
+            block_table=block_table,
+            num_cached_blocks=matched,
+            prefill_end=length,
+            num_scheduled_tokens=position,
+            ready_after=ready_after,
+        )
+        return sequence.allocation
+
+    def cache_full_blocks(
+        self, sequence: Sequence, allocation: SequenceAllocation, num_computed_tokens: int
+    ) -> None:
+        """Add the blocks that a finished step has filled to the prefix cache."""
+        sequence.hash_up_to(num_computed_tokens, self.block_size)
+        table = allocation.block_table
+        for index in range(allocation.num_cached_blocks, num_computed_tokens // self.block_size):
+            own, block_hash = table[index], sequence.hashes[index]
+            table[index] = self.pool.cache_block(
+                own, block_hash, table[index - 1] if index else None
+            )
+            if table[index] is not own:  # an equal block was there, and is used in its place
+                allocation.num_synced_blocks = min(allocation.num_synced_blocks, index)
+            self.pending_blocks.pop(block_hash, None)
+            allocation.num_cached_blocks = index + 1
+
+    def free(self, sequence: Sequence) -> None:
+        """Free a sequence's slot and blocks at once, if it has any.
+
+        A step in flight may still write to them. That is safe because the worker runs steps in
+        order: whoever gets a block next writes it later.
+        """
+        allocation, sequence.allocation = sequence.allocation, None
+        if allocation is None:
+            return
+        for block_hash in sequence.hashes[allocation.num_cached_blocks :]:
+            if self.pending_blocks.get(block_hash) is sequence:
+                del self.pending_blocks[block_hash]
+        cached = allocation.block_table[: allocation.num_cached_blocks]
+        prompt_blocks = len(sequence.request.prompt) // self.block_size
+        self.pool.eviction.on_free(cached, sequence.prefix_match, prompt_blocks)
+        self.pool.free(allocation.block_table)
+        self._forks.pop(allocation.slot, None)
+        self._freed_slots.append(allocation.slot)
+        self._free_slots.append(allocation.slot)
+
+    def fork(self, parent: Sequence, children: list[Sequence], reserve: int) -> None:
+        """Pass a beam's computed tokens on to its children, each of which has one token more.
+
+        The first takes the parent's allocation. The others share its full blocks and get a copy
+        of its partial one, for as long as a block would remain for each and `reserve` more.
+        """
+        source, parent.allocation = parent.allocation, None
+        if source is None:
+            return
+        for index, child in enumerate(children):
+            if index and not self.has_room(reserve + index + 1):
+                return
+            child.allocation = self._copy(parent, source) if index else source
+            slot = child.allocation.slot
+            self._forks[slot] = slot, source.slot, child.tokens[-1]
+
+    def _copy(self, parent: Sequence, source: SequenceAllocation) -> SequenceAllocation:
+        table = self.pool.acquire(parent.hashes[: source.num_cached_blocks])
+        for partial in source.block_table[source.num_cached_blocks :]:
+            table.append(self.pool.allocate())
+            self.pool.transfers.move(partial.id, table[-1].id)
+        synced = min(source.num_synced_blocks, source.num_cached_blocks)
+        slot = self._free_slots.pop()
+        return replace(source, slot=slot, block_table=table, num_synced_blocks=synced)
+
+    def make_step(self, batch: ScheduledBatch) -> SchedulerOutput:
+        """The message for a batch, with all that has changed since the last one."""
+        updates, scheduled_tokens = [], []
+        for scheduled in batch.sequences:
+            allocation = scheduled.allocation
+            scheduled_tokens.append((allocation.slot, scheduled.end - scheduled.start))
+            table, synced = allocation.block_table, allocation.num_synced_blocks
+            if synced < len(table):
+                updates.append((allocation.slot, synced, [block.id for block in table[synced:]]))
+                allocation.num_synced_blocks = len(table)
+        self.pool.keep_free(self._offload_headroom)
+        batch.transfers_queued = self.pool.transfers.num_queued
+        step = SchedulerOutput(
+            freed_slots=self._freed_slots,
+            new_requests=batch.new_requests,
+            block_table_updates=updates,
+            scheduled_tokens=scheduled_tokens,
+            transfers=self.pool.transfers.take(),
+            forks=[*self._forks.values()],
+        )
+        self._freed_slots, self._forks = [], {}
+        return step

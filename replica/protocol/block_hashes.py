@@ -1,0 +1,54 @@
+"""Block hashes, and the summary keys by which a replica tells routers what it has cached.
+
+A block's hash covers its parent's, so equal hashes mean equal prefixes, on any replica.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import NamedTuple, TypeAlias
+
+BlockHash: TypeAlias = bytes
+
+# A summary lists a chain's first 32 blocks, and then 16 for each doubling of the depth.
+_SUMMARY_DEPTHS = [*range(1, 32), *(n << shift for shift in range(1, 20) for n in range(16, 32))]
+
+
+class CachedPrefix(NamedTuple):
+    hashes: Sequence[BlockHash]  # from the first block on
+    uses: int  # requests that have reused it
+
+
+def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
+    """The parent of a prompt's first block. Prompts with different roots share nothing."""
+    named = f"{len(fingerprint)}:{fingerprint}{cache_salt}".encode(errors="surrogatepass")
+    return hashlib.blake2b(named, digest_size=16, person=b"root").digest()
+
+
+def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
+    """Hash each full block of `tokens`, chained from `parent`."""
+    data, size, hashes = array("I", tokens).tobytes(), 4 * block_size, []
+    for end in range(size, len(data) + 1, size):
+        parent = hashlib.blake2b(parent + data[end - size : end], digest_size=16).digest()
+        hashes.append(parent)
+    return hashes
+
+
+def summary_key(block_hash: BlockHash) -> int:
+    return int.from_bytes(block_hash[:8], "little")
+
+
+def summary_keys(hashes: Sequence[BlockHash]) -> dict[int, int]:
+    """The keys that a summary would list for this chain, each with its depth in blocks."""
+    depths = takewhile(len(hashes).__ge__, _SUMMARY_DEPTHS)
+    return {summary_key(hashes[depth - 1]): depth for depth in depths}
+
+
+def last_summary_depth(depth: int) -> int:
+    """The deepest block that a summary lists, of a chain of `depth` blocks."""
+    return depth - depth % (1 << max(0, depth.bit_length() - 5))
+
+
+def is_summary_depth(depth: int) -> bool:
+    return depth == last_summary_depth(depth)

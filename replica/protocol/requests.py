@@ -1,0 +1,86 @@
+"""A request as an engine takes it: token ids and sampling parameters, whichever API it came by."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from replica.errors import RequestError
+from replica.protocol.block_hashes import BlockHash, hash_blocks
+from replica.protocol.sampling_params import SamplingParams
+
+
+class PrefixHolder(NamedTuple):
+    replica: str
+    blocks: int  # leading blocks of the prompt that it has cached
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """Users' data is kept out of its repr, which Ray may log."""
+
+    id: str
+    tokenizer_fingerprint: str  # an engine refuses token ids from another tokenizer
+    fingerprint: str  # of the model that `hashes` are for. Any other hashes the prompt again.
+    prompt: list[int] = field(repr=False)
+    sampling: SamplingParams = field(repr=False)
+    # The unfinished choices by index, each with its tokens so far: none, unless it is resumed.
+    outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []}, repr=False)
+    cache_salt: str = field(default="", repr=False)
+    # The prompt's block hashes, if the caller has computed them.
+    hashes: list[BlockHash] = field(default_factory=list, repr=False)
+    suspect: bool = False  # replicas have crashed while running it
+    holder: PrefixHolder | None = None  # the replica with most of the prompt, to copy it from
+    # float32 [tokens, hidden size] in place of the prompt's tokens, which are then all 0.
+    embeds: bytes = field(default=b"", repr=False)
+
+
+def hash_request(
+    request: GenerationRequest,
+    tokens: Sequence[int],
+    parent: BlockHash,
+    start: int,
+    block_size: int,
+) -> list[BlockHash]:
+    """Hash the full blocks of `tokens`, which are the request's from position `start` on.
+
+    This is `hash_blocks`, except that it also covers the request's `embeds`.
+    """
+    hashes, row = [], len(request.embeds) // len(request.prompt)
+    embedded = len(request.prompt) - start if request.embeds else 0
+    for first in range(0, min(embedded, len(tokens) - block_size + 1), block_size):
+        # Such a block has a hash function of its own, so that it can never equal one of tokens.
+        digest = hashlib.blake2b(parent, digest_size=16, person=b"embeds")
+        digest.update(array("I", tokens[first : first + block_size]))
+        digest.update(request.embeds[(start + first) * row : (start + first + block_size) * row])
+        hashes.append(parent := digest.digest())
+    return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
+
+
+def check_request(request: GenerationRequest, vocab_size: int, max_length: int, limit: str) -> None:
+    """Refuse what the model cannot take. `limit` names `max_length` in the message."""
+    prompt, sampling = request.prompt, request.sampling
+    if not prompt:
+        raise RequestError("The prompt has no tokens.", "prompt")
+    if len(prompt) + (1 if sampling.max_tokens is None else sampling.max_tokens) > max_length:
+        answer = "at least 1" if sampling.max_tokens is None else sampling.max_tokens
+        raise RequestError(
+            f"{limit} is {max_length} tokens, but the request has {len(prompt)} in its prompt "
+            f"and asks for {answer} more.",
+            "prompt" if len(prompt) >= max_length else "max_tokens",
+        )
+    check_tokens("prompt", prompt, vocab_size)
+    check_tokens("stop_token_ids", sampling.stop_token_ids, vocab_size)
+    check_tokens("logit_bias", [token for token, _ in sampling.logit_bias], vocab_size)
+    for output in request.outputs.values():
+        check_tokens("output", output, vocab_size)
+
+
+def check_tokens(param: str, tokens: Sequence[int], vocab_size: int) -> None:
+    for token in min(tokens, default=0), max(tokens, default=0):
+        if not 0 <= token < vocab_size:
+            raise RequestError(
+                f"{param} has the token id {token}, but ids run from 0 to {vocab_size - 1}.",
+                param,
+            )

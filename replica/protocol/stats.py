@@ -1,0 +1,58 @@
+"""What an engine reports to routers, to the autoscaler and to /metrics."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class EngineLoad(NamedTuple):
+    version: int  # rises with every change, so that the newer of two reports is known
+    running: int  # sequences
+    waiting: int
+    pending_prefill_tokens: int  # accepted, and not yet computed
+    total_blocks: int
+    used_blocks: int
+    cached_blocks: int
+    token_s: float  # the measured time to prefill one token
+    placed_at: float  # when it last accepted a prompt that was mostly uncached
+    host_blocks: int = 0
+    host_cached_blocks: int = 0
+    pending_prefill_work: float = 0.0  # the pending tokens, weighted as in `prefill_work`
+    waiting_blocks: int = 0  # that the waiting sequences will need
+    copy_token_s: float = math.inf  # the measured time to copy one token's KV from a peer
+    streams_ahead: float = 0.0  # so far ahead of a human reader that a delay would not be felt
+
+    @property
+    def backlog_s(self) -> float:
+        """The time to compute the pending prefill."""
+        return self.pending_prefill_tokens * self.token_s
+
+
+@dataclass(slots=True)
+class EngineCounters:
+    """Totals since the engine started."""
+
+    steps: int = 0
+    forward_s: float = 0.0
+    logits_s: float = 0.0
+    sample_s: float = 0.0
+    work_s: float = 0.0  # what its tokens would take at the speed of prefill
+    evictions: int = 0
+    preemptions: int = 0
+    accepted_draft_tokens: int = 0
+    restored_blocks: int = 0  # from host memory
+    copied_blocks: int = 0  # from peers
+
+
+class EngineStats(NamedTuple):
+    pid: int
+    tokenizer_fingerprint: str
+    hardware: str
+    block_size: int
+    load: EngineLoad
+    counters: EngineCounters
+    # Sorted uint64 `summary_keys` of the blocks that are cached, or that accepted requests will be.
+    summary: bytes
+    host_summary: bytes = b""  # the same for the blocks in host memory
+    fingerprint: str = ""
+    crossover: float = math.inf  # see `prefill_work`

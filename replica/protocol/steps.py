@@ -1,0 +1,123 @@
+"""What passes between an engine and its worker. The worker keeps state, so a step is a diff."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import msgpack
+
+from replica.protocol.outputs import Logprobs
+from replica.protocol.sampling_params import SamplingParams
+from replica.settings import Settings
+
+NO_TOKEN = -1  # sampled where the logits were not finite
+_DRAFT_ROWS = 256  # a step with more is bound by arithmetic, and has no use for drafts
+
+
+class WorkerInfo(NamedTuple):
+    """What a worker reports once it is ready."""
+
+    blocks: int
+    token_s: float  # the time to prefill one token, measured while warming up
+    hardware: str = ""  # equal for workers that should be equally fast
+    host_blocks: int = 0
+    block_bytes: int = 1  # over all ranks
+
+
+class NewRequestData(NamedTuple):
+    """A sequence that starts in this step, or that starts again after preemption."""
+
+    slot: int  # its row in the worker's arrays, and its id in steps until it is freed
+    tokens: Sequence[int]  # the prompt, then any output so far
+    prompt_length: int
+    num_computed_tokens: int  # computing starts here
+    num_shared_tokens: int  # in blocks from the prefix cache, which are never written
+    choice: int
+    sampling: SamplingParams
+    embeds: bytes = b""  # as in GenerationRequest
+
+
+class BlockTransfer(NamedTuple):
+    """A copy of KV blocks, within the device or between it and host memory.
+
+    With no `targets`, the blocks are returned in the step's output. With no `sources`, they are
+    written from `data`.
+    """
+
+    sources: Sequence[int]
+    targets: Sequence[int]
+    data: bytes = b""
+
+
+class SchedulerOutput(NamedTuple):
+    """One step. The worker applies `forks` first, and computes `scheduled_tokens` last.
+
+    The lists with an entry for each sequence hold plain tuples: named ones take five times as
+    long to make, and this is done for every sequence at every step.
+    """
+
+    freed_slots: Sequence[int] = ()
+    new_requests: Sequence[NewRequestData] = ()
+    # (slot, start, block ids), which means block_table[start:] = block ids.
+    block_table_updates: Sequence[tuple[int, int, Sequence[int]]] = ()
+    # (slot, number of tokens). Reaching the sequence's end samples a token, and any number
+    # beyond its end is room for a draft.
+    scheduled_tokens: Sequence[tuple[int, int]] = ()
+    transfers: Sequence[BlockTransfer] = ()
+    # New beams: (slot, the parent's slot before this step, the token in place of its last).
+    forks: Sequence[tuple[int, int, int]] = ()
+
+
+class StepTimings(NamedTuple):
+    forward_us: int = 0
+    logits_us: int = 0
+    sample_us: int = 0
+
+
+class ModelRunnerOutput(NamedTuple):
+    """A step's result. Sequences are named by their index in its `scheduled_tokens`."""
+
+    tokens: Sequence[Sequence[int]]  # none for a prefill that goes on; several with a good draft
+    logprobs: Mapping[int, Sequence[Logprobs]]
+    prompt_logprobs: Mapping[int, Sequence[Logprobs]]  # of the prompt token after each one computed
+    timings: StepTimings
+    contents: Sequence[bytes] = ()  # of the blocks that its transfers have read
+    unfinished_transfers: int = 0  # of this step and earlier ones
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.timings) / 1e6
+
+
+def max_logit_rows(settings: Settings) -> int:
+    """The most rows of logits in a step: one for each sequence, and one for each draft token."""
+    drafting = min(_DRAFT_ROWS, settings.max_num_seqs * (1 + settings.speculative_tokens))
+    return min(max(settings.max_num_seqs, drafting), settings.max_num_batched_tokens)
+
+
+def encode(message: SchedulerOutput | ModelRunnerOutput) -> bytes:
+    return bytes(msgpack.packb(message))
+
+
+def decode_step(data: bytes) -> SchedulerOutput:
+    """msgpack gives plain tuples back, so the named ones are made again."""
+    step = SchedulerOutput(*msgpack.unpackb(data, use_list=False))
+    if not (step.new_requests or step.transfers):
+        return step
+    new_requests = map(NewRequestData._make, step.new_requests)
+    return step._replace(
+        new_requests=[new._replace(sampling=SamplingParams(*new.sampling)) for new in new_requests],
+        transfers=[BlockTransfer(*transfer) for transfer in step.transfers],
+    )
+
+
+def decode_result(data: bytes) -> ModelRunnerOutput:
+    result = ModelRunnerOutput(*msgpack.unpackb(data, strict_map_key=False))
+    return result._replace(
+        logprobs=_as_logprobs(result.logprobs),
+        prompt_logprobs=_as_logprobs(result.prompt_logprobs),
+        timings=StepTimings(*result.timings),
+    )
+
+
+def _as_logprobs(plain: Mapping[int, Sequence[Logprobs]]) -> dict[int, list[Logprobs]]:
+    return {index: [Logprobs(*entry) for entry in entries] for index, entries in plain.items()}

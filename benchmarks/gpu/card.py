@@ -25,7 +25,7 @@ class Card:
     def open(self) -> dict[str, str | None]:
         """Take the GPU. Return its name and the versions."""
         if self.scale is TINY:
-            fake = importlib.import_module("tests.support.fake_cuda")
+            fake = importlib.import_module("tests.support.gpu.fake_cuda")
             self._stack.enter_context(fake.interpreted_gpu())
         try:
             device.take_gpu(Shard())

@@ -3,7 +3,7 @@
 import sys
 
 if "replica.worker" in sys.orig_argv:
-    from tests.support.fake_cuda import interpreted_gpu
+    from tests.support.gpu.fake_cuda import interpreted_gpu
 
     card = interpreted_gpu()
     card.__enter__()

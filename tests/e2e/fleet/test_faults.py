@@ -1,0 +1,156 @@
+"""Two gateways and two replicas, with things going wrong under load."""
+
+import time
+
+import httpx
+import openai
+import psutil
+import pytest
+
+from tests.support.engines import prompt_of
+from tests.support.serving.servers import eventually, is_alive, worker_of
+from tests.support.serving.traffic import CASES, NAN_TOKEN, ask, traffic
+
+pytestmark = pytest.mark.slow
+
+FLEET = {"min_replicas": 2, "min_gateways": 2, "step_timeout_s": 3}
+
+
+@pytest.fixture(scope="module")
+def expected(cluster, server, settings):
+    cluster.deploy(**settings | FLEET)
+    cluster.wait_until_running()
+    server.wait_for_replicas(2)
+    return [ask(server.client, case) for case in CASES]
+
+
+@pytest.fixture(autouse=True)
+def whole_and_idle(cluster, server, expected):
+    yield
+    eventually(lambda: len(cluster.actors("Engine")) == len(cluster.actors("Gateway")) == 2, 120)
+    eventually(lambda: [psutil.pid_exists(r["pid"]) for r in server.replicas()] == [True] * 2, 120)
+    server.wait_until_idle()
+
+
+def busiest(server):
+    eventually(lambda: max(replica["running"] for replica in server.replicas()) >= 4)
+    return max(server.replicas(), key=lambda replica: replica["running"])
+
+
+def test_two_gateways_send_a_tenant_to_one_replica_and_merge_their_counts(server):
+    time.sleep(2)  # for both gateways to report what they have counted so far
+    before, routes = server.metric("generated_tokens_total"), {}
+    for tenant in range(100, 104):
+        body = {"prompt": [t % NAN_TOKEN for t in prompt_of(500, tenant)], "max_tokens": 1}
+        # Serve's proxy picks a gateway at random.
+        replies = [server.http.post("/v1/completions", json=body).headers]
+        time.sleep(1)  # for the replica's report to reach the other gateway
+        replies += [server.http.post("/v1/completions", json=body).headers for _ in range(19)]
+        routes[tenant] = {(h["x-warmroute-gateway"], h["x-warmroute-replica"]) for h in replies}
+    for pairs in routes.values():
+        assert len(pairs) == 2
+        assert len({replica for _, replica in pairs}) == 1
+    eventually(lambda: server.metric("generated_tokens_total") == before + 80)
+    assert {server.metric("generated_tokens_total") for _ in range(10)} == {before + 80}
+    assert server.metric("gateways") == 2
+
+
+def test_a_gateway_knows_the_prompts_that_came_through_another(server):
+    gateways = set()
+    for tenant in range(200, 216):
+        prompt = [t % NAN_TOKEN for t in prompt_of(400, tenant)]
+        bodies = ({"prompt": [*prompt[:200], n, *prompt[200:]], "max_tokens": 1} for n in (5, 6))
+        first, second = (server.http.post("/v1/completions", json=body) for body in bodies)
+        if first.headers["x-warmroute-replica"] == second.headers["x-warmroute-replica"]:
+            assert second.json()["cache"]["block"] == 12
+            gateways.add(len({reply.headers["x-warmroute-gateway"] for reply in (first, second)}))
+    assert 2 in gateways
+
+
+@pytest.mark.parametrize("fault", ["replica dies", "worker dies", "worker hangs"])
+def test_every_answer_survives(server, expected, fault):
+    before = server.metric("resumed_streams_total")
+    with traffic(server.client, expected):
+        victim = busiest(server)
+        replica, worker = psutil.Process(victim["pid"]), worker_of(victim)
+        worker.suspend()  # so that answers are surely under way there
+        eventually(lambda: any(r["running"] for r in server.replicas() if r["id"] == victim["id"]))
+        if fault != "worker hangs":
+            (replica if fault == "replica dies" else worker).kill()
+        if fault == "replica dies":
+            worker.resume()
+        eventually(lambda: not is_alive(replica) and not is_alive(worker))
+    eventually(lambda: server.metric("resumed_streams_total") > before)
+
+
+def test_answers_move_on_from_a_replica_that_falls_silent(server, expected):
+    """As when its machine loses power: no connection is closed."""
+    replica = None
+    try:
+        with traffic(server.client, expected):
+            replica = psutil.Process(busiest(server)["pid"])
+            replica.suspend()
+        assert is_alive(replica)
+    finally:
+        if replica and is_alive(replica):
+            replica.kill()
+
+
+def test_logits_that_are_not_finite_fail_only_their_request(server, expected):
+    replicas = {replica["id"] for replica in server.replicas()}
+    with traffic(server.client, expected):
+        for length in range(1, 60, 3):
+            with pytest.raises(openai.InternalServerError, match="not finite"):
+                ask(server.client, {"prompt": [NAN_TOKEN] * length, "stream": False})
+    assert {replica["id"] for replica in server.replicas()} == replicas
+
+
+def test_a_request_that_crashes_replicas_fails_alone(server, expected):
+    with traffic(server.client, expected), pytest.raises(openai.InternalServerError) as failure:
+        ask(server.client, {"prompt": [5], "seed": 666, "stream": False})
+    assert failure.value.code == "crashes_replicas"
+
+
+def test_the_controllers_death_loses_nothing(cluster, server, expected):
+    replicas = {replica["id"] for replica in server.replicas()}
+    with traffic(server.client, expected):
+        busiest(server)
+        old = cluster.controller()
+        old.kill()
+        eventually(lambda: cluster.controller() not in (None, old), 60)
+        cluster.wait_until_running()
+    assert {replica["id"] for replica in server.replicas()} == replicas
+
+
+def test_a_gateways_death_breaks_only_its_own_streams_and_frees_their_blocks(cluster, server):
+    def open_stream(max_tokens):
+        body = {"prompt": [5], "max_tokens": max_tokens, "stream": True, "ignore_eos": True}
+        body |= {"logit_bias": {NAN_TOKEN: -100}, "n": 4}
+        request = server.http.build_request("POST", "/v1/completions", json=body)
+        reply = server.http.send(request, stream=True)
+        return reply, reply.headers["x-warmroute-gateway"]
+
+    broken, victim = open_stream(60_000)  # many minutes' work, unless it is cancelled
+    (pid,) = (g["pid"] for g in cluster.actors("Gateway") if g["replica_id"] == victim)
+    counted = server.metric("prompt_tokens_total")
+    while (other := open_stream(2000))[1] == victim:
+        other[0].close()
+    psutil.Process(pid).kill()
+    with pytest.raises(httpx.RemoteProtocolError):
+        broken.read()
+    assert other[0].read().endswith(b"data: [DONE]\n\n")
+    eventually(lambda: len(cluster.actors("Gateway")) == 2, 120)
+    server.wait_until_idle()
+    assert server.metric("prompt_tokens_total") >= counted  # its counts outlive it
+
+
+def test_a_settings_update_loses_nothing(cluster, server, settings, expected):
+    def members():
+        return {r["replica_id"] for name in ("Engine", "Gateway") for r in cluster.actors(name)}
+
+    old = members()
+    with traffic(server.client, expected):
+        # Another block size changes every hash.
+        cluster.deploy(**settings | FLEET | {"block_size": 32, "kv_cache_tokens": 32 * 999})
+        eventually(lambda: len(members() - old) == 4 and not members() & old, 240)
+    eventually(lambda: [r["blocks"]["total"] for r in server.replicas()] == [999] * 2)

@@ -1,0 +1,92 @@
+"""The engine on the Triton kernels, with graphs. kernels/test_gpu.py runs it in its own process."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import triton
+
+from benchmarks.gpu.driver import Driver
+from tests.support.awq import save_awq
+from tests.support.constrained import REPEATING, constrained, run
+from tests.support.engines import prompt_of, spec_of
+from tests.support.gpu.fake_cuda import interpreted_gpu
+from tests.support.models import reference_logits, save_model, save_tokenizer
+from tests.unit.replica.test_determinism import PENALTIES
+from tests.unit.replica.worker.test_awq import WIDE
+
+SMALL = {"kv_cache_tokens": 512, "max_num_batched_tokens": 32, "max_num_seqs": 3}
+
+
+@pytest.fixture(autouse=True)
+def card():
+    with interpreted_gpu() if triton.knobs.runtime.interpret else nullcontext():
+        yield
+
+
+def on(device, folder, **settings):
+    return Driver(spec_of(folder, device=device, max_step_ms=1e6, **SMALL | settings))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "settings"),
+    [("qwen3", {}, {}), ("mistral", {"sliding_window": 21}, {"enforce_eager": True})],
+    ids=str,
+)
+def test_logprobs_match_transformers_cold_and_cached(tmp_path, family, config, settings):
+    folder, prompt = save_model(tmp_path, family, **config), prompt_of(64)
+    driver = on("cuda", folder, **settings)
+    for cached, scored in (0, 0), (63, None):
+        name = driver.add(prompt, max_tokens=3, logprobs=0, prompt_logprobs=scored)
+        driver.drain()
+        outputs, tokens = driver.outputs[name], prompt + driver.tokens(name)
+        entries = [*outputs[0].prompt_logprobs, *(e for out in outputs for e in out.logprobs)]
+        expected = reference_logits(folder, tokens).log_softmax(-1)[range(66), tokens[1:]]
+        assert (outputs[0].cached_tokens, len(entries)) == (cached, 66 - cached)
+        assert [entry.logprob for entry in entries] == pytest.approx(expected[cached:], abs=1e-3)
+
+
+def test_drafts_in_overlapped_steps_keep_the_tokens_of_plain_decoding(tmp_path):
+    """A draft that holds in part moves the next step, which is by then on the device."""
+    model = save_model(tmp_path, num_hidden_layers=1)
+    drafting, plain = on("cuda", model), on("cpu", model, speculative_tokens=0)
+    drafting.worker._fixed_cost = 1e4
+    requests = [
+        {"temperature": 1, "seed": 3, "logit_bias": {7: 20, 8: 18}},
+        {"temperature": 0, "logit_bias": {7: 9, 8: 9, 9: 9}},
+        {"temperature": 1, "seed": 4, "logit_bias": {7: 21, 8: 20}, **PENALTIES},
+    ]
+    for side in drafting, plain:
+        for options in requests:
+            side.add([7, 7, 7, 8] * 3, **options | {"max_tokens": 24})
+        side.drain()
+    assert [drafting.tokens(name) for name in "012"] == [plain.tokens(name) for name in "012"]
+    assert {len(out.tokens) for name in "012" for out in drafting.outputs[name]} >= {1, 2, 8}
+
+
+def test_a_grammar_with_drafts_in_overlapped_steps(tmp_path):
+    pytest.importorskip("llguidance")
+    model = save_tokenizer(save_model(tmp_path, num_hidden_layers=1))
+    driver, plain = on("cuda", model), spec_of(model, speculative_tokens=0)
+    driver.worker._fixed_cost = 1e4
+    schema = REPEATING | {"minItems": 4, "maxItems": 4}
+    driver.engine.add_request(constrained(driver.spec, schema))
+    driver.drain()
+    assert driver.tokens("a") == run(plain, constrained(plain, schema)).tokens("a")
+    assert driver.engine.counters().accepted_draft_tokens
+
+
+@pytest.mark.parametrize("kind", ["awq", "gemma"])
+def test_beams_from_embeddings_beside_a_stream_are_the_cpus(tmp_path, kind):
+    one = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model = save_model(tmp_path / "source", "llama" if kind == "awq" else kind, **WIDE | one)
+    model = save_awq(model, tmp_path, 32)[0] if kind == "awq" else model
+    settings = {"dtype": "float32", "kv_cache_dtype": "int8", "max_num_batched_tokens": 8}
+    vectors, answers = np.random.default_rng(0).normal(size=(14, 64)).astype(np.float32), []
+    for device in "cuda", "cpu":
+        driver = on(device, model, **settings)
+        driver.add(vectors.tobytes(), use_beam_search=True, n=2, max_tokens=5)
+        driver.add([7, 8, 9], temperature=0, max_tokens=8)
+        driver.drain()
+        answers.append([driver.tokens(name) for name in "01"])
+    assert answers[0] == answers[1]

@@ -1,0 +1,166 @@
+"""The engine at production sizes on the meta device, where each launch is compiled and not run."""
+
+from contextlib import contextmanager
+from random import Random
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.gpu.driver import Driver, dummy_spec
+from benchmarks.gpu.scale import LLAMA_3_8B
+from replica.errors import SetupError
+
+triton = pytest.importorskip("triton", reason="Triton is for Linux only")
+
+from tests.support.gpu.fake_cuda import (  # noqa: E402
+    DeviceMistake,
+    fake_cuda,
+)
+from tests.support.gpu.triton_checks import (  # noqa: E402
+    check_resources,
+    compile_only,
+)
+
+# Layers are alike, so one makes every launch.
+LLAMA = LLAMA_3_8B | {"num_hidden_layers": 1}
+QWEN3 = LLAMA | {"model_type": "qwen3", "vocab_size": 151936, "intermediate_size": 12288}
+EVERYTHING = {"temperature": 0.7, "top_k": 5, "logit_bias": {3: 1}, "logprobs": 2, "n": 2}
+EVERYTHING |= {"repetition_penalty": 1.1, "presence_penalty": 1, "min_tokens": 2}
+
+
+@contextmanager
+def card_with(config, arch=90, gib=None, **settings):
+    spec = dummy_spec(config, **settings)
+    with fake_cuda("meta", arch, gib) as card, compile_only(arch) as compiled:
+        yield card, compiled, Driver(spec)
+
+
+def serve_a_bit_of_everything(driver):
+    chance = Random(0)
+    system = chance.choices(range(1000), k=5000)
+    for length in 1, 17, 6000:  # one at a time, for the smallest steps and the largest
+        driver.add(chance.choices(range(1000), k=length), max_tokens=3, prompt_logprobs=1)
+        driver.drain()
+    for n in range(40):
+        options = EVERYTHING | {"stop_token_ids": [9]} if n % 3 else {"temperature": 0}
+        driver.add([*system, *[0] * n], max_tokens=3 + n // 4, **options)
+    driver.drain()
+
+
+@pytest.mark.parametrize(
+    ("config", "arch", "settings"),
+    [
+        (LLAMA, 90, {}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [(LLAMA, 80, {}), (LLAMA, 89, {"enforce_eager": True})]
+            + [(QWEN3, arch, {}) for arch in (80, 89, 90)]
+        ),
+    ],
+    ids=lambda value: value.get("model_type", "") if isinstance(value, dict) else value,
+)
+def test_launches_fit_the_card_and_steps_neither_compile_nor_wait(config, arch, settings):
+    with card_with(config, arch, max_step_ms=1e6, **settings) as (card, compiled, driver):
+        at_ready, card.strict, driver.worker._fixed_cost = set(compiled), True, 200
+        card.log.clear()
+        serve_a_bit_of_everything(driver)
+    steps = driver.engine.counters().steps
+    assert driver.engine.counters().accepted_draft_tokens
+    assert set(compiled) == at_ready
+    assert card.log.count("download") == card.log.count("wait") == steps
+    assert card.log.count("replay") == 0 if settings else card.log.count("replay") >= steps - 6
+    assert card.reserved <= 0.901 * card.properties.total_memory
+    names = {"add_norm", "rope_write", "attend", "merge", "silu_mul", "edit", "draw", "_copy"}
+    assert {kernel.name for kernel in compiled.values()} - {"norm_heads"} == names
+    for kernel in compiled.values():
+        check_resources(kernel, arch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("arch", "kv"), [(80, "int8"), (89, "int4"), (90, "int4")])
+def test_awq_quantized_kv_beams_and_embeddings_fit_the_card_and_compile_early(arch, kv):
+    config = LLAMA | {"dtype": "float16", "quantization_config": {"quant_method": "awq"}}
+    settings = {"kv_cache_dtype": kv, "max_num_batched_tokens": 128, "kv_cache_tokens": 4096}
+    with card_with(config, arch, **settings) as (card, compiled, driver):
+        at_ready, card.strict = set(compiled), True
+        driver.add(bytes(4 * 4096 * 600), max_tokens=4, use_beam_search=True, n=3)
+        driver.drain()
+    assert set(compiled) == at_ready
+    assert {"_multiply", "write"} <= {kernel.name for kernel in compiled.values()}
+    for kernel in compiled.values():
+        check_resources(kernel, arch, load_bits=64)
+
+
+def test_a_step_is_launched_before_the_one_ahead_is_waited_for():
+    with card_with(LLAMA, max_num_batched_tokens=16) as (card, _, driver):
+        driver.worker._fixed_cost = 0  # no drafts
+        driver.add([1, 2, 3], max_tokens=8)
+        driver.step()
+        card.log.clear()
+        driver.drain()
+    assert card.log == ["replay", "wait", "download"] * 6 + ["wait"]
+
+
+def test_moves_between_tiers_hold_up_neither_the_host_nor_other_sequences():
+    settings = {"kv_cache_tokens": 4096, "host_cache_gb": 0.1, "max_num_batched_tokens": 512}
+    with card_with(LLAMA, speculative_tokens=0, **settings) as (card, compiled, driver):
+        at_ready, card.strict = set(compiled), True
+        for token in 1, 2, 3:
+            driver.add([token] * 3000, max_tokens=1)
+            driver.drain()
+        stream = driver.add([9], max_tokens=200)
+        for _ in range(70):
+            driver.step()
+        card.log.clear()
+        returning = driver.add([1] * 3000, max_tokens=1)
+        while not driver.outputs[returning]:
+            driver.step()
+    assert driver.outputs[returning][0].cached_tokens == 2992
+    assert card.log.count("wait") == card.log.count("replay") > 2
+    assert "device waits" not in card.log
+    assert len(driver.tokens(stream)) > 70
+    assert set(compiled) == at_ready
+
+
+def test_the_cache_takes_what_the_weights_and_the_largest_step_leave():
+    settings = {"enforce_eager": True, "gpu_memory_utilization": 0.8}
+    with card_with(LLAMA_3_8B, **settings) as (card, _, driver):
+        cache, weights = driver.worker.info.blocks * 16 * 131072, 8.03e9 * 2
+        assert 0.5 * 2**30 < 0.8 * card.properties.total_memory - weights - cache < 2 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("gib", "settings", "advice"),
+    [
+        (2, {}, "the weights: raise tensor_parallel_size"),
+        (8, {"max_num_batched_tokens": 200_000}, "lower max_num_batched_tokens"),
+        (8, {"gpu_memory_utilization": 0.3}, "raise gpu_memory_utilization"),
+        (8, {"kv_cache_tokens": 2**21}, "kv_cache_tokens = 2097152 needs 8.0 GiB"),
+    ],
+)
+def test_too_little_memory_names_the_setting(gib, settings, advice):
+    with (
+        pytest.raises(SetupError, match=advice),
+        card_with(LLAMA, 90, gib, enforce_eager=True, **settings),
+    ):
+        pass
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda x: x[torch.tensor([1])],
+        lambda x: x[[0, 1]],
+        lambda x: x.sum().item(),
+        lambda x: x.tolist(),
+        lambda x: torch.tensor([1], device=x.device),
+        lambda x: torch.from_numpy(np.ones(2)).to(x.device, non_blocking=True),
+        lambda x: torch.ones(2).pin_memory().to(x.device),
+    ],
+)
+def test_the_stand_in_catches_mistakes(mistake):
+    with fake_cuda("meta") as card, torch.inference_mode():
+        x, card.strict = torch.ones(4, device="meta"), True
+        with pytest.raises(DeviceMistake):
+            mistake(x)

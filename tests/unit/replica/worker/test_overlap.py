@@ -1,0 +1,133 @@
+"""Steps that are launched before the tokens of the one ahead are known, as on a GPU."""
+
+import random
+import socket
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from replica.protocol import steps
+from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.steps import NewRequestData, SchedulerOutput
+from replica.worker import kv_offloader, model_runner
+from replica.worker.layers.tensor_parallel import Shard
+from replica.worker.loop import serve_steps
+from replica.worker.model_runner import ModelRunner
+from replica.worker.phases import HostClock
+from replica.worker.sample import sampler
+from tests.support.engines import Harness, spec_of
+from tests.unit.replica.test_determinism import PENALTIES, flat
+from warmroute_kernels.cpu.kernels import CpuKernels
+from warmroute_kernels.interface import PAGE
+
+
+class Overlapping(CpuKernels):
+    """The CPU's exact arithmetic, with the GPU's order of events."""
+
+    overlaps, shifted = True, 0
+
+    def plan(self, batch):
+        if batch.shifts is not None:
+            self.shifted += bool(batch.shifts.any())
+            positions = batch.positions + batch.shifts.int().numpy()
+            pages = batch.table_starts[:-1].repeat(np.diff(batch.starts)) + positions // PAGE
+            slots = np.where(batch.slots < 0, -1, batch.pages[pages] * PAGE + positions % PAGE)
+            batch = replace(batch, positions=positions, slots=slots)
+        return super().plan(batch)
+
+    def download(self, tensors):
+        download = super().download(tensors)
+        return type("NeverEarly", (), {"ready": lambda: False, "arrays": download.arrays})
+
+
+@pytest.fixture
+def overlapping(monkeypatch):
+    monkeypatch.setattr(model_runner, "DeviceClock", HostClock)
+    monkeypatch.setattr(model_runner, "describe", lambda _: "")
+    monkeypatch.setattr(kv_offloader, "_Lane", lambda *_: None)
+
+    def start(spec):
+        kernels = Overlapping(Shard().heads(spec.architecture), torch.float16, 1)
+        worker = ModelRunner(spec, kernels)
+        worker._fixed_cost = 1e4  # so that every guess is drafted
+        return worker, kernels
+
+    return start
+
+
+def random_request(chance):
+    prompt = [5] * chance.choice([1, 40]) + chance.choices((7, 8, 9), k=chance.randrange(1, 40))
+    options = {"max_tokens": chance.randint(1, 40), "logprobs": chance.choice([None, 2])}
+    if chance.random() < 0.15:
+        return prompt, options | {"use_beam_search": True, "n": 2, "max_tokens": 5}
+    options |= {"temperature": chance.choice([0, 1]), "seed": chance.randrange(99)}
+    options |= {"n": chance.choice([1, 2]), "prompt_logprobs": chance.choice([None, None, 1])}
+    stopping = {"stop_token_ids": [9], "min_tokens": options["max_tokens"] // 2}
+    options |= chance.choice([{}, PENALTIES, stopping])
+    return prompt, options | {"logit_bias": {7: 12, 8: 11, 9: 9}}
+
+
+@pytest.mark.parametrize("block_size", [16, 32])
+def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
+    tiny_model, overlapping, block_size
+):
+    spec = spec_of(
+        tiny_model,
+        block_size=block_size,
+        kv_cache_tokens=224,
+        max_num_seqs=5,
+        max_num_batched_tokens=32,
+    )
+    (worker, kernels), chance = overlapping(spec), random.Random(block_size)
+    busy, plain = (
+        Harness(spec, worker),
+        Harness(spec_of(tiny_model, speculative_tokens=0, cpu_threads=1)),
+    )
+    cancelled = set()
+    for _ in range(60):
+        prompt, options = random_request(chance)
+        plain.add(prompt, **options)
+        plain.drain()
+        name = busy.add(prompt, **options)
+        for _ in range(chance.randrange(12)):
+            busy.step()
+        if chance.random() < 0.2:
+            busy.schedule()
+            busy.engine.abort_request(name)
+            cancelled.add(name)
+    busy.drain()
+    for key, outputs in plain.outputs.items():
+        assert key[0] in cancelled or flat(busy.outputs[key]) == flat(outputs)
+    assert kernels.shifted > 20
+    assert busy.engine.counters().preemptions
+
+
+def test_a_result_is_reported_before_the_next_step_is_sampled(tiny_model, overlapping, monkeypatch):
+    worker, events = overlapping(spec_of(tiny_model))[0], []
+    admission = NewRequestData(0, [5, 6], 2, 0, 0, 0, SamplingParams())
+    unread = [
+        SchedulerOutput([], [admission], [(0, 0, [0])], [(0, 2)]),
+        *[SchedulerOutput([], [], [], [(0, 1)])] * 2,
+    ]
+    ours, theirs = socket.socketpair()
+    ours.send(b"there is always a step to read")
+
+    class Engine:
+        socket = theirs
+
+        def read(self):
+            return steps.encode(unread.pop(0))
+
+        def write(self, message):
+            events.append("report")
+
+    def sample(*arguments, sample=sampler.sample):
+        events.append("sample")
+        return sample(*arguments)
+
+    monkeypatch.setattr(sampler, "sample", sample)
+    with ours, theirs, pytest.raises(IndexError, match="pop"):
+        serve_steps(worker, Engine(), reports=True)
+    assert events == ["sample", "report", "sample", "report", "sample"]

@@ -7,7 +7,6 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -313,9 +312,3 @@ def _decision(ranked: list[Candidate], policy: str) -> RoutingDecision:
     if longest <= TEMPLATE_TOKENS:
         return "new"
     return "prefix" if ranked[0].hit == longest else "load"
-
-
-@cache
-def gateway_view() -> FleetView:
-    """Serve gives no handle on its router, so the router and the gateway meet here."""
-    return FleetView()

@@ -18,7 +18,7 @@ from replica.logger import logger
 from replica.model_config.spec import ModelSpec
 from replica.protocol.outputs import EngineUpdate
 from replica.protocol.requests import GenerationRequest
-from router.view import gateway_view
+from router.adapter import view_of
 from serve_app.client.peers import prime
 from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError
@@ -49,7 +49,7 @@ class Dispatcher:
         self._spec, self._engines, self._meters = spec, engines, meters
         self._generate = engines.options(method_name="generate", stream=True)
         self._attempts: dict[asyncio.Timeout, AttemptState] = {}
-        self.view = gateway_view()
+        self.view = view_of(engines)
 
     async def watch(self) -> None:
         """Log the replicas as they come and go, and end the attempts that are lost with them.

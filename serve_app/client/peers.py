@@ -9,7 +9,7 @@ from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
 from replica.protocol.block_hashes import BlockHash, CachedPrefix
-from router.view import gateway_view
+from router.adapter import view_of
 
 _POLL_S = 0.1
 
@@ -32,7 +32,7 @@ class RemotePeer:
         return blocks, on_host
 
     async def _call(self, method: str, *arguments: Any) -> Any:
-        if self._name not in gateway_view().names():
+        if self._name not in view_of(self._handle).names():
             raise ConnectionError(f"the replica {self._name} has left")
         response = self._handle.remote(method, *arguments, peer=self._name)
         try:
@@ -47,7 +47,7 @@ class Peers:
         context = serve.get_replica_context()
         engines = serve.get_deployment_handle(context.deployment, context.app_name)
         self._handle = engines.options(method_name="serve_peer")
-        self._name, self._fingerprint, self.view = name, fingerprint, gateway_view()
+        self._name, self._fingerprint, self.view = name, fingerprint, view_of(engines)
         self._priming = asyncio.create_task(prime(engines))
 
     def named(self, name: str) -> RemotePeer:

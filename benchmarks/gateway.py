@@ -50,9 +50,9 @@ def _deploy(spec: ModelSpec, port: int) -> None:
     from ray import serve
 
     from serve_app.app import bind
-    from serve_app.deployments import Engine
+    from serve_app.deployments import EngineDeployment
 
-    class IdleEngine(Engine):
+    class IdleEngine(EngineDeployment):
         start_worker = IdleWorker.start  # type: ignore[assignment]
 
     logging.getLogger("ray.serve").setLevel(logging.ERROR)

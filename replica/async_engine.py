@@ -99,6 +99,7 @@ class AsyncEngine:
         async with AsyncExitStack() as stack, AsyncExitStack() as alone:
             if request.suspect:
                 await alone.enter_async_context(self._suspect_lock)
+                self._check_running()
                 yield EngineUpdate(self.name, started=False, outputs=[], load=self._load())
                 await asyncio.sleep(_FLUSH_S)
             if grammar := request.sampling.grammar:

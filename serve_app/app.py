@@ -17,9 +17,10 @@ from replica.text.warm_prompts import with_warm_prompts
 from router.adapter import PrefixRouter, ScalingPolicy
 from router.scaling import Rules
 from serve_app.config import parse_settings
-from serve_app.deployments import Engine, Gateway
+from serve_app.deployments import EngineDeployment, GatewayDeployment
 from serve_app.http.auth import KEY_VARIABLE, key_digest
-from serve_app.observability import aggregator
+from serve_app.observability.aggregator import MetricsAggregator
+from serve_app.observability.aggregator_actor import ACTOR_NAME
 
 _STATS_PERIOD_S = 0.25
 ENGINE_DRAIN_S = 60  # answers that a removed replica has not ended by then go on at another
@@ -55,8 +56,10 @@ def fit_to_cluster(settings: Settings) -> Settings:
     return replace(settings, device="cpu")
 
 
-def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve.Application:
-    """`digest` is that of the API key."""
+def bind(
+    spec: ModelSpec, digest: bytes | None, replica: type = EngineDeployment
+) -> serve.Application:
+    """`digest` is that of the API key. Benchmarks give another class as `replica`."""
     spec, settings = with_warm_prompts(spec), spec.settings
     # These stand here and not in YAML, where a partial section would silently replace the whole.
     engine = serve.deployment(
@@ -75,9 +78,10 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
     )
     # On the head, where it keeps no idle worker node alive.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    books: Any = ray.remote(aggregator.MetricsAggregator)
+    aggregator: Any = ray.remote(MetricsAggregator)
     gateway = serve.deployment(
-        serve.ingress()(Gateway),
+        serve.ingress()(GatewayDeployment),
+        name="Gateway",
         **_gateway_count(settings),
         ray_actor_options={"num_cpus": 0},
         # Above what the engines and the queue take, so that they set the limit.
@@ -88,7 +92,7 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
         + 1000,  # in Serve's proxy, while none is up
         backpressure_config={"status_code": 429, "retry_after_s": 1},
         deployment_actors=[
-            DeploymentActorConfig(name=aggregator.NAME, actor_class=books, actor_options=on_head)
+            DeploymentActorConfig(name=ACTOR_NAME, actor_class=aggregator, actor_options=on_head)
         ],
         max_surge_percent=100,  # in an update, new gateways start before old ones stop
         graceful_shutdown_timeout_s=GATEWAY_DRAIN_S,
@@ -99,14 +103,14 @@ def bind(spec: ModelSpec, digest: bytes | None, replica: type = Engine) -> serve
 
 
 def _engine_count(settings: Settings) -> dict[str, Any]:
-    least, most = settings.min_replicas, settings.effective_max_replicas
-    if least == most:
-        return {"num_replicas": least}
+    low, high = settings.min_replicas, settings.effective_max_replicas
+    if low == high:
+        return {"num_replicas": low}
     target_s = settings.target_ttft_ms / 1000
-    rules = Rules(least, most, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
+    rules = Rules(low, high, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
     scaling = {
-        "min_replicas": least,
-        "max_replicas": most,
+        "min_replicas": low,
+        "max_replicas": high,
         "policy": {"policy_function": ScalingPolicy, "policy_kwargs": rules._asdict()},
         "metrics_interval_s": 0.5,
         "look_back_period_s": 1.5,
@@ -117,12 +121,12 @@ def _engine_count(settings: Settings) -> dict[str, Any]:
 
 
 def _gateway_count(settings: Settings) -> dict[str, Any]:
-    least, most = settings.min_gateways, settings.effective_max_gateways
-    if least == most:
-        return {"num_replicas": least}
+    low, high = settings.min_gateways, settings.effective_max_gateways
+    if low == high:
+        return {"num_replicas": low}
     scaling = {
-        "min_replicas": least,
-        "max_replicas": most,
+        "min_replicas": low,
+        "max_replicas": high,
         "target_ongoing_requests": _GATEWAY_STREAMS,
         "metrics_interval_s": 2,
         "look_back_period_s": 6,

@@ -1,4 +1,4 @@
-"""The two classes that Serve runs."""
+"""The two classes that Ray Serve runs: an engine replica, and a gateway."""
 
 import asyncio
 import gc
@@ -24,65 +24,67 @@ from serve_app.client.peers import Peers
 from serve_app.http.auth import key_digest
 
 
-class Engine:
+class EngineDeployment:
     start_worker = WorkerProcess.start
 
     async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
         name = serve.get_replica_context().replica_id.unique_id
         peers = Peers(name, spec.fingerprint) if spec.settings.has_peers else None
-        worker, limit_s = await self.start_worker(spec), spec.settings.handover_timeout_s
-        self._service = service = AsyncEngine(name, spec, worker, peers.named if peers else None)
-        service.running.add_done_callback(_exit_on_failure)
-        self._leaving = asyncio.Event()
+        worker, timeout_s = await self.start_worker(spec), spec.settings.handover_timeout_s
+        self._engine = engine = AsyncEngine(name, spec, worker, peers.get if peers else None)
+        engine.running.add_done_callback(_exit_on_failure)
+        self._stopping = asyncio.Event()
         if peers and spec.settings.hands_over:
-            await service.peer_connector.warm_up([*peers.alike().values()], limit_s)
-            self._handing_over = asyncio.create_task(self._hand_over(peers, limit_s))
-        await service.compute_warm_prompts()
+            await engine.peer_connector.warm_up([*peers.compatible().values()], timeout_s)
+            self._handover = asyncio.create_task(self._hand_over_on_drain(peers, timeout_s))
+        await engine.compute_warm_prompts()
         gc.freeze()  # a full collection of Ray's objects would hold up several steps
-        self._sampled = time.monotonic(), service.engine.counters().work_s  # at the last report
+        self._reported_at, self._reported_work_s = time.monotonic(), engine.engine.counters().work_s
 
     async def generate(
         self, *, request: GenerationRequest, prefer: str | None = None
     ) -> AsyncIterator[EngineUpdate | RequestError]:
-        """`prefer` is for the router. A refusal is yielded, since Serve would log a raised one."""
+        """Only the router reads `prefer`. A refusal is yielded, since Serve logs a raised one."""
         try:
-            async with aclosing(self._service.generate(request)) as updates:
+            async with aclosing(self._engine.generate(request)) as updates:
                 async for update in updates:
                     yield update
         except RequestError as refusal:
             yield refusal
 
     async def serve_peer(self, method: str, *arguments: Any, peer: str) -> Any:
-        """A call of the `Peer` protocol. `peer` is for the router."""
-        return await getattr(self._service.peer_connector, method)(*arguments)
+        """Call a method of this replica's PeerConnector. Only the router reads `peer`."""
+        return await getattr(self._engine.peer_connector, method)(*arguments)
 
     async def ping(self) -> None:
-        """Any call makes the caller's handle create its router."""
+        """For `start_router`."""
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"stats": self._service.engine.stats()}
+        return {"stats": self._engine.engine.stats()}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        engine, (then, done_s) = self._service.engine, self._sampled
-        self._sampled = now, work_s = time.monotonic(), engine.counters().work_s
-        return pressure_of(engine.load(), (work_s - done_s) / max(now - then, 1e-3))._asdict()
+        now, work_s = time.monotonic(), self._engine.engine.counters().work_s
+        compute = (work_s - self._reported_work_s) / max(now - self._reported_at, 1e-3)
+        self._reported_at, self._reported_work_s = now, work_s
+        return pressure_of(self._engine.engine.load(), compute)._asdict()
 
     async def __del__(self) -> None:
-        if handing_over := getattr(self, "_handing_over", None):
-            self._leaving.set()
-            await handing_over
-        if service := getattr(self, "_service", None):
-            await service.close()
+        if handover := getattr(self, "_handover", None):
+            self._stopping.set()
+            await handover
+        if engine := getattr(self, "_engine", None):
+            await engine.close()
 
-    async def _hand_over(self, peers: Peers, limit_s: float) -> None:
-        """It begins with the drain, since new requests go to the others from then on.
+    async def _hand_over_on_drain(self, peers: Peers, timeout_s: float) -> None:
+        """Give hot prefixes to the other replicas as soon as new requests go only to them.
 
-        Serve has no hook for that, but the replica leaves the routers, as it does for a moment
-        when it is reconfigured.
+        Serve has no hook for the start of a drain, but routers then stop listing the replica. They
+        also do for a moment when it is reconfigured, hence the loop.
         """
-        while await peers.until_listed(self._leaving):
-            await peers.until_listed(self._leaving, listed=False)
-            await self._service.peer_connector.hand_over(peers.alike(), peers.view.holds, limit_s)
+        while await peers.until_listed(self._stopping):
+            await peers.until_listed(self._stopping, listed=False)
+            connector = self._engine.peer_connector
+            await connector.hand_over(peers.compatible(), peers.view.holds, timeout_s)
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:
@@ -92,15 +94,20 @@ def _exit_on_failure(running: "asyncio.Task[None]") -> None:
         os._exit(1)
 
 
-class Gateway:
+class GatewayDeployment:
     def __init__(
-        self, spec: ModelSpec, engines: DeploymentHandle[Engine], digest: bytes | None
+        self, spec: ModelSpec, engines: DeploymentHandle[EngineDeployment], digest: bytes | None
     ) -> None:
         # The builder may have run on another node, without this one's environment.
         self._spec, self._engines, self._digest = spec, engines, digest or key_digest()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        from serve_app.http.app import create_app  # here, to keep transformers out of the engines
+        # Imported here, to keep transformers out of the engine replicas.
+        from serve_app.api.renderer import Renderer
+        from serve_app.client.ray_serve import RayServeClient
+        from serve_app.http.app import Gateway
+        from serve_app.observability.aggregator_actor import ActorAggregator
 
         name = serve.get_replica_context().replica_id.unique_id
-        return create_app(name, self._spec, self._engines, self._digest)
+        client = RayServeClient(self._engines)
+        return Gateway(name, Renderer(self._spec), client, ActorAggregator()).app(self._digest)

@@ -1,4 +1,4 @@
-"""The engine's end of a worker in child processes, where a crash or a hang can be seen."""
+"""Runs the worker in child processes, so that its crash or hang does not take the engine along."""
 
 import asyncio
 import os
@@ -12,6 +12,7 @@ from typing import Self
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import EngineEnd
 from replica.executor.grammar_cache import GrammarCache
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec
 from replica.protocol import steps
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo
@@ -32,14 +33,17 @@ class _Rank:
             )
         self.steps.pid = self.grammars.pid = self.process.pid
 
-    async def start(self, *orders: object) -> WorkerInfo:
+    async def load(self, spec: ModelSpec, rank: int, rendezvous_file: str | None) -> WorkerInfo:
         await self.steps.open()
         await self.grammars.open()
-        self.steps.write(pickle.dumps(orders))
-        answer: WorkerInfo | SetupError = pickle.loads(await self.steps.read())
-        if isinstance(answer, SetupError):
-            raise answer
-        return answer
+        self.steps.write(pickle.dumps((spec, rank, rendezvous_file)))
+        while isinstance(message := pickle.loads(await self.steps.read()), str):
+            if rank == 0:
+                logger.info(f"worker stage={message}")
+        if isinstance(message, SetupError):
+            raise message
+        info: WorkerInfo = message
+        return info
 
     def kill(self) -> None:
         self.steps.close()
@@ -55,8 +59,9 @@ class WorkerProcess:
     info: WorkerInfo
 
     def __init__(self, ranks: int) -> None:
+        """Spawn the processes. They import torch while the caller gets ready to `load`."""
         self._ranks = [_Rank() for _ in range(ranks)]
-        self._meeting = tempfile.TemporaryDirectory(prefix="warmroute") if ranks > 1 else None
+        self._rendezvous = tempfile.TemporaryDirectory(prefix="warmroute") if ranks > 1 else None
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: WorkerError | None = None
         self.pid = self._ranks[0].process.pid
@@ -64,17 +69,20 @@ class WorkerProcess:
 
     @classmethod
     async def start(cls, spec: ModelSpec) -> Self:
-        """Return once every rank has loaded its part of the model and warmed up."""
         worker = cls(spec.settings.tensor_parallel_size)
-        file = worker._meeting and os.path.join(worker._meeting.name, "ranks")
-        try:
-            starts = (rank.start(spec, number, file) for number, rank in enumerate(worker._ranks))
-            worker.info, *_ = await asyncio.gather(*starts)
-        except BaseException:
-            worker.close()
-            raise
-        worker._watchers = [asyncio.create_task(worker._watch(r)) for r in worker._ranks[1:]]
+        await worker.load(spec)
         return worker
+
+    async def load(self, spec: ModelSpec) -> None:
+        """Return once every rank has loaded its part of the model and warmed up."""
+        file = os.path.join(self._rendezvous.name, "ranks") if self._rendezvous else None
+        try:
+            loads = (rank.load(spec, number, file) for number, rank in enumerate(self._ranks))
+            self.info, *_ = await asyncio.gather(*loads)
+        except BaseException:
+            self.close()
+            raise
+        self._watchers = [asyncio.create_task(self._watch(rank)) for rank in self._ranks[1:]]
 
     def send(self, step: SchedulerOutput) -> None:
         message = steps.encode(step)
@@ -95,8 +103,8 @@ class WorkerProcess:
         for rank in self._ranks:
             with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver may never end
                 rank.process.wait(_EXIT_S)
-        if self._meeting:
-            self._meeting.cleanup()
+        if self._rendezvous:
+            self._rendezvous.cleanup()
 
     async def _watch(self, rank: _Rank) -> None:
         """Without this rank, the others would wait in a collective for ever."""

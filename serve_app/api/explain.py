@@ -1,23 +1,22 @@
-"""POST /v1/cache/explain: what would become of a request. It changes nothing."""
+"""POST /v1/cache/explain: where a request would go and what it would reuse. It changes nothing."""
 
 import asyncio
 from contextlib import suppress
 from contextvars import Context
 from typing import Any
 
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
-from ray.serve.handle import DeploymentHandle
-
 from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
-from router.view import FleetView, Prospect
-from serve_app.api.replies import Reply
-from serve_app.client.peers import RemotePeer
+from router.view import Prospect
+from serve_app.api.models import check_model
+from serve_app.api.registry import CHAT, COMPLETIONS, RESPONSES
+from serve_app.api.renderer import RenderedPrompt, Renderer
+from serve_app.client.engine_client import EngineClient, EngineLostError
 from serve_app.observability.misses.classifier import MissClassifier
 
-_ASKED, _PATIENCE_S = 8, 2.0  # replicas whose exact figures replace their summaries'
+_MAX_ASKED = 8  # replicas that are asked for exact figures, in place of their summaries'
+_TIMEOUT_S = 2.0
 _WHY = {
     "prefix": "No replica has more of this prompt.",
     "new": "No replica has this prompt, so it goes by load and free memory.",
@@ -27,36 +26,44 @@ _WHY = {
 }
 
 
+def render_any(renderer: Renderer, content: dict[str, Any]) -> RenderedPrompt:
+    """Render the body of whichever API it is for."""
+    if content.get("messages") is not None:
+        api = CHAT
+    else:
+        api = COMPLETIONS if content.get("input") is None else RESPONSES
+    body = api.body.parse(content)
+    check_model(renderer.spec, body.model)
+    prompt, *others = body.render(renderer)
+    if others:
+        raise RequestError("Only one prompt can be explained at a time.", "prompt")
+    return prompt
+
+
 class Explainer:
     def __init__(
-        self,
-        settings: Settings,
-        view: FleetView,
-        engines: DeploymentHandle[Any],
-        judge: MissClassifier,
+        self, settings: Settings, client: EngineClient, classifier: MissClassifier
     ) -> None:
-        self._settings, self._view, self._judge = settings, view, judge
-        self._handle = engines.options(method_name="serve_peer")
+        self._settings, self._client, self._classifier = settings, client, classifier
 
-    async def explain(self, reply: Reply) -> dict[str, Any]:
-        if len(reply.answers) > 1:
-            raise RequestError("Only one prompt can be explained at a time.", "prompt")
-        request, settings = reply.answers[0].request, self._settings
-        prospects, decision = self._view.foresee(
+    async def explain(self, prompt: RenderedPrompt) -> dict[str, Any]:
+        request, settings = prompt.request, self._settings
+        ranked, decision = self._client.view.foresee(
             request, settings.routing_policy, settings.has_peers
         )
-        asked = {p.id for p in sorted(prospects, key=lambda p: -p.hit)[:_ASKED] if p.hit}
+        asked = {r.id for r in sorted(ranked, key=lambda r: -r.hit)[:_MAX_ASKED] if r.hit}
+        # Empty contexts, for the reason that Dispatcher.generate gives.
         rows = await asyncio.gather(
             *(
-                asyncio.create_task(self._row(request, p, p.id in asked), context=Context())
-                for p in prospects
+                asyncio.create_task(self._row(request, r, r.id in asked), context=Context())
+                for r in ranked
             )
         )
         chosen: Any = rows[0] if rows else {"id": None, "cached_tokens": 0, "tier": None}
         elsewhere = max((row["cached_tokens"] for row in rows[1:]), default=0)
         cached, tier = chosen["cached_tokens"], chosen["tier"]
-        if prospects and prospects[0].copied > cached:
-            cached, tier = min(prospects[0].copied, len(request.prompt) - 1), "peer"
+        if ranked and ranked[0].copied > cached:
+            cached, tier = min(ranked[0].copied, len(request.prompt) - 1), "peer"
         if request.sampling.prompt_logprobs is not None:
             cached, tier = 0, None
         return {
@@ -66,24 +73,24 @@ class Explainer:
             "replica": chosen["id"],
             "decision": decision,
             "why": _WHY[decision],
-            "cache": await self._judge.foresee(request, reply.origins[0], cached, elsewhere),
+            "cache": await self._classifier.predict(request, prompt.origin, cached, elsewhere),
             "replicas": rows,
         }
 
     async def _row(
-        self, request: GenerationRequest, prospect: Prospect, ask: bool
+        self, request: GenerationRequest, replica: Prospect, ask: bool
     ) -> dict[str, Any]:
-        hit, on_host = prospect.hit, prospect.on_host
-        with suppress(RayError, RayServeException, ConnectionError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE_S):
-                if ask:
-                    stored = await RemotePeer(self._handle, prospect.id).stored(request.hashes)
-                    hit, on_host = (blocks * self._settings.block_size for blocks in stored)
+        hit, on_host = replica.hit, replica.on_host
+        if ask:
+            with suppress(EngineLostError, TimeoutError):
+                async with asyncio.timeout(_TIMEOUT_S):
+                    counts = await self._client.count_cached(replica.id, request.hashes)
+                hit, on_host = (blocks * self._settings.block_size for blocks in counts)
         cached = min(hit, len(request.prompt) - 1)
         return {
-            "id": prospect.id,
+            "id": replica.id,
             "cached_tokens": cached,
             "host_tokens": min(on_host, cached),
             "tier": "host" if on_host else "device" if cached else None,
-            "cost_s": round(prospect.cost_s, 4),
+            "cost_s": round(replica.cost_s, 4),
         }

@@ -48,28 +48,31 @@ class Peers:
         engines = serve.get_deployment_handle(context.deployment, context.app_name)
         self._handle = engines.options(method_name="serve_peer")
         self._name, self._fingerprint, self.view = name, fingerprint, view_of(engines)
-        self._priming = asyncio.create_task(prime(engines))
+        self._starting_router = asyncio.create_task(start_router(engines))
 
-    def named(self, name: str) -> RemotePeer:
+    def get(self, name: str) -> RemotePeer:
         return RemotePeer(self._handle, name)
 
-    def alike(self) -> dict[str, RemotePeer]:
-        """The others whose pages are interchangeable with this one's, the emptiest first."""
+    def compatible(self) -> dict[str, RemotePeer]:
+        """The other replicas whose KV blocks this one can use, the emptiest first."""
         others = [
             (stats.load.used_blocks + stats.load.cached_blocks, name)
             for name, stats in self.view.snapshot().items()
             if name != self._name and stats.fingerprint == self._fingerprint
         ]
-        return {name: self.named(name) for _, name in sorted(others)}
+        return {name: self.get(name) for _, name in sorted(others)}
 
-    async def until_listed(self, leaving: asyncio.Event, listed: bool = True) -> bool:
-        """Wait until routers list this replica, or do not. Return False if it is `leaving`."""
-        while (self._name in self.view.names()) != listed and not leaving.is_set():
+    async def until_listed(self, stopping: asyncio.Event, listed: bool = True) -> bool:
+        """Wait until routers list this replica, or do not. Return False if it is `stopping`."""
+        while (self._name in self.view.names()) != listed and not stopping.is_set():
             await asyncio.sleep(_POLL_S)
-        return not leaving.is_set()
+        return not stopping.is_set()
 
 
-async def prime(engines: Any) -> None:
-    """Serve creates a handle's router at its first call. A broadcast wakes no fleet from zero."""
+async def start_router(engines: Any) -> None:
+    """Make a first call, at which Serve creates the handle's router, and so fills the FleetView.
+
+    Unlike other calls, a broadcast does not wake a fleet that has scaled to zero.
+    """
     with suppress(DeploymentUnavailableError, TimeoutError):
         await engines.broadcast("ping").results_async(timeout_s=5, return_exceptions=True)

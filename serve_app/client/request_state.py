@@ -1,116 +1,141 @@
-"""One HTTP request's work, from its arrival to its last token."""
+"""One HTTP request's outputs so far, and the stream of events that its handler reads from them."""
 
 import asyncio
-import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from replica.protocol.outputs import EngineUpdate
-from replica.text.output_processor import OutputProcessor
+from replica.text.output_processor import Choice, OutputProcessor
+from serve_app.client.events import ChoiceDelta, Finished, Progress, Usage
 from serve_app.http.errors import ApiError
 from serve_app.http.limits import check_entries
-from serve_app.observability.meters import Meters
-from serve_app.observability.misses.classifier import MissClassifier
-from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import MissReason
+from serve_app.observability.request_observer import RequestObserver
+
+
+@dataclass
+class _Cursor:
+    """How much of one choice has been given out in events."""
+
+    prompt_index: int
+    choice: Choice
+    pieces: int = 0
+    tokens: int = 0
+    finished: bool = False
+
+    def advance(self) -> Choice | None:
+        choice, start = self.choice, self.tokens
+        if self.finished or (len(choice.token_ids) == start and not choice.finish_reason):
+            return None
+        new = Choice(
+            pieces=choice.pieces[self.pieces :],
+            token_ids=choice.token_ids[start:],
+            logprobs=choice.logprobs[start:],
+            text_offsets=choice.text_offsets[start:],
+            finish_reason=choice.finish_reason,
+        )
+        self.pieces, self.tokens = len(choice.pieces), len(choice.token_ids)
+        self.finished = bool(choice.finish_reason)
+        return new
 
 
 class RequestState:
-    """Its answers are filled in by tasks that never wait for the client."""
+    """The Dispatcher writes to it, and never waits for the reader.
 
-    def __init__(self, meters: Meters, judge: MissClassifier) -> None:
-        self.answers: list[OutputProcessor] = []
-        self.origins: list[Origin] = []
-        self.hits: dict[int, dict[str, int]] = {}  # what each replica had of each prompt, at first
-        self.replicas: dict[int, str] = {}  # where each answer started, or else where it waits
-        self.arrived_at = self.active_at = time.monotonic()
-        self.queue_s: float | None = None
-        self.first_token_s: float | None = None
-        self.resumes = 0
-        self.reason: str | None = None
+    So a slow HTTP client holds no KV blocks: it gets more tokens in each event.
+    """
+
+    def __init__(self, processors: list[OutputProcessor], observer: RequestObserver) -> None:
+        """There is one processor for each of the request's prompts."""
+        self.processors, self.observer = processors, observer
+        self.replicas: dict[int, str] = {}  # by prompt: where it started, or else where it waits
+        self.last_active = observer.arrived_at  # when one of its prompts last made progress
         self.failure: BaseException | None = None
-        self._meters, self._changed = meters, asyncio.Event()
         self._started: set[int] = set()
-        self._token_at: dict[int, float] = {}
-        self._entries = 0
-        self._judge, self._verdicts = judge, dict[int, asyncio.Task[MissReason]]()
+        self._changed = asyncio.Event()
+        self._entries = 0  # tokens and their top logprobs, which the limits bound
+        self._cursors = [
+            _Cursor(index, choice)
+            for index, processor in enumerate(processors)
+            for choice in processor.choices
+        ]
 
-    @property
-    def begun(self) -> bool:
-        """Whether a refusal is past expecting: all answers are accepted, and one has started."""
-        return bool(self._started) and len(self.replicas) == len(self.answers)
-
-    @property
-    def finished(self) -> bool:
-        return all(answer.finished for answer in self.answers)
-
-    def take(self, index: int, update: EngineUpdate) -> None:
-        """Add a replica's update to the `index`th answer."""
-        now = time.monotonic()
+    def add(self, index: int, update: EngineUpdate, now: float) -> None:
+        """Take a replica's update for the `index`th prompt."""
         if index not in self._started:
             self.replicas[index] = update.replica
         if update.started:
             self._started.add(index)
-            self.active_at = now
-            if self.queue_s is None:
-                self.queue_s = now - self.arrived_at
-                self._meters.queue.observe(self.queue_s)
-        if update.outputs:
-            self._add_outputs(index, update, now)
+            self.last_active = now
+        processor = self.processors[index]
+        before = processor.tokens
+        for output in update.outputs:
+            if output.finish == "error":
+                raise _sampling_error(processor)
+            processor.add(output)
+        new_tokens = processor.tokens - before
+        self.observer.on_update(index, update, new_tokens, processor.cached_tokens)
+        self._entries += new_tokens * (1 + (processor.request.sampling.logprobs or 0))
+        check_entries("max_tokens", self._entries)
         self._changed.set()
 
     def fail(self, failure: BaseException) -> None:
         self.failure = self.failure or failure
         self._changed.set()
 
-    async def changed(self) -> None:
+    async def accepted(self) -> None:
+        """Wait until every prompt is accepted and one has started, so the status can be sent."""
+        while not (self._started and len(self.replicas) == len(self.processors)):
+            await self._next_change()
+
+    async def events(self) -> AsyncIterator[Progress | Finished]:
+        """The first event comes at once, and may be empty. A failure is raised after the rest."""
+        while not self._finished:
+            yield Progress(self._deltas())
+            try:
+                await self._next_change()
+            except Exception:
+                yield Progress(self._deltas())
+                raise
+        yield await self.result()
+
+    async def result(self) -> Finished:
+        while not self._finished:
+            await self._next_change()
+        return Finished(self._deltas(), self.usage(), await self.observer.miss_reason())
+
+    def usage(self) -> Usage:
+        return Usage(
+            prompt_tokens=sum(len(processor.request.prompt) for processor in self.processors),
+            cached_tokens=sum(processor.cached_tokens for processor in self.processors),
+            completion_tokens=sum(processor.tokens for processor in self.processors),
+            reasoning_tokens=sum(processor.reasoning_tokens for processor in self.processors),
+        )
+
+    def replica_names(self) -> list[str]:
+        return list(dict.fromkeys(name for _, name in sorted(self.replicas.items())))
+
+    @property
+    def _finished(self) -> bool:
+        return all(processor.finished for processor in self.processors)
+
+    async def _next_change(self) -> None:
         await self._changed.wait()
         self._changed.clear()
         if self.failure:
             raise self.failure
 
-    async def until(self, condition: Callable[[], bool]) -> None:
-        while not condition():
-            await self.changed()
-
-    async def verdict(self) -> MissReason:
-        """Of several prompts, that of the first to miss."""
-        verdicts = [await asyncio.shield(task) for _, task in sorted(self._verdicts.items())]
-        index = next((n for n, verdict in enumerate(verdicts) if verdict["reason"] != "hit"), 0)
-        self.reason = verdicts[index]["reason"]
-        return verdicts[index] | ({"prompt": index} if len(verdicts) > 1 else {})
-
-    def _add_outputs(self, index: int, update: EngineUpdate, now: float) -> None:
-        answer, meters = self.answers[index], self._meters
-        before = answer.tokens
-        for output in update.outputs:
-            if output.finish == "error":
-                raise _failure(answer)
-            answer.add(output)
-        tokens = answer.tokens - before
-        meters.generated.inc(tokens)
-        if self.first_token_s is None:
-            self.first_token_s = now - self.arrived_at
-            meters.first_token.observe(self.first_token_s)
-        # Tokens travel in batches, so each of a choice's gets its share of the wait.
-        steps = -(-tokens // len({output.choice for output in update.outputs}))
-        if index not in self._token_at:
-            meters.prompt.inc(len(answer.request.prompt))
-            meters.cached.inc(answer.cached_tokens)
-            others = (hit for name, hit in self.hits[index].items() if name != update.replica)
-            reuse = answer.cached_tokens, max(others, default=0)
-            self._verdicts[index] = self._judge.begin(
-                answer.request, self.origins[index], *reuse, self.arrived_at
-            )
-            steps -= 1
-        for _ in range(steps):
-            meters.inter_token.observe((now - self._token_at.get(index, now)) / steps)
-        self._token_at[index] = now
-        self._entries += tokens * (1 + (answer.request.sampling.logprobs or 0))
-        check_entries("max_tokens", self._entries)
+    def _deltas(self) -> list[ChoiceDelta]:
+        deltas = []
+        for index, cursor in enumerate(self._cursors):
+            first = cursor.tokens == 0
+            if new := cursor.advance():
+                prompt_logprobs = self.processors[cursor.prompt_index].prompt_logprobs
+                deltas.append(ChoiceDelta(index, cursor.prompt_index, first, new, prompt_logprobs))
+        return deltas
 
 
-def _failure(answer: OutputProcessor) -> ApiError:
-    if answer.request.sampling.grammar:
+def _sampling_error(processor: OutputProcessor) -> ApiError:
+    if processor.request.sampling.grammar:
         reason = "The JSON schema allows no next token, or is too complex to follow any further."
         return ApiError(400, reason, code="schema_failed")
     return ApiError(500, "The model's logits for this request are not finite.")

@@ -1,182 +1,151 @@
-"""The HTTP routes. Parsing and tokenizing run off the event loop, which carries the streams."""
+"""The gateway's Starlette app: its parts, put together, and its routes."""
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-from ray.serve.handle import DeploymentHandle
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import Receive, Scope, Send
 
-from replica.model_config.spec import ModelSpec
 from serve_app.api.bodies import read_json
-from serve_app.api.explain import Explainer
-from serve_app.api.prompts import Prompts
-from serve_app.api.replies import Reply
+from serve_app.api.explain import Explainer, render_any
+from serve_app.api.models import check_model, model_card
+from serve_app.api.registry import GENERATION_APIS, GenerationApi
+from serve_app.api.renderer import Renderer
+from serve_app.api.tokenize import detokenize, tokenize
 from serve_app.client.dispatcher import Dispatcher
-from serve_app.client.request_state import RequestState
+from serve_app.client.engine_client import EngineClient
 from serve_app.http import openapi
 from serve_app.http.admission import AdmissionController
 from serve_app.http.auth import RequireKey
 from serve_app.http.errors import as_api_error
+from serve_app.http.generation import GenerationEndpoint
 from serve_app.http.limits import read_body
 from serve_app.observability import dashboard
 from serve_app.observability.aggregator_client import AggregatorClient
 from serve_app.observability.meters import Meters
-from serve_app.observability.metrics import Metrics
+from serve_app.observability.metrics import FleetMetrics
 from serve_app.observability.misses.classifier import MissClassifier
-from serve_app.observability.request_log import JOB, RequestLog
+from serve_app.observability.request_log import RequestLog
+from serve_app.observability.request_observer import RequestObserver
 
-_Content: TypeAlias = dict[str, Any]
+_T = TypeVar("_T")
 
 
-def create_app(
-    gateway: str, spec: ModelSpec, engines: DeploymentHandle[Any], key_digest: bytes | None
-) -> Starlette:
-    meters, prompts = Meters(), Prompts(spec)
-    fleet = Dispatcher(spec, engines, meters)
-    admission = AdmissionController(spec.settings, fleet.view)
-    meters.queued.set_function(lambda: admission.queued)
-    ledger = AggregatorClient()
-    metrics = Metrics(gateway, spec.settings, meters, fleet.view, ledger)
-    judge = MissClassifier(spec.settings, ledger, meters)
-    explainer = Explainer(spec.settings, fleet.view, engines, judge)
-    # These take texts of any length, so they must not take the few threads that prompts have.
-    converter = ThreadPoolExecutor(2)
-    card = {
-        "id": spec.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "warmroute",
-        "max_model_len": spec.max_length,
-    }
+class Gateway:
+    def __init__(
+        self, name: str, renderer: Renderer, client: EngineClient, aggregator: AggregatorClient
+    ) -> None:
+        self._name, self._renderer, self._client = name, renderer, client
+        self._spec, settings = renderer.spec, renderer.spec.settings
+        self._aggregator = aggregator
+        self._dispatcher = Dispatcher(self._spec, client)
+        self._admission = AdmissionController(settings, client.view)
+        self._meters = meters = Meters([api.path for api in GENERATION_APIS])
+        meters.queued.set_function(lambda: self._admission.num_queued)
+        self._metrics = FleetMetrics(name, settings, meters, client.view, aggregator)
+        self._classifier = MissClassifier(settings, aggregator, meters)
+        self._explainer = Explainer(settings, client, self._classifier)
+        # /tokenize takes texts of any length, so it must not take the threads that prompts need.
+        self._threads = ThreadPoolExecutor(2)
+        self._card = model_card(self._spec)
+
+    def app(self, key_digest: bytes | None) -> Starlette:
+        middleware = [Middleware(RequestLog, self._name, self._meters)]
+        if key_digest:
+            middleware.append(Middleware(RequireKey, key_digest))
+        return Starlette(
+            routes=self._routes(),
+            middleware=middleware,
+            lifespan=self._lifespan,
+            exception_handlers={HTTPException: _routing_error},
+        )
+
+    def _routes(self) -> list[Route]:
+        post = partial(Route, methods=["POST"])
+        return [
+            *(post(api.path, self._generation(api), name=api.summary) for api in GENERATION_APIS),
+            post("/v1/cache/explain", self._explain, name="Say what a request would reuse"),
+            post("/tokenize", self._conversion(tokenize), name="Turn text into tokens"),
+            post("/detokenize", self._conversion(detokenize), name="Turn tokens into text"),
+            Route("/v1/models", self._models, name="List the models"),
+            Route("/v1/models/{model:path}", self._model, name="Describe the model"),
+            Route("/health", self._health, name="Check the gateway"),
+            Route("/metrics", self._scrape, name="Scrape the fleet's metrics"),
+            Route("/fleet", self._fleet, name="List the replicas"),
+            Route("/dashboard", self._page, name="Open the live page"),
+            Route("/dashboard/data", self._page_data, name="Read the live page's figures"),
+            Route("/openapi.json", self._openapi, name="Read this description"),
+        ]
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        tasks = asyncio.create_task(fleet.watch()), asyncio.create_task(metrics.keep_reporting())
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        work = self._client.run(), self._dispatcher.watch_replicas(), self._metrics.keep_reporting()
+        tasks = [asyncio.create_task(coroutine) for coroutine in work]
         yield
         for task in tasks:
             task.cancel()
-        await metrics.report()
+        await self._metrics.report()
 
-    def generation(prepare: Callable[[_Content], Reply]) -> "_Generation":
-        return _Generation(prepare, admission, fleet, lambda: RequestState(meters, judge))
+    def _generation(self, api: GenerationApi) -> GenerationEndpoint:
+        observer = partial(RequestObserver, self._meters, self._classifier, self._client.view)
+        return GenerationEndpoint(api, self._renderer, self._admission, self._dispatcher, observer)
 
-    async def converted(request: Request, convert: Callable[[_Content], Any]) -> Any:
+    def _conversion(
+        self, convert: Callable[[Renderer, dict[str, Any]], dict[str, Any]]
+    ) -> Callable[[Request], Awaitable[Response]]:
+        def respond(content: dict[str, Any]) -> Response:
+            return JSONResponse(convert(self._renderer, content))
+
+        return partial(self._in_thread, work=respond)
+
+    async def _in_thread(self, request: Request, work: Callable[[dict[str, Any]], _T]) -> _T:
         raw = await read_body(request)
-        with admission.place():
-            return await asyncio.wrap_future(converter.submit(lambda: convert(read_json(raw))))
+        with self._admission.queued():
+            return await asyncio.wrap_future(self._threads.submit(lambda: work(read_json(raw))))
 
-    def conversion(convert: Callable[[_Content], _Content]) -> Callable[[Request], Any]:
-        return partial(converted, convert=lambda content: JSONResponse(convert(content)))
+    async def _explain(self, request: Request) -> Response:
+        prompt = await self._in_thread(request, partial(render_any, self._renderer))
+        return JSONResponse(await self._explainer.explain(prompt))
 
-    async def explain(request: Request) -> Response:
-        return JSONResponse(await explainer.explain(await converted(request, prompts.any_kind)))
+    async def _models(self, _: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card]})
 
-    async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+    async def _model(self, request: Request) -> Response:
+        check_model(self._spec, request.path_params["model"])
+        return JSONResponse(self._card)
 
-    async def model(request: Request) -> Response:
-        prompts.check_model(request.path_params["model"])
-        return JSONResponse(card)
-
-    async def health(_: Request) -> Response:
+    async def _health(self, _: Request) -> Response:
         return JSONResponse({"status": "ok"})
 
-    async def scrape(_: Request) -> Response:
-        return Response(await metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def _scrape(self, _: Request) -> Response:
+        return Response(await self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def describe(_: Request) -> Response:
-        own = {"gateway": gateway, "queued": admission.queued}
-        return JSONResponse(dashboard.describe(spec, fleet.view.snapshot()) | own)
+    async def _fleet(self, _: Request) -> Response:
+        fleet = dashboard.describe_fleet(self._spec, self._client.view.snapshot())
+        return JSONResponse(fleet | {"gateway": self._name, "queued": self._admission.num_queued})
 
-    async def page(_: Request) -> Response:
+    async def _page(self, _: Request) -> Response:
         return dashboard.page()
 
-    async def page_data(_: Request) -> Response:
-        await metrics.report()
-        (moments, hottest), replicas = await ledger.call("overview"), fleet.view.snapshot()
-        size = spec.settings.block_size
-        prefixes = [dashboard.describe_prefix(hot, size, replicas) for hot in hottest]
-        more = {"block_size": size, "moments": moments, "prefixes": prefixes}
-        return JSONResponse(dashboard.describe(spec, replicas) | more)
+    async def _page_data(self, _: Request) -> Response:
+        await self._metrics.report()
+        overview = await self._aggregator.call("overview")
+        return JSONResponse(dashboard.page_data(self._spec, self._client.view.snapshot(), overview))
 
-    async def specification(_: Request) -> Response:
-        return JSONResponse(await asyncio.to_thread(openapi.describe, routes, spec.name))
-
-    async def no_such_route(_: Request, error: Exception) -> Response:
-        return as_api_error(error).response()
-
-    middleware = [Middleware(RequestLog, gateway, meters)]
-    if key_digest:
-        middleware.append(Middleware(RequireKey, key_digest))
-    post = partial(Route, methods=["POST"])
-    routes = [
-        post("/v1/chat/completions", generation(prompts.chat), name="Answer a chat"),
-        post("/v1/completions", generation(prompts.complete), name="Continue a prompt"),
-        post("/v1/responses", generation(prompts.respond), name="Make a response"),
-        post("/v1/cache/explain", explain, name="Say what a request would reuse"),
-        post("/tokenize", conversion(prompts.tokenize), name="Turn text into tokens"),
-        post("/detokenize", conversion(prompts.detokenize), name="Turn tokens into text"),
-        Route("/v1/models", models, name="List the models"),
-        Route("/v1/models/{model:path}", model, name="Describe the model"),
-        Route("/health", health, name="Check the gateway"),
-        Route("/metrics", scrape, name="Scrape the fleet's metrics"),
-        Route("/fleet", describe, name="List the replicas"),
-        Route("/dashboard", page, name="Open the live page"),
-        Route("/dashboard/data", page_data, name="Read the live page's figures"),
-        Route("/openapi.json", specification, name="Read this description"),
-    ]
-    return Starlette(
-        routes=routes,
-        middleware=middleware,
-        lifespan=lifespan,
-        exception_handlers={HTTPException: no_such_route},
-    )
+    async def _openapi(self, _: Request) -> Response:
+        return JSONResponse(
+            await asyncio.to_thread(openapi.describe, self._routes(), self._spec.name)
+        )
 
 
-class _Generation:
-    """An endpoint whose job ends when its reply does, or when its client leaves."""
-
-    def __init__(
-        self,
-        prepare: Callable[[_Content], Reply],
-        admission: AdmissionController,
-        fleet: Dispatcher,
-        new_job: Callable[[], RequestState],
-    ) -> None:
-        self._prepare, self._admission = prepare, admission
-        self._fleet, self._new_job = fleet, new_job
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._admission.check()
-        raw = await read_body(Request(scope, receive))
-        answering = asyncio.create_task(self._answer(raw, scope, send))
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect comes
-        try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            answering.cancel()
-            leaving.cancel()
-        if answering.done():
-            answering.result()
-
-    async def _answer(self, raw: bytes, scope: Scope, send: Send) -> None:
-        job = scope[JOB] = self._new_job()
-        with ExitStack() as running:
-            with self._admission.place():
-                reply = await asyncio.to_thread(lambda: self._prepare(read_json(raw)))
-                job.answers, job.origins = reply.answers, reply.origins
-                running.enter_context(self._fleet.run(job))
-                await job.until(lambda: job.begun)
-            await reply.send(job, send)
+async def _routing_error(_: Request, error: Exception) -> Response:
+    return as_api_error(error).response()

@@ -1,11 +1,13 @@
 """Errors in the form that OpenAI's API gives them."""
 
+import traceback
 from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from replica.errors import RequestError
+from replica.logger import logger
 
 
 class ApiError(Exception):
@@ -30,8 +32,11 @@ class ApiError(Exception):
         return JSONResponse(self.body, self.status, self.headers)
 
 
-def is_expected(error: BaseException) -> bool:
-    return isinstance(error, ApiError | RequestError | HTTPException)
+def log_unexpected(error: BaseException) -> None:
+    """Log where a bug was raised. Its message is left out, because that may quote the prompt."""
+    if not isinstance(error, ApiError | RequestError | HTTPException):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        logger.error(f"A request raised {type(error).__name__}:\n{frames}")
 
 
 def as_api_error(error: BaseException) -> ApiError:

@@ -1,26 +1,22 @@
 """The OpenAPI description, made from the models that check the requests."""
 
 from collections.abc import Iterable
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.routing import Route
 
-from serve_app.api import bodies
-from serve_app.api.responses.body import ResponsesBody
+from serve_app import version
+from serve_app.api.registry import GENERATION_APIS
+from serve_app.api.tokenize import DetokenizeBody, TokenizeBody
 
-_GENERATIONS: dict[str, type[BaseModel]] = {
-    "/v1/chat/completions": bodies.ChatBody,
-    "/v1/completions": bodies.CompletionBody,
-    "/v1/responses": ResponsesBody,
-}
+_GENERATIONS: dict[str, type[BaseModel]] = {api.path: api.body for api in GENERATION_APIS}
 _BODIES: dict[str, list[type[BaseModel]]] = {
     **{path: [body] for path, body in _GENERATIONS.items()},
     "/v1/cache/explain": [*_GENERATIONS.values()],
-    "/tokenize": [bodies.TokenizeBody],
-    "/detokenize": [bodies.DetokenizeBody],
+    "/tokenize": [TokenizeBody],
+    "/detokenize": [DetokenizeBody],
 }
 _NOT_JSON = {"/metrics": "text/plain", "/dashboard": "text/html"}
 
@@ -49,7 +45,7 @@ def describe(routes: Iterable[Route], model: str) -> dict[str, Any]:
             schema["properties"]["model"] = {"enum": [model, None]}
     return {
         "openapi": "3.1.0",
-        "info": {"title": "warmroute", "version": _version()},
+        "info": {"title": "warmroute", "version": version()},
         "paths": {route.path_format: _operation(route) for route in routes},
         "components": {
             "schemas": made["$defs"],
@@ -86,10 +82,3 @@ def _operation(route: Route) -> dict[str, Any]:
         "post": operation
         | {"requestBody": {"required": True, "content": json_of(*_BODIES[route.path])}}
     }
-
-
-def _version() -> str:
-    try:
-        return version("warmroute")
-    except PackageNotFoundError:  # run from a checkout
-        return "0"

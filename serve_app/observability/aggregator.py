@@ -1,4 +1,4 @@
-"""One actor holds what the gateways know together, so that any of them can answer for all."""
+"""What the gateways know together, so that any of them can answer for the whole fleet."""
 
 import time
 from collections import Counter, deque
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 from serve_app.observability.misses.history import History, Recall, Trace
 from serve_app.observability.misses.hot_prefixes import Hot, HotPrefixes
 
-NAME = "ledger"
 _SILENT_S = 5  # after this, a gateway's gauges no longer count
 _FORGET_S = 24 * 3600
-_MOMENT_S, _MOMENTS, _HOTTEST = 2, 300, 10
+_SNAPSHOT_PERIOD_S, _MAX_SNAPSHOTS = 2, 300  # of the totals, for the live page's charts
+_HOT_PREFIXES = 10
 _CHARTED = {
     "warmroute_prompt_tokens_total": "prompt_tokens",
     "warmroute_cached_tokens_total": "cached_tokens",
@@ -19,8 +19,19 @@ _CHARTED = {
     "warmroute_cache_reasons_total": "",  # named by its label
 }
 
-# Values by (family, sample name, labels).
-Samples: TypeAlias = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]
+
+class SampleKey(NamedTuple):
+    family: str
+    name: str
+    labels: tuple[tuple[str, str], ...]
+
+
+Samples: TypeAlias = dict[SampleKey, float]
+
+
+class Overview(NamedTuple):
+    snapshots: list[dict[str, float]]  # running totals, over the last minutes
+    hot_prefixes: list[Hot]
 
 
 class _Report(NamedTuple):
@@ -30,13 +41,16 @@ class _Report(NamedTuple):
 
 
 class MetricsAggregator:
-    """Counts outlive their gateway. Reports are cumulative, so a lost one loses nothing."""
+    """Sums the gateways' metrics, and keeps the history of prompts that explains cache misses.
+
+    Counts outlive their gateway. Reports are cumulative, so a lost one loses nothing.
+    """
 
     def __init__(self) -> None:
         self._reports: dict[str, _Report] = {}
         self._retired: Counter[Any] = Counter()
         self._history, self._hot = History(), HotPrefixes()
-        self._moments = deque[dict[str, float]](maxlen=_MOMENTS)
+        self._snapshots = deque[dict[str, float]](maxlen=_MAX_SNAPSHOTS)
 
     def report(self, gateway: str, counters: Samples, gauges: Samples) -> None:
         now = time.monotonic()
@@ -44,8 +58,8 @@ class MetricsAggregator:
             for name in [n for n, r in self._reports.items() if now - r.time > _FORGET_S]:
                 self._retired.update(self._reports.pop(name).counters)
         self._reports[gateway] = _Report(now, counters, gauges)
-        if not self._moments or now - self._moments[-1]["time"] >= _MOMENT_S:
-            self._moments.append(self._moment())
+        if not self._snapshots or now - self._snapshots[-1]["time"] >= _SNAPSHOT_PERIOD_S:
+            self._snapshots.append(self._snapshot())
 
     def totals(self) -> Counter[Any]:
         totals, now = self._retired.copy(), time.monotonic()
@@ -56,24 +70,25 @@ class MetricsAggregator:
         return totals
 
     def recall(self, trace: Trace, age_s: float) -> Recall:
-        """What was known of a prompt `age_s` ago."""
+        """What the history had of a prompt `age_s` ago, when its request arrived."""
         return self._history.recall(trace, time.monotonic() - age_s)
 
     def remember(self, trace: Trace, age_s: float) -> Recall:
+        """As `recall`, and add the prompt to the history."""
         recall, now = self.recall(trace, age_s), time.monotonic()
         self._history.add(trace, now)
         if trace.reused:
             self._hot.add(trace.keys, trace.reused, now)
         return recall
 
-    def overview(self) -> tuple[list[dict[str, float]], list[Hot]]:
-        """The running totals over the last minutes, and the hottest prefixes."""
-        return [*self._moments, self._moment()], self._hot.top(_HOTTEST, time.monotonic())
+    def overview(self) -> Overview:
+        hot_prefixes = self._hot.top(_HOT_PREFIXES, time.monotonic())
+        return Overview([*self._snapshots, self._snapshot()], hot_prefixes)
 
-    def _moment(self) -> dict[str, float]:
+    def _snapshot(self) -> dict[str, float]:
         charted = {
-            _CHARTED[name] or labels[0][1]: value
-            for (_, name, labels), value in self.totals().items()
-            if name in _CHARTED
+            _CHARTED[key.name] or dict(key.labels)["reason"]: value
+            for key, value in self.totals().items()
+            if key.name in _CHARTED
         }
         return {"time": time.monotonic(), **charted}

@@ -1,36 +1,28 @@
-"""A gateway's calls to the ledger."""
+"""A gateway's calls to the MetricsAggregator: a Ray actor in a fleet, and an object otherwise."""
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-from ray import serve
-from ray.exceptions import RayError
+from typing import Any, Protocol
 
 from serve_app.http.errors import ApiError
-from serve_app.observability import aggregator
+from serve_app.observability.aggregator import MetricsAggregator
 
 
-class Unreachable(ApiError):
+class AggregatorUnreachable(ApiError):
     def __init__(self) -> None:
         super().__init__(503, "The gateways' counters cannot be gathered just now.")
 
 
-class AggregatorClient:
-    def __init__(self) -> None:
-        self._actor: Any = None
-        self._finder = ThreadPoolExecutor(1)  # a lookup blocks for as long as the head is away
-        self.reachable = True  # at the last call
+class AggregatorClient(Protocol):
+    reachable: bool  # at the last call
 
-    async def call(self, method: str, *arguments: Any, timeout_s: float = 5.0) -> Any:
-        try:
-            async with asyncio.timeout(timeout_s):
-                if self._actor is None:
-                    lookup = self._finder.submit(serve.get_deployment_actor, aggregator.NAME)
-                    self._actor = await asyncio.wrap_future(lookup)
-                result = await getattr(self._actor, method).remote(*arguments)
-        except (RayError, TimeoutError, ValueError):  # the last while Serve is making it anew
-            self._actor, self.reachable = None, False
-            raise Unreachable from None
-        self.reachable = True
-        return result
+    async def call(self, method: str, *arguments: Any, timeout_s: float = ...) -> Any:
+        """Call a method of MetricsAggregator, or raise AggregatorUnreachable."""
+
+
+class InProcessAggregator:
+    reachable = True
+
+    def __init__(self) -> None:
+        self._aggregator = MetricsAggregator()
+
+    async def call(self, method: str, *arguments: Any, timeout_s: float = 0.0) -> Any:
+        return getattr(self._aggregator, method)(*arguments)

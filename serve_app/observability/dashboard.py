@@ -13,13 +13,14 @@ from starlette.responses import HTMLResponse
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import summary_key
 from replica.protocol.stats import EngineStats
+from serve_app.observability.aggregator import Overview
 from serve_app.observability.misses.hot_prefixes import Hot
 
 _PAGE = files(__package__).joinpath("dashboard.html").read_text("utf-8")
 
 
 def page() -> HTMLResponse:
-    """Its policy lets only its own script and style run, and lets it reach only this server."""
+    """The live page. Only its own script and style may run, and reach only this server."""
     policy = "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'"
     for tag, text in re.findall(r"<(script|style)>(.*?)</\1>", _PAGE, re.S):
         digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
@@ -27,7 +28,7 @@ def page() -> HTMLResponse:
     return HTMLResponse(_PAGE, headers={"content-security-policy": policy})
 
 
-def describe(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict[str, Any]:
+def describe_fleet(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict[str, Any]:
     rows = [
         {
             "id": name,
@@ -48,11 +49,24 @@ def describe(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict[str, 
         }
         for name, stats in replicas.items()
     ]
-    least, most = spec.settings.min_replicas, spec.settings.effective_max_replicas
-    return {"model": spec.name, "min_replicas": least, "max_replicas": most, "replicas": rows}
+    return {
+        "model": spec.name,
+        "min_replicas": spec.settings.min_replicas,
+        "max_replicas": spec.settings.effective_max_replicas,
+        "replicas": rows,
+    }
 
 
-def describe_prefix(
+def page_data(
+    spec: ModelSpec, replicas: Mapping[str, EngineStats], overview: Overview
+) -> dict[str, Any]:
+    size = spec.settings.block_size
+    prefixes = [_describe_prefix(hot, size, replicas) for hot in overview.hot_prefixes]
+    charts = {"block_size": size, "moments": overview.snapshots, "prefixes": prefixes}
+    return describe_fleet(spec, replicas) | charts
+
+
+def _describe_prefix(
     hot: Hot, block_size: int, replicas: Mapping[str, EngineStats]
 ) -> dict[str, Any]:
     key = summary_key(hot.landmark)
@@ -60,7 +74,7 @@ def describe_prefix(
         name: tier
         for name, stats in replicas.items()
         for tier, summary in (("host", stats.host_summary), ("device", stats.summary))
-        if _lists(summary, key)
+        if _summary_has(summary, key)
     }
     return {
         "hash": hot.key[:4].hex(),
@@ -70,6 +84,6 @@ def describe_prefix(
     }
 
 
-def _lists(summary: bytes, key: int) -> bool:
+def _summary_has(summary: bytes, key: int) -> bool:
     keys = memoryview(summary).cast("Q")
     return (at := bisect_left(keys, key)) < len(keys) and keys[at] == key

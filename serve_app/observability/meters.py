@@ -1,4 +1,4 @@
-"""What one gateway counts."""
+"""The Prometheus metrics that one gateway records. FleetMetrics adds them up over gateways."""
 
 from typing import get_args
 
@@ -12,7 +12,8 @@ _TOKEN_S = 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 
 
 
 class Meters:
-    def __init__(self) -> None:
+    def __init__(self, routes: list[str]) -> None:
+        """`routes` have their series of requests from the start."""
         self.registry = registry = CollectorRegistry()
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
@@ -43,6 +44,6 @@ class Meters:
             self.routed.labels(decision)
         for reason in get_args(Reason):
             self.reasons.labels(reason)
-        for route in "/v1/chat/completions", "/v1/completions", "/v1/responses":
+        for route in routes:
             for status in 200, 429, 500, 503:
                 self.requests.labels(route, status)

@@ -11,8 +11,8 @@ from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamil
 from replica.protocol.stats import EngineStats
 from replica.settings import Settings
 from router.view import FleetView
-from serve_app.observability.aggregator import Samples
-from serve_app.observability.aggregator_client import AggregatorClient, Unreachable
+from serve_app.observability.aggregator import SampleKey, Samples
+from serve_app.observability.aggregator_client import AggregatorClient, AggregatorUnreachable
 from serve_app.observability.meters import Meters
 
 _REPORT_S = 1.0
@@ -26,17 +26,17 @@ class _Families:
         return self.families
 
 
-class Metrics:
+class FleetMetrics:
     def __init__(
         self,
         gateway: str,
         settings: Settings,
         meters: Meters,
         view: FleetView,
-        ledger: AggregatorClient,
+        aggregator: AggregatorClient,
     ) -> None:
         self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
-        self._ledger = ledger
+        self._aggregator = aggregator
 
     async def keep_reporting(self) -> None:
         while True:
@@ -49,21 +49,21 @@ class Metrics:
         for family in self._meters.registry.collect():
             for sample in family.samples:
                 if not sample.name.endswith("_created"):
-                    key = family.name, sample.name, tuple(sample.labels.items())
+                    key = SampleKey(family.name, sample.name, tuple(sample.labels.items()))
                     (gauges if family.type == "gauge" else counters)[key] = sample.value
-        with suppress(Unreachable):
-            await self._ledger.call("report", self._gateway, counters, gauges)
+        with suppress(AggregatorUnreachable):
+            await self._aggregator.call("report", self._gateway, counters, gauges)
 
     async def render(self) -> bytes:
         await self.report()
         # If that fails so does the scrape: this gateway's share alone would look like a reset.
-        totals: Samples = await self._ledger.call("totals")
+        totals: Samples = await self._aggregator.call("totals")
         families = {
             own.name: Metric(own.name, own.documentation, own.type)
             for own in self._meters.registry.collect()
         }
-        for (family, name, labels), value in totals.items():
-            families[family].add_sample(name, dict(labels), value)
+        for key, value in totals.items():
+            families[key.family].add_sample(key.name, dict(key.labels), value)
         replicas = _replica_families(self._settings, self._view.snapshot())
         return generate_latest(_Families([*families.values(), *replicas]))
 
@@ -94,22 +94,22 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
     brought = counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
     phases = counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
-        load, totals = stats.load, stats.counters
+        load, counters = stats.load, stats.counters
         blocks.add_metric([name, "in_use"], load.used_blocks)
         blocks.add_metric([name, "cached"], load.cached_blocks)
         blocks.add_metric([name, "free"], load.total_blocks - load.used_blocks - load.cached_blocks)
         sequences.add_metric([name, "running"], load.running)
         sequences.add_metric([name, "waiting"], load.waiting)
         backlog.add_metric([name], load.backlog_s)
-        evictions.add_metric([name], totals.evictions)
-        preemptions.add_metric([name], totals.preemptions)
-        steps.add_metric([name], totals.steps)
-        speculated.add_metric([name], totals.accepted_draft_tokens)
+        evictions.add_metric([name], counters.evictions)
+        preemptions.add_metric([name], counters.preemptions)
+        steps.add_metric([name], counters.steps)
+        speculated.add_metric([name], counters.accepted_draft_tokens)
         host.add_metric([name, "cached"], load.host_cached_blocks)
         host.add_metric([name, "free"], load.host_blocks - load.host_cached_blocks)
-        brought.add_metric([name, "host"], totals.restored_blocks)
-        brought.add_metric([name, "peer"], totals.copied_blocks)
+        brought.add_metric([name, "host"], counters.restored_blocks)
+        brought.add_metric([name, "peer"], counters.copied_blocks)
         for phase in "forward", "logits", "sample":
-            phases.add_metric([name, phase], getattr(totals, f"{phase}_s"))
+            phases.add_metric([name, phase], getattr(counters, f"{phase}_s"))
     yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)
     yield from (host, brought)

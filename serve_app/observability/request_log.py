@@ -1,10 +1,9 @@
-"""Answers whatever a request raises, counts it, and logs one line that holds none of its text."""
+"""Middleware that turns exceptions into replies, counts requests, and logs them without text."""
 
 import asyncio
 import json
 import re
 import time
-import traceback
 from typing import Any
 
 from starlette.datastructures import Headers
@@ -13,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replica.logger import logger
 from serve_app.client.request_state import RequestState
-from serve_app.http.errors import as_api_error, is_expected
+from serve_app.http.errors import as_api_error, log_unexpected
 from serve_app.observability.meters import Meters
 
-JOB = "warmroute.job"  # its key in a request's scope
+REQUEST_STATE = "warmroute.request_state"  # its key in an ASGI scope
 _CLIENT_LEFT = 499
 _POLLED = "/health", "/metrics", "/fleet", "/dashboard/data"  # logged only when they fail
 _PLAIN = re.compile(r"[\w./:,-]+", re.ASCII)
@@ -29,40 +28,40 @@ class RequestLog:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        began, status, whole = time.monotonic(), 0, False
+        began, status, complete = time.monotonic(), 0, False
         request_id = Headers(scope=scope).get("x-request-id", "")  # Serve's, or the client's own
 
-        async def watched(message: Message) -> None:
-            nonlocal status, whole
+        async def send_and_record(message: Message) -> None:
+            nonlocal status, complete
             if message["type"] == "http.response.start":
                 status = message["status"]
-                ours = b"x-warmroute-gateway", self._gateway.encode()
-                message["headers"] = [*message["headers"], ours]
+                header = b"x-warmroute-gateway", self._gateway.encode()
+                message["headers"] = [*message["headers"], header]
             else:
-                whole = not message.get("more_body")
+                complete = not message.get("more_body")
             await send(message)
 
         failure: BaseException | None = None
         try:
-            await self._app(scope, receive, watched)
+            await self._app(scope, receive, send_and_record)
         except ClientDisconnect:
             pass
         except Exception as error:
             failure = error
-            if status:  # too late for an answer; a broken connection at least shows
+            if status:  # too late for an error reply, so break the connection
                 raise asyncio.CancelledError from None
-            await as_api_error(error).response()(scope, receive, watched)
+            await as_api_error(error).response()(scope, receive, send_and_record)
         finally:
-            job: RequestState | None = scope.get(JOB)
-            if failure := failure or (job.failure if job else None):
+            state: RequestState | None = scope.get(REQUEST_STATE)
+            if failure := failure or (state.failure if state else None):
                 status = as_api_error(failure).status
-                _log_if_unexpected(failure)
-            elif not whole:
+                log_unexpected(failure)
+            elif not complete:
                 status = _CLIENT_LEFT
-            self._record(scope, request_id, status, time.monotonic() - began, job)
+            self._record(scope, request_id, status, time.monotonic() - began, state)
 
     def _record(
-        self, scope: Scope, request_id: str, status: int, seconds: float, job: RequestState | None
+        self, scope: Scope, request_id: str, status: int, seconds: float, state: RequestState | None
     ) -> None:
         route = getattr(scope.get("route"), "path", "other")  # not the path, which is anyone's text
         if route in _POLLED and status == 200:
@@ -70,26 +69,20 @@ class RequestLog:
         self._meters.requests.labels(route, status).inc()
         fields: dict[str, Any] = {"id": request_id[:200], "route": route, "status": status}
         fields["ms"] = _milliseconds(seconds)
-        if job and job.answers:
+        if state:
+            usage, observer = state.usage(), state.observer
             fields |= {
-                "replica": ",".join(dict.fromkeys(job.replicas.values())) or None,
-                "queue_ms": _milliseconds(job.queue_s),
-                "first_token_ms": _milliseconds(job.first_token_s),
-                "prompt_tokens": sum(len(answer.request.prompt) for answer in job.answers),
-                "cached_tokens": sum(answer.cached_tokens for answer in job.answers),
-                "completion_tokens": sum(answer.tokens for answer in job.answers),
-                "resumes": job.resumes,
-                "cache": job.reason,
+                "replica": ",".join(state.replica_names()) or None,
+                "queue_ms": _milliseconds(observer.queue_s),
+                "first_token_ms": _milliseconds(observer.first_token_s),
+                "prompt_tokens": usage.prompt_tokens,
+                "cached_tokens": usage.cached_tokens,
+                "completion_tokens": usage.completion_tokens,
+                "resumes": observer.resumes,
+                "cache": observer.reason,
             }
         pairs = (f"{name}={_quoted(str(v))}" for name, v in fields.items() if v is not None)
         logger.info(f"request {' '.join(pairs)}")
-
-
-def _log_if_unexpected(error: BaseException) -> None:
-    """Its message is left out, because that may quote the prompt."""
-    if not is_expected(error):
-        frames = "".join(traceback.format_tb(error.__traceback__))
-        logger.error(f"A request raised {type(error).__name__}:\n{frames}")
 
 
 def _milliseconds(seconds: float | None) -> int | None:

@@ -1,22 +1,26 @@
-"""An answer as a response's items, and the events that build them."""
+"""A reply of /v1/responses: its output items, and the events that build them in a stream."""
 
 import time
 import uuid
-from typing import Any
+from typing import Any, NamedTuple
 
 from replica.text.output_parser import Kind
-from replica.text.output_processor import OutputProcessor
-from serve_app.api.replies import Reply, call_id, event
-from serve_app.api.responses.body import ResponsesBody
+from serve_app.api.formatter import new_call_id, server_sent_event
+from serve_app.api.renderer import RenderedPrompt, Renderer
+from serve_app.api.responses.request import ResponsesBody
+from serve_app.client.events import ChoiceDelta, Finished, Progress
 from serve_app.http.errors import ApiError
-from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import MissReason
 
-# For each type of item: the start of its id, and of its events' names.
+
+class _Names(NamedTuple):
+    id_prefix: str
+    text: str  # the type of the item's text, which also begins its events' names
+
+
 _NAMES = {
-    "message": ("msg", "output_text"),
-    "reasoning": ("rs", "reasoning_text"),
-    "function_call": ("fc", "function_call_arguments"),
+    "message": _Names("msg", "output_text"),
+    "reasoning": _Names("rs", "reasoning_text"),
+    "function_call": _Names("fc", "function_call_arguments"),
 }
 _ITEM_OF = {
     "content": "message",
@@ -26,27 +30,27 @@ _ITEM_OF = {
 }
 
 
-class ResponsesReply(Reply):
+class ResponsesFormatter:
     def __init__(
-        self, answer: OutputProcessor, origin: Origin, body: ResponsesBody, model: str
+        self, body: ResponsesBody, prompts: list[RenderedPrompt], renderer: Renderer
     ) -> None:
-        super().__init__([answer], [origin], body.stream)
-        self._answer, self._choice = answer, answer.choices[0]
-        self._items: list[dict[str, Any]] = []  # all but the last are whole
-        self._text, self._events = list[str](), list[bytes]()  # of the last item; not yet sent
-        self._pieces = self._sequence = 0
+        self._stream, sampling = body.stream, prompts[0].request.sampling
+        self._items: list[dict[str, Any]] = []  # all but the last are complete
+        self._text: list[str] = []  # of the last item
+        self._unsent: list[bytes] = []
+        self._sequence_number = 0
         self._response: dict[str, Any] = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model,
+            "model": renderer.spec.name,
             "status": "in_progress",
             "output": self._items,
             "error": None,
             "incomplete_details": None,
             "store": False,
-            "temperature": answer.request.sampling.temperature,
-            "top_p": answer.request.sampling.top_p,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
             "text": {"format": body.text.format or {"type": "text"}},
         } | body.model_dump(
             include={
@@ -61,56 +65,59 @@ class ResponsesReply(Reply):
         self._emit("created", response=self._response)
         self._emit("in_progress", response=self._response)
 
-    def whole(self, cache: MissReason) -> dict[str, Any]:
-        self._read_pieces()
-        if not any(item["type"] != "reasoning" for item in self._items):
+    def reply(self, finished: Finished) -> dict[str, Any]:
+        self._add_deltas(finished.deltas)
+        if all(item["type"] == "reasoning" for item in self._items):
             self._add("content", "")
-        cut = self._choice.finish_reason == "length"
-        status = "incomplete" if cut else "completed"
-        calling = self._items[-1]["type"] == "function_call"
-        self._close_item(
-            "incomplete" if calling and self._choice.finish_reason == "stop" else status
-        )
-        answer, prompt = self._answer, len(self._answer.request.prompt)
-        usage = {
-            "input_tokens": prompt,
-            "input_tokens_details": {
-                "cached_tokens": answer.cached_tokens,
-                "cache_write_tokens": 0,
+        finish_reason = finished.deltas[0].new.finish_reason
+        status = "incomplete" if finish_reason == "length" else "completed"
+        # A complete call would have ended the answer with `tool_calls`.
+        broken_call = self._items[-1]["type"] == "function_call" and finish_reason == "stop"
+        self._close_item("incomplete" if broken_call else status)
+        usage = finished.usage
+        return self._response | {
+            "status": status,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "usage": {
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {
+                    "cached_tokens": usage.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
             },
-            "output_tokens": answer.tokens,
-            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
-            "total_tokens": prompt + answer.tokens,
+            "cache": finished.cache,
         }
-        details = {"reason": "max_output_tokens"} if cut else None
-        ending = {"status": status, "incomplete_details": details, "usage": usage, "cache": cache}
-        return self._response | ending
 
-    def new_events(self) -> bytes:
-        self._read_pieces()
-        events, self._events = self._events, []
-        return b"".join(events)
+    def encode(self, event: Progress | Finished) -> bytes:
+        if isinstance(event, Finished):
+            response = self.reply(event)
+            self._emit(response["status"], response=response)
+        else:
+            self._add_deltas(event.deltas)
+        return self._take_unsent()
 
-    def last_events(self, cache: MissReason) -> bytes:
-        response = self.whole(cache)
-        self._emit(response["status"], response=response)
-        return self.new_events()
-
-    def failure_events(self, error: ApiError) -> bytes:
-        self._read_pieces()
+    def encode_error(self, error: ApiError) -> bytes:
         self._close_item("incomplete")
         reason = {"code": "server_error", "message": str(error)}
         self._emit("failed", response=self._response | {"status": "failed", "error": reason})
-        return self.new_events()
+        return self._take_unsent()
 
-    def _read_pieces(self) -> None:
-        """Pieces that came together go out as one delta."""
+    def _take_unsent(self) -> bytes:
+        unsent, self._unsent = self._unsent, []
+        return b"".join(unsent)
+
+    def _add_deltas(self, deltas: list[ChoiceDelta]) -> None:
+        """Consecutive pieces of one kind go out as one event."""
         joined: list[tuple[Kind, list[str]]] = []
-        for kind, text in self._choice.pieces[self._pieces :]:
+        for kind, text in (piece for delta in deltas for piece in delta.new.pieces):
             if kind == "call" or not joined or joined[-1][0] != kind:
                 joined.append((kind, []))
             joined[-1][1].append(text)
-        self._pieces = len(self._choice.pieces)
         for kind, texts in joined:
             self._add(kind, "".join(texts))
 
@@ -125,12 +132,12 @@ class ResponsesReply(Reply):
 
     def _open_item(self, kind: str, name: str) -> None:
         item: dict[str, Any] = {
-            "id": f"{_NAMES[kind][0]}_{uuid.uuid4().hex}",
+            "id": f"{_NAMES[kind].id_prefix}_{uuid.uuid4().hex}",
             "type": kind,
             "status": "in_progress",
         }
         if kind == "function_call":
-            item |= {"call_id": call_id(), "name": name, "arguments": ""}
+            item |= {"call_id": new_call_id(), "name": name, "arguments": ""}
         elif kind == "message":
             item |= {"content": [], "role": "assistant"}
         else:
@@ -139,7 +146,7 @@ class ResponsesReply(Reply):
         self._text = []
         self._emit("output_item.added", output_index=len(self._items) - 1, item=item)
         if kind != "function_call":
-            self._emit("content_part.added", **self._place(), part=self._part())
+            self._emit("content_part.added", **self._position(), part=self._part())
 
     def _close_item(self, status: str) -> None:
         if not self._items:
@@ -151,16 +158,16 @@ class ResponsesReply(Reply):
         else:
             item["content"] = [self._part()]
             self._emit_for_text("done", text=text)
-            self._emit("content_part.done", **self._place(), part=self._part())
+            self._emit("content_part.done", **self._position(), part=self._part())
         item["status"] = status
         self._emit("output_item.done", output_index=len(self._items) - 1, item=item)
 
     def _part(self) -> dict[str, Any]:
-        kind = _NAMES[self._items[-1]["type"]][1]
+        kind = _NAMES[self._items[-1]["type"]].text
         more: dict[str, Any] = {"annotations": [], "logprobs": []} if kind == "output_text" else {}
         return {"type": kind, "text": "".join(self._text), **more}
 
-    def _place(self) -> dict[str, Any]:
+    def _position(self) -> dict[str, Any]:
         item = self._items[-1]
         inner = {} if item["type"] == "function_call" else {"content_index": 0}
         return {"item_id": item["id"], "output_index": len(self._items) - 1, **inner}
@@ -168,10 +175,14 @@ class ResponsesReply(Reply):
     def _emit_for_text(self, stage: str, **fields: Any) -> None:
         kind = self._items[-1]["type"]
         more: dict[str, Any] = {"logprobs": []} if kind == "message" else {}
-        self._emit(f"{_NAMES[kind][1]}.{stage}", **self._place(), **fields, **more)
+        self._emit(f"{_NAMES[kind].text}.{stage}", **self._position(), **fields, **more)
 
     def _emit(self, stage: str, /, **fields: Any) -> None:
         if self._stream:
-            content = {"type": f"response.{stage}", "sequence_number": self._sequence, **fields}
-            self._events.append(f"event: response.{stage}\n".encode() + event(content))
-            self._sequence += 1
+            content = {
+                "type": f"response.{stage}",
+                "sequence_number": self._sequence_number,
+                **fields,
+            }
+            self._unsent.append(f"event: response.{stage}\n".encode() + server_sent_event(content))
+            self._sequence_number += 1

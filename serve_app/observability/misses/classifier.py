@@ -1,4 +1,4 @@
-"""Gathers what a verdict needs, for a request that has run or for one that might."""
+"""Finds the reason for a request's cache miss, from the fleet's history of prompts."""
 
 import asyncio
 import time
@@ -10,24 +10,27 @@ from typing import Any, TypeVar
 
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
-from serve_app.observability.aggregator_client import AggregatorClient, Unreachable
+from serve_app.http.errors import log_unexpected
+from serve_app.observability.aggregator_client import AggregatorClient, AggregatorUnreachable
 from serve_app.observability.meters import Meters
 from serve_app.observability.misses.history import Recall, trace_of
 from serve_app.observability.misses.origins import Origin
 from serve_app.observability.misses.reasons import Case, MissReason, judge
 
 _T = TypeVar("_T")
-_PATIENCE_S = 1.0  # for the ledger. Without it, `evicted` and `diverged` cannot be told.
+_TIMEOUT_S = 1.0  # for the history. Without it, `evicted` and `diverged` cannot be told.
 
 
 class MissClassifier:
-    def __init__(self, settings: Settings, ledger: AggregatorClient, meters: Meters) -> None:
-        self._size, self._caching = settings.block_size, settings.enable_prefix_caching
-        self._ledger, self._meters = ledger, meters
-        self._threads = ThreadPoolExecutor(2)  # or an answer's end could wait for prompts
+    """`cached` is the tokens that the prompt's replica had, and `elsewhere` any other's most."""
+
+    def __init__(self, settings: Settings, aggregator: AggregatorClient, meters: Meters) -> None:
+        self._block_size, self._caching = settings.block_size, settings.enable_prefix_caching
+        self._aggregator, self._meters = aggregator, meters
+        self._threads = ThreadPoolExecutor(2)  # its own, or a reply could wait for tokenizing
         self._tasks = set[asyncio.Task[Any]]()
 
-    def begin(
+    def record(
         self,
         request: GenerationRequest,
         origin: Origin,
@@ -35,44 +38,53 @@ class MissClassifier:
         elsewhere: int,
         arrived_at: float,
     ) -> "asyncio.Task[MissReason]":
-        """Judge a request whose prompt has been computed, and remember that prompt."""
+        """Classify a prompt that has been computed, count it, and add it to the history."""
 
-        async def counted() -> MissReason:
-            case = Case(request.prompt, origin, self._size, cached, elsewhere)
-            verdict = await self._judge(request, case, "remember", time.monotonic() - arrived_at)
-            self._meters.reasons.labels(verdict["reason"]).inc()
-            return verdict
+        async def classify() -> MissReason:
+            case = Case(request.prompt, origin, self._block_size, cached, elsewhere)
+            try:
+                reason = await self._classify(
+                    request, case, "remember", time.monotonic() - arrived_at
+                )
+            except Exception as error:  # a diagnosis must not cost the user an answer
+                log_unexpected(error)
+                reason = {"reason": "hit" if cached else "new"}
+            self._meters.reasons.labels(reason["reason"]).inc()
+            return reason
 
-        return self._spawn(counted())
+        return self._in_background(classify())
 
-    async def foresee(
+    async def predict(
         self, request: GenerationRequest, origin: Origin, cached: int, elsewhere: int
     ) -> MissReason:
-        """This leaves no trace."""
-        case = Case(request.prompt, origin, self._size, cached, elsewhere)
-        return await self._judge(request, case, "recall", 0.0)
+        """Classify a prompt that has not been sent. It changes nothing."""
+        case = Case(request.prompt, origin, self._block_size, cached, elsewhere)
+        return await self._classify(request, case, "recall", 0.0)
 
-    async def _judge(
+    async def _classify(
         self, request: GenerationRequest, case: Case, method: str, age_s: float
     ) -> MissReason:
         if not self._caching:
             return {"reason": "disabled"}
-        asking = self._spawn(self._ask(method, trace_of(request, self._size, case.cached), age_s))
+        trace = trace_of(request, self._block_size, case.cached)
+        history = self._in_background(self._ask_history(method, trace, age_s))
         if request.sampling.prompt_logprobs is not None:
             return {"reason": "disabled"}
         if case.is_whole_hit:
             return {"reason": "hit"}
-        return await asyncio.wrap_future(self._threads.submit(judge, case, await asking))
+        return await asyncio.wrap_future(self._threads.submit(judge, case, await history))
 
-    async def _ask(self, method: str, *arguments: Any) -> Recall:
-        if self._ledger.reachable:
-            with suppress(Unreachable):
-                recall: Recall = await self._ledger.call(method, *arguments, timeout_s=_PATIENCE_S)
+    async def _ask_history(self, method: str, *arguments: Any) -> Recall:
+        if self._aggregator.reachable:
+            with suppress(AggregatorUnreachable):
+                recall: Recall = await self._aggregator.call(
+                    method, *arguments, timeout_s=_TIMEOUT_S
+                )
                 return recall
         return Recall()
 
-    def _spawn(self, work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
-        """It outlives its request."""
+    def _in_background(self, work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
+        """The task outlives its request."""
         self._tasks.add(task := asyncio.create_task(work, context=Context()))
         task.add_done_callback(self._tasks.discard)
         return task

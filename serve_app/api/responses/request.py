@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, WithJsonSchema
 
 from replica.errors import RequestError
-from serve_app.api.bodies import Body, Function, Int, text_parts
+from serve_app.api.bodies import GenerationBody, Int, text_parts
+from serve_app.api.chat.request import ChatBody, Function
+from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.http import limits
 
 _RENAMED = {
@@ -43,7 +45,7 @@ class Item(BaseModel, strict=True):
     output: _Text | None = None
 
 
-_NEEDED = {
+_REQUIRED = {
     "message": ("role", "content"),
     "function_call": ("call_id", "name", "arguments"),
     "function_call_output": ("call_id", "output"),
@@ -64,7 +66,7 @@ class Reasoning(BaseModel, strict=True):
     effort: str | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(GenerationBody):
     """Fields that it does not declare, such as `seed` and `cache_salt`, go on to the chat."""
 
     input: Annotated[
@@ -77,12 +79,17 @@ class ResponsesBody(Body):
     text: TextOptions = TextOptions()
     reasoning: Reasoning = Reasoning()
     max_output_tokens: Int | None = Field(None, ge=1)
-    stream: bool = False
     include: list[str] = Field([])
     metadata: dict[str, str] = Field({})
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def as_chat(self) -> dict[str, Any]:
+    def render(self, renderer: Renderer) -> list[RenderedPrompt]:
+        try:
+            return ChatBody.parse(self._as_chat()).render(renderer)
+        except RequestError as error:
+            raise _renamed(error) from None
+
+    def _as_chat(self) -> dict[str, Any]:
         extra = self.model_extra or {}
         refused = {name: extra.get(name) for name in (*_ONLY_FOR_CHAT, "prompt", "top_logprobs")}
         refused["reasoning.effort"] = self.reasoning.effort
@@ -111,7 +118,7 @@ class ResponsesBody(Body):
         if self.instructions:
             messages.append({"role": "system", "content": self.instructions})
         for index, item in enumerate(self.input):
-            for name in _NEEDED[item.type]:
+            for name in _REQUIRED[item.type]:
                 if getattr(item, name) is None:
                     raise RequestError(
                         f"input[{index}].{name} is required.", f"input[{index}].{name}"
@@ -148,8 +155,8 @@ def _chat_choice(choice: Any) -> Any:
     return {"function": choice}
 
 
-def renamed(error: RequestError) -> RequestError:
-    """An error of the chat path, in this route's words."""
+def _renamed(error: RequestError) -> RequestError:
+    """An error from the chat path, with this API's names for the fields."""
     if error.message.startswith("/v1/responses"):
         return error
 

@@ -1,0 +1,92 @@
+"""The way out of an API: from a request's events to JSON, or to server-sent events."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Protocol
+
+from pydantic_core import to_json
+
+from serve_app.api.bodies import SamplingBody
+from serve_app.api.renderer import Renderer
+from serve_app.client.events import ChoiceDelta, Finished, Progress, Usage
+from serve_app.http.errors import ApiError
+
+
+class Formatter(Protocol):
+    """It serves one request."""
+
+    def reply(self, finished: Finished) -> dict[str, Any]:
+        """The body of a reply that is not streamed."""
+
+    def encode(self, event: Progress | Finished) -> bytes:
+        """An event's part of a stream, which may be nothing."""
+
+    def encode_error(self, error: ApiError) -> bytes:
+        """The end of a stream that has failed after its status was sent."""
+
+
+class ChoicesFormatter(ABC):
+    """What the replies of chat and completions share: a list of choices, and usage."""
+
+    id_prefix: ClassVar[str]
+    reply_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, body: SamplingBody, renderer: Renderer) -> None:
+        self._tokenizer, self._with_token_ids = renderer.tokenizer, body.return_token_ids
+        self._with_usage = body.stream and body.stream_options.include_usage
+        self._head: dict[str, Any] = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.reply_object,
+            "created": int(time.time()),
+            "model": renderer.spec.name,
+        }
+        if self._with_usage:
+            self._head["usage"] = None
+
+    @abstractmethod
+    def _choice_fields(self, delta: ChoiceDelta) -> dict[str, Any]: ...
+
+    def reply(self, finished: Finished) -> dict[str, Any]:
+        choices = [self._choice(delta) for delta in finished.deltas]
+        usage = _usage(finished.usage)
+        return self._head | {"choices": choices, "usage": usage, "cache": finished.cache}
+
+    def encode(self, event: Progress | Finished) -> bytes:
+        chunks = [self._head | {"choices": [self._choice(delta)]} for delta in event.deltas]
+        if isinstance(event, Progress):
+            return b"".join(map(server_sent_event, chunks))
+        if self._with_usage:
+            chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
+        chunks[-1]["cache"] = event.cache
+        return b"".join(map(server_sent_event, chunks)) + b"data: [DONE]\n\n"
+
+    def encode_error(self, error: ApiError) -> bytes:
+        return server_sent_event(error.body)
+
+    def _choice(self, delta: ChoiceDelta) -> dict[str, Any]:
+        fields = self._choice_fields(delta)
+        if self._with_token_ids:
+            fields["token_ids"] = delta.new.token_ids
+        return {"index": delta.choice_index, **fields, "finish_reason": delta.new.finish_reason}
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
+    if usage.reasoning_tokens:
+        fields["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return fields
+
+
+def server_sent_event(content: dict[str, Any]) -> bytes:
+    return b"data: " + to_json(content) + b"\n\n"
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"

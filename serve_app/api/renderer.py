@@ -1,0 +1,65 @@
+"""Turns chats and raw prompts into requests for engines. Every API's translation ends here."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from replica.input_processor import make_request
+from replica.model_config.spec import ModelSpec
+from replica.protocol.requests import GenerationRequest
+from replica.text.chat import Chat, ChatRenderer
+from replica.text.output_parser import ParserConfig
+from replica.text.output_processor import OutputProcessor
+from replica.text.tokenizer import Tokenizer
+from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
+
+
+@dataclass(frozen=True)
+class RenderedPrompt:
+    """An engine's request, with what the gateway keeps in order to read its outputs."""
+
+    request: GenerationRequest
+    origin: Origin  # traces its tokens back to the body, to explain a cache miss
+    is_chat: bool = False
+    parser_config: ParserConfig | None = None  # the reasoning and tool calls to look for
+    text: str = ""  # of a raw prompt, if the reply needs it
+
+
+class Renderer:
+    """Safe to use from several threads."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec, self.tokenizer = spec, Tokenizer(spec.files())
+        self.chats = ChatRenderer(spec, self.tokenizer)
+        self.chats.compiler.prepare()
+
+    def chat(self, chat: Chat, options: Mapping[str, Any]) -> RenderedPrompt:
+        rendered = self.chats.render(chat)
+        return RenderedPrompt(
+            request=rendered.to_request(self.spec, "", options, self.tokenizer.end_token),
+            origin=ChatOrigin(self.tokenizer, self.chats.template, chat),
+            is_chat=True,
+            parser_config=rendered.parser_config,
+        )
+
+    def raw(
+        self,
+        prompt: str | list[int] | bytes,
+        options: Mapping[str, Any],
+        grammar: str,
+        add_special_tokens: bool,
+    ) -> RenderedPrompt:
+        """`prompt` is a text, token ids or embeddings."""
+        tokenizer, text = self.tokenizer, None
+        if isinstance(prompt, str):
+            text, prompt = prompt, tokenizer.encode(prompt, add_special_tokens)
+        request = make_request(self.spec, "", prompt, options, grammar, tokenizer.end_token)
+        return RenderedPrompt(request, RawOrigin(tokenizer, text, add_special_tokens))
+
+    def output_processor(self, prompt: RenderedPrompt) -> OutputProcessor:
+        return OutputProcessor(
+            prompt.request,
+            self.tokenizer,
+            opens_text=prompt.is_chat,
+            parser_config=prompt.parser_config,
+        )

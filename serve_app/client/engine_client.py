@@ -1,0 +1,35 @@
+"""The gateway's one interface to its engines: over Ray Serve, or in this process."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from replica.protocol.block_hashes import BlockHash
+from replica.protocol.outputs import EngineUpdate
+from replica.protocol.requests import GenerationRequest
+from router.view import FleetView
+
+
+class EngineLostError(Exception):
+    """The replica, or its worker, died under a request. Another may take it."""
+
+
+class EngineClient(Protocol):
+    view: FleetView  # the replicas that can take requests, with their loads and caches
+
+    async def run(self) -> None:
+        """Background work that keeps `view` up to date. It is cancelled when the gateway stops."""
+
+    def generate(
+        self, request: GenerationRequest, prefer: str | None
+    ) -> AsyncGenerator[EngineUpdate]:
+        """Route a request, to the replica `prefer` if it can take it, and yield its updates.
+
+        It waits while no replica is running. Closing the generator aborts the request. It raises
+        RequestError for a refusal, EngineLostError, or ApiError if replicas cannot start.
+        """
+
+    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+        """How many leading blocks a replica has, and how many of those are in host memory.
+
+        It raises EngineLostError if the replica does not answer.
+        """

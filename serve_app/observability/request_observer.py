@@ -1,0 +1,83 @@
+"""Watches one request's updates for the metrics, the request log and the reason for a miss."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+
+from replica.protocol.outputs import EngineUpdate
+from replica.protocol.requests import GenerationRequest
+from router.view import FleetView, RoutingDecision
+from serve_app.observability.meters import Meters
+from serve_app.observability.misses.classifier import MissClassifier
+from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.reasons import MissReason
+
+
+class RequestObserver:
+    """Its `on_` methods only count, or start a background task. An `index` names a prompt."""
+
+    def __init__(self, meters: Meters, classifier: MissClassifier, view: FleetView) -> None:
+        self.arrived_at = time.monotonic()
+        self.queue_s: float | None = None
+        self.first_token_s: float | None = None
+        self.resumes = 0
+        self.reason: str | None = None
+        self._meters, self._classifier, self._view = meters, classifier, view
+        self._origins: Sequence[Origin] = ()
+        self._requests: dict[int, GenerationRequest] = {}
+        self._hits: dict[int, dict[str, int]] = {}  # the tokens that each replica had cached
+        self._last_token_at: dict[int, float] = {}
+        self._reasons: dict[int, asyncio.Task[MissReason]] = {}
+
+    def on_rendered(self, origins: Sequence[Origin]) -> None:
+        self._origins = origins
+
+    def on_send(self, index: int, request: GenerationRequest) -> None:
+        if index not in self._requests:  # later, its own attempts would show as hits
+            self._requests[index], self._hits[index] = request, self._view.hits(request)
+
+    def on_routed(self, decision: RoutingDecision) -> None:
+        self._meters.routed.labels(decision).inc()
+
+    def on_resume(self) -> None:
+        self.resumes += 1
+        self._meters.resumed.inc()
+
+    def on_update(self, index: int, update: EngineUpdate, tokens: int, cached_tokens: int) -> None:
+        """`tokens` are those of the update that the client will get."""
+        now, meters = time.monotonic(), self._meters
+        if update.started and self.queue_s is None:
+            self.queue_s = now - self.arrived_at
+            meters.queue.observe(self.queue_s)
+        if not update.outputs:
+            return
+        meters.generated.inc(tokens)
+        if self.first_token_s is None:
+            self.first_token_s = now - self.arrived_at
+            meters.first_token.observe(self.first_token_s)
+        # Tokens travel in batches, so each of a choice's gets its share of the wait.
+        steps = -(-tokens // len({output.choice for output in update.outputs}))
+        if index not in self._last_token_at:
+            self._on_prefilled(index, update.replica, cached_tokens)
+            steps -= 1
+        for _ in range(steps):
+            meters.inter_token.observe((now - self._last_token_at.get(index, now)) / steps)
+        self._last_token_at[index] = now
+
+    async def miss_reason(self) -> MissReason:
+        """The reply's `cache` field. Of several prompts, it is about the first to miss."""
+        reasons = [await asyncio.shield(task) for _, task in sorted(self._reasons.items())]
+        index = next((n for n, reason in enumerate(reasons) if reason["reason"] != "hit"), 0)
+        self.reason = reasons[index]["reason"]
+        return reasons[index] | ({"prompt": index} if len(reasons) > 1 else {})
+
+    def _on_prefilled(self, index: int, replica: str, cached_tokens: int) -> None:
+        request = self._requests[index]
+        self._meters.prompt.inc(len(request.prompt))
+        self._meters.cached.inc(cached_tokens)
+        elsewhere = max(
+            (hit for name, hit in self._hits[index].items() if name != replica), default=0
+        )
+        self._reasons[index] = self._classifier.record(
+            request, self._origins[index], cached_tokens, elsewhere, self.arrived_at
+        )

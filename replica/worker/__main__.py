@@ -1,4 +1,7 @@
-"""A worker's process. Its arguments are the descriptors of its two sockets to the engine."""
+"""A worker's process. Its arguments are the descriptors of its two sockets to the engine.
+
+While it starts, it sends the name of each stage, and then its WorkerInfo or a SetupError.
+"""
 
 import gc
 import os
@@ -6,6 +9,8 @@ import pickle
 import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from replica.errors import SetupError
 from replica.executor import grammar_cache
@@ -23,21 +28,50 @@ def main() -> None:
     from replica.worker.loop import serve_steps
     from replica.worker.model_runner import ModelRunner
 
-    spec, rank, meeting_file = pickle.loads(engine.read())
+    spec, rank, rendezvous_file = pickle.loads(engine.read())
+    engine.write(pickle.dumps("load"))
     try:
         shard = Shard(rank, spec.settings.tensor_parallel_size)
-        kernels = open_kernels(spec, shard)
-        worker = ModelRunner(spec, kernels, shard.join(meeting_file, kernels.device))
+        with _on_compile(spec.settings.device, lambda: engine.write(pickle.dumps("compile"))):
+            kernels = open_kernels(spec, shard)
+            worker = ModelRunner(spec, kernels, shard.join(rendezvous_file, kernels.device))
     except SetupError as error:
         engine.write(pickle.dumps(error))
         return watcher.join()  # or another rank would fail first, for a reason that says less
     constraints = worker.constraints
     constraints.compiler.prepare()
-    orders = grammars, constraints.keep, constraints.drop
-    threading.Thread(target=grammar_cache.serve, args=orders, daemon=True).start()
+    arguments = grammars, constraints.keep, constraints.drop
+    threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
     gc.freeze()  # a full collection of torch's objects would take several steps' time
     engine.write(pickle.dumps(worker.info))
     serve_steps(worker, engine, reports=rank == 0)
+
+
+@contextmanager
+def _on_compile(device: str, report: Callable[[], None]) -> Iterator[None]:
+    """Call `report` whenever a kernel that is not in the disk cache is compiled."""
+    if device == "cpu":
+        from numba.core import event
+
+        class Listener(event.Listener):  # type: ignore[misc]
+            def on_start(self, _: object) -> None:
+                report()
+
+            def on_end(self, _: object) -> None:
+                pass
+
+        with event.install_listener("numba:compile", Listener()):
+            yield
+    else:
+        from triton import knobs
+
+        def listener(*, cache_hit: bool, **_: object) -> None:
+            if not cache_hit:
+                report()
+
+        with knobs.compilation.scope():
+            knobs.compilation.listener = listener
+            yield
 
 
 def _end_with_engine() -> None:

@@ -1,0 +1,83 @@
+"""`--standalone`: the gateway and one engine in this process, under uvicorn, with no Ray."""
+
+import asyncio
+import secrets
+import socket
+import uuid
+from collections.abc import Callable
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from replica.executor.process import WorkerProcess
+from replica.model_config.spec import ModelSpec
+from serve_app.api.renderer import Renderer
+from serve_app.client.in_process import InProcessClient
+from serve_app.http.app import Gateway
+from serve_app.observability.aggregator_client import InProcessAggregator
+
+_KEEP_ALIVE_S = 90  # as Serve's proxy. uvicorn's own 5 s is shorter than clients keep connections.
+_DRAIN_S = 5  # for answers under way, once it has been told to stop
+
+
+async def serve_standalone(
+    spec: ModelSpec,
+    worker: WorkerProcess,
+    key_digest: bytes | None,
+    host: str,
+    port: int,
+    on_ready: Callable[[Renderer], None],
+) -> None:
+    """Serve until SIGINT or SIGTERM. `worker` is spawned, and has yet to load the model.
+
+    `on_ready` is called on another thread, so it may send the server requests.
+    """
+    client = InProcessClient(spec)
+    try:
+        renderer, _ = await asyncio.gather(asyncio.to_thread(Renderer, spec), client.start(worker))
+        gateway = Gateway(secrets.token_hex(4), renderer, client, InProcessAggregator())
+        config = uvicorn.Config(
+            _RequestIds(gateway.app(key_digest)),
+            host=host,
+            port=port,
+            log_level="critical",  # RequestLog has its own lines, which hold no user's text
+            access_log=False,
+            ws="none",
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_DRAIN_S,
+        )
+        await _Server(config, lambda: on_ready(renderer)).serve()
+    finally:
+        await client.close()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._on_ready = on_ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        await asyncio.to_thread(self._on_ready)
+
+
+class _RequestIds:
+    """Gives each request and its reply an `x-request-id`, as Serve's proxy does in a fleet."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = Headers(scope=scope).get("x-request-id")
+        header = b"x-request-id", (given or str(uuid.uuid4())).encode("latin-1")
+        scope["headers"] = [header, *scope["headers"]]
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], header]
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)

@@ -5,7 +5,11 @@ INSTALLED := .venv/installed
 .PHONY: serve test test-slow lint install install-clients
 
 serve: $(INSTALLED)
+ifeq ($(filter-out local,$(RAY_ADDRESS)),)
+	@exec $(BIN)/warmroute serve --config serve.yaml
+else # on a cluster that is running already
 	@exec $(BIN)/python -m serve_app.launcher serve run serve.yaml
+endif
 
 test: $(INSTALLED)
 	$(BIN)/pytest -m "not slow"

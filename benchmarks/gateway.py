@@ -19,7 +19,7 @@ from replica.protocol.outputs import EngineOutput
 from replica.settings import Settings
 from replica.text.output_processor import OutputProcessor
 from replica.text.tokenizer import Tokenizer
-from serve_app.cli.serve import cluster
+from serve_app.cli.ray_cluster import cluster
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,6 +1,6 @@
-"""Reads settings from a Serve config's `args`, or from flags."""
+"""Checks settings that come from a Serve config's `args`, from flags or from a file."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
 from typing import Any
@@ -10,16 +10,39 @@ from pydantic import TypeAdapter, ValidationError
 from replica.errors import SetupError
 from replica.settings import Settings
 
+SETTING_NAMES = [setting.name for setting in fields(Settings)]
+# vLLM's names that no similar spelling leads from.
+_INSTEAD = {
+    "data_parallel_size": "min_replicas and max_replicas",
+    "num_gpu_blocks_override": "kv_cache_tokens",
+    "speculative_config": "speculative_tokens",
+    "kv_offloading_size": "host_cache_gb",
+}
+
 
 def parse_settings(args: Mapping[str, Any]) -> Settings:
-    known = [setting.name for setting in fields(Settings)]
-    for key in args:
-        if key not in known:
-            hints = [f" (did you mean {name}?)" for name in get_close_matches(str(key), known, 1)]
-            raise SetupError(f"unknown setting {key}{''.join(hints)}")
+    refuse_unknown(args, SETTING_NAMES)
     try:
         return TypeAdapter(Settings).validate_python(dict(args))
     except ValidationError as invalid:
-        error = invalid.errors()[0]
-        problem = error["msg"].removeprefix("Value error, ")
-        raise SetupError(": ".join([*map(str, error["loc"][:1]), problem])) from None
+        raise SetupError(first_problem(invalid, depth=1)) from None
+
+
+def refuse_unknown(names: Iterable[Any], known: list[str], kind: str = "setting") -> None:
+    """Name all that are unknown at once, each with what may have been meant."""
+
+    def with_hint(name: str) -> str:
+        if name in _INSTEAD:
+            return f"{name} (use {_INSTEAD[name]})"
+        return name + "".join(f" (did you mean {n}?)" for n in get_close_matches(name, known, 1))
+
+    if unknown := [with_hint(str(name)) for name in names if name not in known]:
+        raise SetupError(f"unknown {kind}{'s' * (len(unknown) > 1)} {', '.join(unknown)}")
+
+
+def first_problem(invalid: ValidationError, depth: int | None = None) -> str:
+    """In one line, after the first `depth` parts of the path to its field."""
+    error = invalid.errors()[0]
+    path = ".".join(map(str, error["loc"][:depth]))
+    problem = " ".join(error["msg"].removeprefix("Value error, ").split())
+    return f"{path}: {problem}" if path else problem

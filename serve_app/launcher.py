@@ -3,18 +3,23 @@
 `python -m serve_app.launcher COMMAND...` runs any command that way, `serve run` for one.
 """
 
-import json
 import os
 import secrets
-import site
 import sys
 import tempfile
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-# Of Serve's throughput settings, those that open no further port. The user's own values win.
-_FAST = {
+import yaml
+
+from replica.errors import SetupError
+from serve_app.yaml_file import read_yaml
+
+# The user's own values win.
+_DEFAULTS = {
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # or SIGTERM prints a native stack trace
+    # Of Serve's throughput settings, those that open no further port.
     "RAY_worker_niceness": "0",  # by default replicas would yield to every other process
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
@@ -26,45 +31,50 @@ _FAST = {
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_task_events_report_interval_ms": "0",
 }
+_BOOTSTRAP = "ray_bootstrap_config.yaml"
 
 
-def quiet_environment() -> dict[str, str]:
-    """Variables to set before Ray is imported.
+def use_quiet_environment() -> None:
+    """Set this process's variables. Call it before Ray is imported.
 
     Even with usage statistics off, Ray asks the clouds' metadata addresses where it is running,
     unless ~/ray_bootstrap_config.yaml exists. Other tools act on that file, so Ray gets a home
-    of its own, and what lives in the real one is pointed back there.
+    of its own, with a link to everything in the user's.
     """
-    home = Path.home()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or home / ".cache")
-    ray_home = cache / "warmroute" / "ray-home"
-    kept = {
-        "XDG_CACHE_HOME": str(cache),
-        "TRITON_HOME": str(home),
-        "PYENV_ROOT": str(home / ".pyenv"),
-        "PYTHONUSERBASE": site.getuserbase(),
-        **_FAST,
-    }
-    try:
-        _furnish(ray_home)
-        if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
-            kept["RAY_AUTH_TOKEN_PATH"] = str(_user_token(home))
-    except OSError:  # a read-only home; Ray makes a token in the temporary one
-        ray_home = Path(tempfile.mkdtemp(prefix="warmroute-"))
-        _furnish(ray_home)
-    return {name: os.environ.get(name, value) for name, value in kept.items()} | {
-        "HOME": str(ray_home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # `ray start` reports even when off
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes the node's address 127.0.0.1
-    }
+    if not _is_rays_home(home := Path.home()):
+        cache = os.environ.setdefault("XDG_CACHE_HOME", str(home / ".cache"))
+        os.environ.setdefault("TRITON_HOME", str(home))  # ~/.triton may not exist yet
+        try:
+            if not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+                os.environ["RAY_AUTH_TOKEN_PATH"] = str(_user_token(home))
+            os.environ["HOME"] = _make_home(Path(cache, "warmroute", "ray-home"), home)
+        except OSError:  # a read-only home; Ray makes a token in the temporary one
+            os.environ["HOME"] = _make_home(Path(tempfile.mkdtemp(prefix="warmroute-")), home)
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",  # `ray start` reports even when off
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes the node's address 127.0.0.1
+    )
 
 
-def _furnish(ray_home: Path) -> None:
+def _is_rays_home(home: Path) -> bool:
+    return home.match("warmroute/ray-home") and (home / _BOOTSTRAP).exists()
+
+
+def _make_home(ray_home: Path, home: Path) -> str:
     ray_home.mkdir(parents=True, exist_ok=True)
-    config = ray_home / "ray_bootstrap_config.yaml"
-    if not config.exists():
-        config.write_text("max_workers: 0\n")
+    if not (ray_home / _BOOTSTRAP).exists():
+        (ray_home / _BOOTSTRAP).write_text("max_workers: 0\n")
+    for link in ray_home.iterdir():
+        if link.is_symlink() and link.readlink().parent != home:
+            link.unlink(missing_ok=True)  # from another home that shares this cache
+    for entry in home.glob("*"):
+        if entry.name != ".ray":  # the token's path is given, or else must be writable
+            with suppress(FileExistsError):
+                (ray_home / entry.name).symlink_to(entry)
+    return str(ray_home)
 
 
 def _user_token(home: Path) -> Path:
@@ -77,28 +87,31 @@ def _user_token(home: Path) -> Path:
 
 
 def _as_utf8(argument: str) -> str:
-    """Serve reads only UTF-8, and Windows often saves a config as UTF-16."""
+    """Serve reads only UTF-8, so it gets a copy of a YAML file."""
     if not argument.endswith((".yaml", ".yml")) or not os.path.isfile(argument):
         return argument
-    raw = Path(argument).read_bytes()
-    try:
-        text = raw.decode(encoding := json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        sys.exit(f"warmroute: {argument}, line {line}: this is not UTF-8. Save the file as UTF-8.")
-    if encoding.startswith("utf-8"):
-        return argument
-    with tempfile.TemporaryFile() as copy:  # it has no name, so a key in it is not left behind
-        copy.write(text.encode())
+    with tempfile.TemporaryFile("w") as copy:  # it has no name, so a key in it is not left behind
+        yaml.safe_dump(read_yaml(argument), copy, sort_keys=False)
         copy.seek(0)
         os.set_inheritable(descriptor := os.dup(copy.fileno()), True)
     return f"/dev/fd/{descriptor}"
 
 
-if __name__ == "__main__":
-    if len(sys.argv) < 2:
+def main(command: list[str]) -> None:
+    if not command:
         sys.exit("usage: python -m serve_app.launcher COMMAND...")
+    use_quiet_environment()
     # An environment's own commands are found whether or not it is activated.
-    path = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    command = [*map(_as_utf8, sys.argv[1:])] if sys.argv[1] == "serve" else sys.argv[1:]
-    os.execvpe(command[0], command, os.environ | quiet_environment() | {"PATH": path})
+    os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+    try:
+        if command[:2] in (["serve", "run"], ["serve", "deploy"]):
+            command = [*map(_as_utf8, command)]
+        os.execvp(command[0], command)
+    except SetupError as error:
+        sys.exit(f"warmroute: {error}")
+    except FileNotFoundError:
+        sys.exit(f"warmroute: there is no command {command[0]}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

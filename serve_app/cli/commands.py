@@ -1,15 +1,16 @@
-"""The `warmroute` command."""
+"""Parses the command line, runs the command, and turns a failure into one line and an exit code."""
 
 import argparse
+import json
 import os
 import sys
-from dataclasses import MISSING, fields
-from typing import Any, Literal, NoReturn, get_args, get_origin
+from typing import NoReturn
 
 from replica.errors import SetupError
-from replica.settings import Settings
+from serve_app import version
+from serve_app.cli import serve
+from serve_app.cli.serve_options import KEY_FROM_FLAG, add_flags, read_options
 from serve_app.cli.status import fetch_fleet, table
-from serve_app.config import parse_settings
 from serve_app.http.auth import KEY_VARIABLE, find_key
 
 _URL = "http://127.0.0.1:8000"
@@ -22,66 +23,37 @@ class _Parser(argparse.ArgumentParser):
 
 def main() -> None:
     parser = _Parser(prog="warmroute", description="An LLM server that computes a prompt once.")
+    parser.add_argument("-v", "--version", action="version", version=f"warmroute {version()}")
     commands = parser.add_subparsers(dest="command", required=True)
-    serve = commands.add_parser("serve", help="Serve a model on this machine.", allow_abbrev=False)
-    serve.add_argument("--host", default="127.0.0.1", help="Default: 127.0.0.1.")
-    serve.add_argument("--port", type=int, default=8000, help="Default: 8000.")
-    _add_settings(serve)
+    add_flags(
+        commands.add_parser("serve", help="Serve a model on this machine.", allow_abbrev=False)
+    )
     status = commands.add_parser("status", help="Show a running fleet.")
     status.add_argument("--url", default=_URL, help=f"Default: {_URL}.")
     status.add_argument("--api-key", help=f"Default: {KEY_VARIABLE}.")
+    status.add_argument("--json", action="store_true", help="Print what /fleet gives.")
 
     known, unknown = parser.parse_known_args()
-    args = vars(known)
+    flags = vars(known)
     try:
-        if args.pop("command") == "status":
+        if flags.pop("command") == "status":
             parser.parse_args()  # which refuses what is unknown
-            print(table(fetch_fleet(known.url, find_key(known.api_key))))
+            fleet = fetch_fleet(known.url, find_key(known.api_key))
+            print(json.dumps(fleet, indent=2) if known.json else table(fleet))
         else:
-            _serve(args, unknown)
+            options = read_options(flags, unknown, parser)
+            if flags.get("api_key"):
+                _restart_without_key_flag(flags["api_key"])
+            serve.run(options)
     except SetupError as error:
         sys.exit(f"warmroute: {error}")
     except KeyboardInterrupt:
         pass
 
 
-def _serve(args: dict[str, Any], unknown: list[str]) -> None:
-    address = {name: args.pop(name) for name in ("host", "port")}
-    # An unknown flag goes on as a setting, to be refused with a suggestion.
-    flags = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-    settings = parse_settings(args | {flag[2:].replace("-", "_"): None for flag in flags})
-    if unknown:
-        raise SetupError(f"unrecognized arguments: {' '.join(unknown)}")
-    if key := args.pop("api_key", None):
-        # Ray logs its driver's command line, and `ps` shows it. So start again without the key.
-        model = args.pop("model")
-        given = {n: v if isinstance(v, list) else [v] for n, v in (args | address).items()}
-        flags = [f"--{name}={value}" for name, values in given.items() for value in values]
-        command = [sys.executable, "-P", "-m", "serve_app", "serve", *flags, "--", model]
-        os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key})
-    from serve_app.cli.serve import serve_locally
-
-    serve_locally(settings, **address)
-
-
-def _add_settings(parser: argparse.ArgumentParser) -> None:
-    """A flag for each setting. Values stay text here, and are checked as a config's are."""
-    for setting in fields(Settings):
-        name, description = setting.name, setting.metadata["description"]
-        if setting.default is MISSING:
-            parser.add_argument(name, help=description)
-            continue
-        if setting.default not in (None, ()):
-            description += f" Default: {setting.default}."
-        flag, unset = name.replace("_", "-"), argparse.SUPPRESS
-        extra: dict[str, Any] = {"metavar": "VALUE"}
-        if get_origin(setting.type) is Literal:
-            extra = {"metavar": "|".join(get_args(setting.type))}
-        elif get_origin(setting.type) is tuple:
-            extra = {"metavar": "TEXT", "action": "append"}
-        elif setting.type is bool:
-            extra = {"metavar": "true|false", "nargs": "?", "const": True}
-            parser.add_argument(f"--no-{flag}", dest=name, action="store_false", default=unset)
-        parser.add_argument(f"--{flag}", default=unset, help=description, **extra)
-        if flag != name:
-            parser.add_argument(f"--{name}", default=unset, help=argparse.SUPPRESS, **extra)
+def _restart_without_key_flag(key: str) -> NoReturn:
+    """Ray logs its driver's command line, and `ps` shows it. So the environment gets the key."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--api-key", "--api_key")
+    command = [sys.executable, "-P", "-m", "serve_app", *parser.parse_known_args()[1]]
+    os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key, KEY_FROM_FLAG: "1"})

@@ -1,57 +1,117 @@
-"""Serves a model on a Ray cluster of its own, for `warmroute serve`."""
+"""`warmroute serve`: checks what it can, downloads the model, and serves it until interrupted."""
 
-import json
+import asyncio
 import logging
 import os
-import re
-import shlex
 import signal
 import socket
-import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import psutil
-
-from replica.errors import SetupError
+from replica.errors import SetupError, WorkerError
+from replica.executor.process import WorkerProcess
+from replica.logger import logger
 from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
+from replica.text.warm_prompts import with_warm_prompts
+from serve_app.cli import ray_cluster
+from serve_app.cli.console import Console, say
+from serve_app.cli.serve_options import ServeOptions
 from serve_app.cli.status import fetch_fleet
 from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
-from serve_app.launcher import quiet_environment
 
-_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-_OUR_LINE = re.compile(rb"^INFO (\S+ [\d:]+)\S* .*? -- ((?:request|replica) id=.*)", re.MULTILINE)
+if TYPE_CHECKING:
+    from serve_app.api.renderer import Renderer
+
+_POLL_S = 0.25
+_LISTED_WITHIN_S = 30  # from the replicas' start until a gateway has heard from them all
 
 
-def serve_locally(settings: Settings, host: str, port: int) -> None:
-    """Serve until interrupted. What can be checked without Ray is checked first."""
-    for number in _STOP_SIGNALS:
+def run(options: ServeOptions) -> None:
+    for number in ray_cluster.STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             signal.signal(number, signal.default_int_handler)
-    key = find_key(settings.api_key)
-    _check_port(host, port)
-    spec = _prepare(settings)
-    reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
-    _say(f"Starting {spec.name} on the {'GPU' if spec.settings.device == 'cuda' else 'CPU'}...")
-    with cluster() as logs:
-        _deploy(spec, key, host, port, logs)
-        _await_replicas(url, key, spec.settings.min_replicas)
-        body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
-        header = f'    -H "Authorization: Bearer ${KEY_VARIABLE}" \\\n' if key else ""
-        print(
-            f"Ready at {url}/v1. Try:\n\n"
-            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\\n"
-            f"{header}    -d {shlex.quote(json.dumps(body))}\n\n"
-            f"Ray's logs are in {logs}. Ctrl-C stops the server.",
-            flush=True,
-        )
-        _follow(Path(logs, "serve"))
+    key = find_key(options.settings.api_key)
+    _check_port(options.host, options.port)
+    if options.unneeded:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in options.unneeded)
+        say(f"Not needed: {flags}. These are always on, and parsers follow the chat template.")
+    (_serve_standalone if options.standalone else _serve_on_ray)(options, key)
+
+
+def _serve_standalone(options: ServeOptions, key: str | None) -> None:
+    console, url = Console(), _url(options)
+    logger.addHandler(console)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    # Spawned first, so that the worker imports torch while this process imports transformers.
+    with closing(WorkerProcess(options.settings.tensor_parallel_size)) as worker:
+        spec = with_warm_prompts(_resolve(options.settings))
+        _download(spec)
+        from serve_app.standalone import serve_standalone
+
+        def on_ready(renderer: "Renderer") -> None:
+            tools = renderer.chats.template.tool_format_name
+            console.ready(spec, tools, url, fetch_fleet(url, key), bool(key), logs=None)
+
+        address = options.host, options.port
+        try:
+            asyncio.run(serve_standalone(spec, worker, key_digest(key), *address, on_ready))
+        except WorkerError as error:
+            raise SetupError(f"the server could not start: {error}") from error
+
+
+def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
+    from replica.text.chat_template import ChatTemplate
+    from replica.text.tokenizer import Tokenizer
+
+    # Whatever can fail without Ray does so first.
+    spec = with_warm_prompts(_resolve(options.settings))
+    template = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template)
+    _download(spec)
+    config, console = options.serve_config, Console()
+    url = _url(options) + (config.route_prefix if config else "")
+    if config and key:
+        os.environ[KEY_VARIABLE] = key
+    say("Starting Ray...")
+    with ray_cluster.cluster(dashboard=config is not None) as logs:
+        if config:
+            config.deploy()
+        else:
+            ray_cluster.deploy(spec, key_digest(key), options.host, options.port)
+        tail = ray_cluster.LogTail(logs, console)
+        while not ray_cluster.is_running(logs):
+            tail.poll()
+            time.sleep(_POLL_S)
+        fleet = _wait_for_replicas(url, key, spec.settings.min_replicas)
+        tail.poll()
+        console.ready(spec, template.tool_format_name, url, fleet, bool(key), str(logs))
+        while True:
+            tail.poll()
+            time.sleep(_POLL_S)
+
+
+def _resolve(settings: Settings) -> ModelSpec:
+    spec = resolve(settings)
+    if spec.settings.device != "cuda":
+        return spec
+    import torch
+
+    from replica.worker.device import check_cuda
+
+    check_cuda()
+    return replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
+
+
+def _download(spec: ModelSpec) -> None:
+    """Here, where its progress can be seen, and once for all workers."""
+    files = spec.files()
+    if spec.settings.load_format != "dummy":
+        if not files.is_local:
+            say(f"Downloading {files.model}, unless it is cached...")
+        files.weights()
 
 
 def _check_port(host: str, port: int) -> None:
@@ -65,99 +125,20 @@ def _check_port(host: str, port: int) -> None:
         raise SetupError(f"cannot listen on {host}, port {port}: {reason}") from error
 
 
-def _prepare(settings: Settings) -> ModelSpec:
-    """Download the model here, where its progress can be seen, and check the device."""
-    from replica.text.chat_template import ChatTemplate
-    from replica.text.tokenizer import Tokenizer
-    from replica.text.warm_prompts import with_warm_prompts
-
-    spec = resolve(settings)
-    if spec.settings.device == "cuda":
-        import torch
-
-        from replica.worker.device import check_cuda
-
-        check_cuda()
-        spec = replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
-    files = spec.files()
-    ChatTemplate(Tokenizer(files), spec.settings.chat_template)
-    with_warm_prompts(spec)
-    if settings.load_format != "dummy":
-        files.weights()
-    return spec
+def _url(options: ServeOptions) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(options.host, options.host)
+    return f"http://[{host}]:{options.port}" if ":" in host else f"http://{host}:{options.port}"
 
 
-@contextmanager
-def cluster() -> Iterator[str]:
-    """Run Ray, and give the folder of its logs."""
-    os.environ.update(quiet_environment())
-    import ray
+def _wait_for_replicas(url: str, key: str | None, count: int) -> dict[str, Any]:
+    """Return the fleet once it lists `count` replicas, or once it has had time to.
 
-    try:
-        context: Any = ray.init(
-            address="local",
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
-        yield os.path.join(context.address_info["session_dir"], "logs")
-    finally:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
-        _say("Stopping...")
-        started = psutil.Process().children(recursive=True)
-        ray.shutdown()
-        for process in started:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(started, timeout=5)
-
-
-def _deploy(spec: ModelSpec, key: str | None, host: str, port: int, logs: str) -> None:
-    from ray import serve
-
-    from serve_app.app import bind
-
-    logging.getLogger("ray.serve").setLevel(logging.ERROR)
-    quiet = {"enable_access_log": False}
-    try:
-        serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-        serve.run(bind(spec, key_digest(key)), name="warmroute")
-    except RuntimeError as error:
-        # A deployment's status holds the replica's whole traceback, which ends with the cause.
-        apps = serve.status().applications.values()
-        report = "\n".join(status.message for app in apps for status in app.deployments.values())
-        causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", report, re.MULTILINE)
-        cause = causes[-1] if causes else str(error).strip().partition("\n")[0]
-        raise SetupError(f"the server could not start: {cause} (logs: {logs})") from error
-
-
-def _await_replicas(url: str, key: str | None, count: int) -> None:
-    """Wait for the gateway to hear from every replica, which takes a moment more."""
-    for _ in range(300):
+    A Serve config may override the count, so fewer are no error.
+    """
+    deadline = time.monotonic() + _LISTED_WITHIN_S
+    while time.monotonic() < deadline:
         with suppress(SetupError):
-            if len(fetch_fleet(url, key)["replicas"]) >= count:
-                return
+            if len((fleet := fetch_fleet(url, key))["replicas"]) >= count:
+                return fleet
         time.sleep(0.1)
-    raise SetupError(f"the replicas started, but {url}/fleet does not list them")
-
-
-def _follow(folder: Path) -> None:
-    """Show the gateways' lines on requests and replicas, and nothing else of Ray's logs."""
-    read: dict[Path, int] = {}
-    while True:
-        for path in folder.glob("replica_*_Gateway_*.log"):
-            with suppress(OSError), path.open("rb") as file:
-                start = read.get(path, 0)
-                start = file.seek(start if start <= path.stat().st_size else 0)  # it was rotated
-                lines = file.read().rpartition(b"\n")[0]
-                read[path] = start + len(lines)
-                for when, message in _OUR_LINE.findall(lines):
-                    _say((when + b" " + message).decode(errors="replace"))
-        time.sleep(0.25)
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):  # the terminal may have gone
-        print(message, file=sys.stderr, flush=True)
+    return fetch_fleet(url, key)

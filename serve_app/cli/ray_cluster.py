@@ -1,0 +1,102 @@
+"""A Ray cluster on this machine, for the length of `warmroute serve`."""
+
+import logging
+import re
+import signal
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from replica.errors import SetupError
+from replica.model_config.spec import ModelSpec
+from serve_app.cli.console import Console, say
+from serve_app.launcher import use_quiet_environment
+
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_OUR_LINE = re.compile(
+    r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- ((?:request id|replica id|worker stage)=.*)", re.MULTILINE
+)
+
+
+@contextmanager
+def cluster(dashboard: bool = False) -> Iterator[Path]:
+    """Run Ray, and give the folder of its logs. `serve status` needs the dashboard."""
+    use_quiet_environment()
+    warnings.simplefilter("ignore")  # Ray's, on its own defaults, which users can do nothing about
+    import ray
+
+    try:
+        context: Any = ray.init(
+            address="local",
+            namespace="serve",
+            include_dashboard=dashboard,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
+        from ray import serve  # noqa: F401  (importing it sets the level of its logger)
+
+        logging.getLogger("ray.serve").disabled = True
+        yield Path(context.address_info["session_dir"], "logs")
+    finally:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        say("Stopping...")
+        started = psutil.Process().children(recursive=True)
+        ray.shutdown()
+        for process in started:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(started, timeout=5)
+
+
+def deploy(spec: ModelSpec, key_digest: bytes | None, host: str, port: int) -> None:
+    """Submit the application, without waiting for it."""
+    from ray import serve
+
+    from serve_app.app import bind
+
+    quiet = {"enable_access_log": False}
+    serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
+    target = serve.RunTarget(bind(spec, key_digest), name="warmroute")
+    serve.run_many(
+        [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
+    )
+
+
+def is_running(logs: Path) -> bool:
+    """Whether every application has started. Raise SetupError if one has failed to."""
+    from ray import serve
+
+    applications = serve.status().applications.values()
+    for application in applications:
+        if application.status == "DEPLOY_FAILED":
+            # A status holds a whole traceback, which ends with the cause.
+            messages = (deployment.message for deployment in application.deployments.values())
+            report = "\n".join([application.message, *messages])
+            causes = re.findall(r"^[\w.]*(?:Error|Exception): (.+)", report, re.MULTILINE)
+            cause = causes[-1] if causes else report.strip().partition("\n")[0]
+            raise SetupError(f"the server could not start: {cause} (logs: {logs})")
+    return bool(applications) and all(app.status == "RUNNING" for app in applications)
+
+
+class LogTail:
+    """Passes our own lines in the replicas' log files to the console, and none of Ray's."""
+
+    def __init__(self, logs: Path, console: Console) -> None:
+        self._folder, self._console = logs / "serve", console
+        self._offsets: dict[Path, int] = {}
+
+    def poll(self) -> None:
+        for path in self._folder.glob("replica_*.log"):
+            with suppress(OSError), path.open("rb") as file:
+                start = self._offsets.get(path, 0)
+                start = file.seek(start if start <= path.stat().st_size else 0)  # it was rotated
+                lines = file.read().rpartition(b"\n")[0]
+                self._offsets[path] = start + len(lines)
+                for when, message in _OUR_LINE.findall(lines.decode(errors="replace")):
+                    self._console.show(when, message)

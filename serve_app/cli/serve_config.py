@@ -1,0 +1,70 @@
+"""A Ray Serve config file, as `--config` takes it: checked before Ray starts, then deployed."""
+
+import io
+import tempfile
+from contextlib import redirect_stdout
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from replica.errors import SetupError
+from serve_app.config import SETTING_NAMES, first_problem, refuse_unknown
+from serve_app.launcher import use_quiet_environment
+
+_IMPORT_PATHS = [f"serve_app{module}{dot}build_app" for module in ("", ".app") for dot in ":."]
+
+
+class ServeConfig:
+    """The file may have other applications. `args` are those of the first that is ours."""
+
+    def __init__(self, content: dict[str, Any]) -> None:
+        use_quiet_environment()
+        from ray.serve.schema import HTTPOptionsSchema, ServeApplicationSchema, ServeDeploySchema
+
+        # Serve ignores unknown keys, so a misspelt `host` would open the port on all interfaces.
+        refuse_unknown(content, [*ServeDeploySchema.model_fields], "key")
+        applications = content.get("applications")
+        for application in applications if isinstance(applications, list) else ():
+            if isinstance(application, dict):
+                refuse_unknown(application, [*ServeApplicationSchema.model_fields], "key")
+        if isinstance(http := content.get("http_options"), dict):
+            refuse_unknown(http, [*HTTPOptionsSchema.model_fields], "key")
+        try:
+            schema = ServeDeploySchema.model_validate(content)
+        except ValidationError as invalid:
+            raise SetupError(first_problem(invalid)) from None
+
+        ours = [n for n, app in enumerate(schema.applications) if app.import_path in _IMPORT_PATHS]
+        if not ours:
+            raise SetupError("no application has the import_path serve_app:build_app")
+        for index in ours:
+            refuse_unknown(schema.applications[index].args, SETTING_NAMES)
+        self._content, self._index = content, ours[0]
+        first = schema.applications[self._index]
+        self.args: dict[str, Any] = dict(first.args)
+        self.route_prefix = (first.route_prefix or "/").rstrip("/")
+        self.host, self.port = schema.http_options.host, schema.http_options.port
+
+    @staticmethod
+    def describes(content: dict[str, Any]) -> bool:
+        """Whether a file is a Serve config, and not a flat list of settings."""
+        return "applications" in content or "http_options" in content
+
+    def update(self, args: dict[str, Any], host: str, port: int) -> None:
+        """The key is left out, because Serve would log it. It goes by the environment."""
+        content = self._content
+        content["applications"][self._index]["args"] = {
+            name: value for name, value in args.items() if name != "api_key"
+        }
+        content["http_options"] = content.get("http_options", {}) | {"host": host, "port": port}
+
+    def deploy(self) -> None:
+        """Submit it to the running cluster with `serve run`, which does not wait for it."""
+        from ray.serve.scripts import run
+
+        with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+            yaml.safe_dump(self._content, file)
+            file.flush()
+            with redirect_stdout(io.StringIO()):
+                run.main([file.name, "--non-blocking"], standalone_mode=False)

@@ -1,0 +1,147 @@
+"""The flags of `warmroute serve`, and how they combine with a `--config` file."""
+
+import argparse
+import os
+import re
+from dataclasses import MISSING, dataclass, fields
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+
+from replica.errors import SetupError
+from replica.settings import Settings
+from serve_app.cli.serve_config import ServeConfig
+from serve_app.config import SETTING_NAMES, first_problem, parse_settings, refuse_unknown
+from serve_app.yaml_file import read_yaml
+
+# Set when `--api-key` has been moved to the environment, where it must still override a file's.
+KEY_FROM_FLAG = "_WARMROUTE_KEY_FROM_FLAG"
+
+# vLLM's flags that ask for what is always done, each with whether it takes a value.
+_ALWAYS_ON = {
+    "enable_auto_tool_choice": False,
+    "enable_chunked_prefill": False,
+    "enable_prompt_embeds": False,
+    "enable_prompt_tokens_details": False,
+    "tool_call_parser": True,
+    "reasoning_parser": True,
+}
+_SHORT = {"tp": "tensor_parallel_size", "dp": "data_parallel_size", "q": "quantization"}
+_FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(=.*)?", re.S)
+
+
+class Listener(BaseModel):
+    """The options of the command that are not settings."""
+
+    host: str = "127.0.0.1"
+    port: int = 8000
+    standalone: bool = False
+
+
+@dataclass(frozen=True)
+class ServeOptions:
+    settings: Settings
+    host: str
+    port: int
+    standalone: bool
+    serve_config: ServeConfig | None  # to deploy as it stands, with the flags applied
+    unneeded: list[str]  # the flags of `_ALWAYS_ON` that were given
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    """Values stay text here, and are checked as a file's are. A flag not given is left out."""
+
+    def add(name: str, description: str, **how: Any) -> None:
+        flags = [f"--{name.replace('_', '-')}", *(f"-{s}" for s in _SHORT if _SHORT[s] == name)]
+        parser.add_argument(*flags, default=argparse.SUPPRESS, help=description, **how)
+        if "_" in name:
+            parser.add_argument(
+                f"--{name}", default=argparse.SUPPRESS, help=argparse.SUPPRESS, **how
+            )
+
+    add("host", "Default: 127.0.0.1.")
+    add("port", "Default: 8000.", type=int)
+    add("standalone", "Run one engine, without Ray.", action="store_true")
+    add("config", "A YAML file of these flags, or a Serve config. Flags win.", metavar="FILE")
+    for setting in fields(Settings):
+        name, description = setting.name, setting.metadata["description"]
+        if setting.default is MISSING:
+            parser.add_argument("model_argument", nargs="?", metavar="MODEL", help=description)
+            add(name, "The same as MODEL.")
+            continue
+        if setting.default not in (None, ()):
+            description += f" Default: {setting.default}."
+        if get_origin(setting.type) is Literal:
+            add(name, description, metavar="|".join(get_args(setting.type)))
+        elif get_origin(setting.type) is tuple:
+            add(name, description, metavar="TEXT", action="append")
+        elif setting.type is bool:
+            add(name, description, metavar="true|false", nargs="?", const=True)
+            add(f"no-{name.replace('_', '-')}", "", dest=name, action="store_false")
+        else:
+            add(name, description, metavar="VALUE")
+    for name, takes_value in _ALWAYS_ON.items():
+        add(name, argparse.SUPPRESS, action="store" if takes_value else "store_true")
+
+
+def read_options(
+    flags: dict[str, Any], unknown: list[str], parser: argparse.ArgumentParser
+) -> ServeOptions:
+    """`unknown` has the words that argparse could not place."""
+    flags = dict(flags)
+    names = [match[1].replace("-", "_") for word in unknown if (match := _FLAG.fullmatch(word))]
+    known = [*SETTING_NAMES, *Listener.model_fields, *_ALWAYS_ON, "config"]
+    refuse_unknown(dict.fromkeys(_SHORT.get(name, name) for name in names), known)
+    if unknown:
+        raise SetupError(f"unrecognized arguments: {' '.join(unknown)}")
+    if (model := flags.pop("model_argument")) is not None and flags.setdefault(
+        "model", model
+    ) != model:
+        raise SetupError(f"the model is given twice, as {model!r} and as {flags['model']!r}")
+
+    from_file, serve_config = _read_file(flags.pop("config")) if "config" in flags else ({}, None)
+    if os.environ.pop(KEY_FROM_FLAG, None):
+        from_file.pop("api_key", None)
+    given = from_file | flags
+    if "model" not in given:
+        parser.error("the following arguments are required: model")
+    unneeded = [name for name in _ALWAYS_ON if name in given]
+    for name in unneeded:
+        if given.pop(name) is False:
+            raise SetupError(f"{name} is always on, and cannot be turned off")
+    try:
+        listener = Listener(**{n: given.pop(n) for n in Listener.model_fields if n in given})
+    except ValidationError as invalid:
+        raise SetupError(first_problem(invalid)) from None
+
+    settings = parse_settings(given)
+    if listener.standalone:
+        _check_standalone(settings)
+        serve_config = None
+    elif serve_config:
+        serve_config.update(given, listener.host, listener.port)
+    return ServeOptions(settings, serve_config=serve_config, unneeded=unneeded, **dict(listener))
+
+
+def _read_file(path: str) -> tuple[dict[str, Any], ServeConfig | None]:
+    content = read_yaml(path)
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold settings, as lines of `name: value`")
+    try:
+        if ServeConfig.describes(content):
+            config = ServeConfig(content)
+            return config.args | {"host": config.host, "port": config.port}, config
+        given = {str(name).replace("-", "_"): value for name, value in content.items()}
+        refuse_unknown(given, [*SETTING_NAMES, *Listener.model_fields, *_ALWAYS_ON])
+    except SetupError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return given, None
+
+
+def _check_standalone(settings: Settings) -> None:
+    for name in "min_replicas", "max_replicas", "min_gateways", "max_gateways":
+        if (count := getattr(settings, name)) not in (None, 1):
+            raise SetupError(
+                f"--standalone runs one replica and one gateway, but {name} is {count}: "
+                "set it to 1, or leave --standalone out"
+            )

@@ -1,0 +1,26 @@
+"""Reads a YAML file. Any fault in it is one line that says where."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from replica.errors import SetupError, one_line
+
+
+def read_yaml(path: str) -> Any:
+    """The file is UTF-8, or UTF-16 with a byte-order mark, as Windows often saves it."""
+    try:
+        raw = Path(path).read_bytes()
+        return yaml.safe_load(raw)
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.reader.ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
+        reason = "this is not UTF-8 text. Save the file as UTF-8."
+        raise SetupError(f"{path}, line {line}: {reason}") from None
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SetupError(f"{path}{where}: this is not valid YAML: {error.problem}") from None
+    except (ValueError, RecursionError) as error:  # such as a date with 13 months
+        raise SetupError(f"{path}: this is not valid YAML: {one_line(error)}") from None

@@ -1,4 +1,4 @@
-"""Compiles grammars with llguidance: a gateway checks them, and a worker follows them."""
+"""Compiles grammars with llguidance: in a gateway to validate them, in a worker to mask logits."""
 
 import re
 import threading
@@ -12,28 +12,29 @@ from replica.model_config.spec import ModelSpec
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-# The compiler recurses along `$ref`s, and an overflow would end the process. This much holds the
+# The compiler recurses along `$ref`s, and a stack overflow would kill the process. This holds the
 # longest chain that `replica.structured_output.grammar` lets through.
 _STACK_BYTES = 512 << 20
 _STACK_LOCK = threading.Lock()
-_PLACE = re.compile(
+# The parts of llguidance's errors that point into our grammar, which the user never sees.
+_ERROR_LOCATION = re.compile(
     r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|\n<non-.*", re.S
 )
 
 
 class GrammarCompiler:
-    """Safe to use from several threads, none of which holds the interpreter's lock for long."""
+    """Thread-safe. Compiling does not hold the GIL for long."""
 
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
 
     def prepare(self) -> None:
-        """Making the vocabulary does hold that lock, so a server does it before it has streams."""
+        """Build the vocabulary now. That holds the GIL, so a server does it before streaming."""
         _ = self.vocabulary
 
     @cached_property
     def vocabulary(self) -> "LLTokenizer | str":
-        """Or why there is none."""
+        """llguidance's tokenizer, or the reason why it cannot be built."""
         try:
             from llguidance import LLTokenizer
 
@@ -56,19 +57,19 @@ class GrammarCompiler:
             try:
                 limits = LLParserLimits(verbose_errors=False)
                 matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
-                matcher.compute_bitmask()  # which finds a grammar that allows nothing
+                matcher.compute_bitmask()  # detects a grammar that accepts nothing
                 compiled.set_result(matcher)
             except BaseException as error:
                 compiled.set_exception(error)
 
         with _STACK_LOCK:
-            usual = threading.stack_size(_STACK_BYTES)
+            previous_size = threading.stack_size(_STACK_BYTES)
             try:
                 threading.Thread(target=run, daemon=True).start()
             finally:
-                threading.stack_size(usual)
+                threading.stack_size(previous_size)
         if error := compiled.result().get_error():
-            cause = " ".join(_PLACE.sub("", error).split()).partition(". Enable")[0]
+            cause = " ".join(_ERROR_LOCATION.sub("", error).split()).partition(". Enable")[0]
             cause = "no value satisfies it" if cause.startswith("NoExtension") else cause
             raise RequestError(f"The JSON schema is not supported: {cause:.500}", param)
         return compiled.result()

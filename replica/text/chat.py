@@ -1,10 +1,10 @@
-"""Turns a chat into its prompt, the grammar of its answer, and what to read that answer for."""
+"""Turns a chat request into its prompt tokens, its output's grammar and its parser config."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from replica.errors import RequestError
 from replica.input_processor import make_request
@@ -13,19 +13,19 @@ from replica.protocol.requests import GenerationRequest
 from replica.structured_output.compiler import GrammarCompiler
 from replica.structured_output.grammar import GrammarBuilder
 from replica.text.chat_template import ChatTemplate
-from replica.text.output_parser import ParserConfig
+from replica.text.output_parser import ParserConfig, ReasoningMode
 from replica.text.tokenizer import Tokenizer
 from replica.text.tool_formats import END_THINK, THINK, Message, Tool
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-_COMPOSING = {"allOf", "anyOf", "oneOf", "$ref"}
-_TAIL = 12  # tokens, enough to hold an empty pair of think tags
+_COMPOSITION_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
+_TAIL_TOKENS = 12  # enough to hold an empty pair of think tags
 
 
 @dataclass(frozen=True, kw_only=True)
 class Chat:
-    """The fields have the names and forms of OpenAI's."""
+    """A chat request's prompt fields, named and shaped as in OpenAI's API."""
 
     messages: list[Message]
     tools: list[Tool] = field(default_factory=list)
@@ -38,81 +38,96 @@ class Chat:
 class RenderedChat(NamedTuple):
     tokens: list[int]
     grammar: str = ""
-    parser_config: ParserConfig | None = None  # None: it is all content
-    banned: tuple[int, ...] = ()  # tokens that the answer must not have
+    parser_config: ParserConfig | None = None  # None: the output is all content
+    banned_tokens: tuple[int, ...] = ()  # tokens that must not be sampled
 
     def to_request(
         self, spec: ModelSpec, request_id: str, options: Mapping[str, Any], end_token: int | None
     ) -> GenerationRequest:
-        if self.banned and not options.get("use_beam_search"):
-            bias = {**(options.get("logit_bias") or {}), **dict.fromkeys(self.banned, -100.0)}
+        if self.banned_tokens and not options.get("use_beam_search"):
+            bias = {
+                **(options.get("logit_bias") or {}),
+                **dict.fromkeys(self.banned_tokens, -100.0),
+            }
             options = {**options, "logit_bias": bias}
         return make_request(spec, request_id, self.tokens, options, self.grammar, end_token)
 
 
 class ChatRenderer:
-    """Safe to use from several threads."""
+    """Thread-safe."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer, spec.settings.chat_template)
         self._spec, self.compiler, self._tokenizer = spec, GrammarCompiler(spec), tokenizer
         self._tags = self.template.tags
-        self._check = lru_cache(128)(self._compiles)
+        self._check_grammar = lru_cache(128)(self._compile_and_discard)
 
     def render(self, chat: Chat) -> RenderedChat:
-        (mode, functions), schema = _choose(chat), _answer_schema(chat.response_format)
-        check = partial(self._tokenizer.check_length, "messages", self._spec.max_length)
-        check(sum(len(message["content"]) for message in chat.messages))
+        mode, functions = _resolve_tool_choice(chat)
+        schema = _response_schema(chat.response_format)
+        check_length = partial(self._tokenizer.check_length, "messages", self._spec.max_length)
+        check_length(sum(len(message["content"]) for message in chat.messages))
         tokens = self.template.encode(
-            chat.messages, chat.tools, chat.chat_template_kwargs, check=check
+            chat.messages, chat.tools, chat.chat_template_kwargs, check_length=check_length
         )
-        thinking, syntax = self._thinking(tokens), self.template.syntax
-        grammar, alternatives, text = GrammarBuilder(self._tags, self._tokenizer.added), [], ""
-        if schema is not None and mode in ("auto", "none"):
-            alternatives.append(grammar.json(schema, "response_format"))
+        reasoning, tool_format = self._reasoning_mode(tokens), self.template.tool_format
         parallel = chat.parallel_tool_calls and mode != "named"
+
+        builder = GrammarBuilder(self._tags, self._tokenizer.added)
+        alternatives, grammar = [], ""
+        if schema is not None and mode in ("auto", "none"):
+            alternatives.append(builder.json(schema, "response_format"))
         strict = any(function.get("strict") for function in functions.values())
         if mode != "none" and (mode != "auto" or strict or alternatives):
-            schemas = {name: _parameters(f, mode != "auto") for name, f in functions.items()}
-            free = mode == "auto" and not alternatives
-            alternatives.append(grammar.calls(syntax, schemas, parallel, after_text=free))
+            schemas = {name: _arguments_schema(f, mode != "auto") for name, f in functions.items()}
+            allow_text = mode == "auto" and not alternatives
+            alternatives.append(builder.tool_calls(tool_format, schemas, parallel, allow_text))
         if alternatives:
-            text = grammar.text(thinking, alternatives)
-            self._check(text, "response_format" if schema is not None else "tools")
-        shown, parser_config = frozenset(self._tags.values()), None
+            grammar = builder.build(reasoning, alternatives)
+            self._check_grammar(grammar, "response_format" if schema is not None else "tools")
+
+        tag_tokens, parser_config = frozenset(self._tags.values()), None
         if mode != "none":
             parser_config = ParserConfig(
-                thinking, syntax, frozenset(functions), parallel, schema is not None, shown
+                reasoning=reasoning,
+                tool_format=tool_format,
+                tool_names=frozenset(functions),
+                parallel_tool_calls=parallel,
+                json_content=schema is not None,
+                kept_special_tokens=tag_tokens,
             )
-        elif thinking != "no":
-            parser_config = ParserConfig(thinking, shown=shown)
-        # With `none` the tools stay in the prompt, which so stays in the cache.
-        silenced = chat.tools and mode == "none" and syntax.marker in self._tags
-        return RenderedChat(
-            tokens, text, parser_config, (self._tags[syntax.marker],) if silenced else ()
-        )
+        elif reasoning != "off":
+            parser_config = ParserConfig(reasoning=reasoning, kept_special_tokens=tag_tokens)
+
+        # With `none` the tools stay in the prompt, to keep its cache hit, and calls are banned.
+        banned_tokens: tuple[int, ...] = ()
+        if chat.tools and mode == "none" and tool_format.bot_token in self._tags:
+            banned_tokens = (self._tags[tool_format.bot_token],)
+        return RenderedChat(tokens, grammar, parser_config, banned_tokens)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
-        """For the continuation of a raw prompt."""
-        if (schema := _answer_schema(response_format)) is None:
+        """The grammar for a completion of a raw prompt, or "" if it is unconstrained."""
+        if (schema := _response_schema(response_format)) is None:
             return ""
-        grammar = GrammarBuilder({}, self._tokenizer.added)
-        self._check(
-            text := grammar.text("no", [grammar.json(schema, "response_format")]), "response_format"
-        )
-        return text
+        builder = GrammarBuilder({}, self._tokenizer.added)
+        grammar = builder.build("off", [builder.json(schema, "response_format")])
+        self._check_grammar(grammar, "response_format")
+        return grammar
 
-    def _compiles(self, grammar: str, param: str) -> None:
+    def _compile_and_discard(self, grammar: str, param: str) -> None:
+        """Raise if the grammar is not supported. The matcher is dropped, so none is cached."""
         self.compiler.compile(grammar, param)
 
-    def _thinking(self, prompt: list[int]) -> Literal["no", "maybe", "begun"]:
-        if not self.template.thinks:
-            return "no"
-        tail = self._tokenizer.decode(prompt[-_TAIL:]).rstrip()
-        return "begun" if tail.endswith(THINK) else "no" if tail.endswith(END_THINK) else "maybe"
+    def _reasoning_mode(self, prompt: list[int]) -> ReasoningMode:
+        if not self.template.supports_reasoning:
+            return "off"
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(THINK):
+            return "started"
+        return "off" if tail.endswith(END_THINK) else "optional"
 
 
-def _choose(chat: Chat) -> tuple[str, dict[str, Any]]:
+def _resolve_tool_choice(chat: Chat) -> tuple[str, dict[str, Any]]:
     """Return `none`, `auto`, `required` or `named`, and the functions that may be called."""
     functions: dict[str, Any] = {}
     for index, tool in enumerate(chat.tools):
@@ -125,10 +140,8 @@ def _choose(chat: Chat) -> tuple[str, dict[str, Any]]:
     names = list(functions)
     if isinstance(mode, Mapping) and isinstance(allowed := mode.get("allowed_tools"), Mapping):
         listed = allowed.get("tools")
-        mode, names = (
-            allowed.get("mode"),
-            [*map(_function_name, listed if isinstance(listed, list) else [None])],
-        )
+        mode = allowed.get("mode")
+        names = [*map(_function_name, listed if isinstance(listed, list) else [None])]
     elif isinstance(mode, Mapping):
         mode, names = "named", [_function_name(mode)]
     if mode not in ("none", "auto", "required", "named") or chat.tool_choice == "named":
@@ -148,31 +161,39 @@ def _function_name(tool: Any) -> str:
     return name if isinstance(name, str) else ""
 
 
-def _parameters(function: Mapping[str, Any], forced: bool) -> Mapping[str, Any]:
+def _arguments_schema(function: Mapping[str, Any], forced: bool) -> Mapping[str, Any]:
+    """The schema to enforce on a function's arguments: its own, if it is forced or strict."""
     if not (forced or function.get("strict")):
         return {"type": "object"}
     schema = {**(function.get("parameters") or _NO_PARAMETERS), "type": "object"}
-    # A function takes the parameters that it lists. Left open, a model would go on inventing more.
+    # Allow only the listed parameters where that is safe, or a model keeps inventing more.
     listed, required = schema.get("properties"), schema.get("required", [])
-    closes = isinstance(listed, dict) and isinstance(required, list) and not _COMPOSING & {*schema}
-    closes = closes and all(
+    can_close = (
+        isinstance(listed, dict)
+        and isinstance(required, list)
+        and not _COMPOSITION_KEYWORDS & {*schema}
+    )
+    can_close = can_close and all(
         isinstance(name, str) and name in schema["properties"] for name in required
     )
-    return {"additionalProperties": False} | schema if closes else schema
+    return {"additionalProperties": False} | schema if can_close else schema
 
 
-def _answer_schema(form: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    if form is None or form.get("type") == "text":
+def _response_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """The JSON schema that a `response_format` asks for, or None for plain text."""
+    if response_format is None or response_format.get("type") == "text":
         return None
-    if form.get("type") == "json_object":
+    if response_format.get("type") == "json_object":
         return {"type": "object"}
-    described = form.get("json_schema") if form.get("type") == "json_schema" else None
-    if not isinstance(described, Mapping):
+    json_schema = (
+        response_format.get("json_schema") if response_format.get("type") == "json_schema" else None
+    )
+    if not isinstance(json_schema, Mapping):
         reason = (
             "response_format must be of type text, json_object, or json_schema with a json_schema."
         )
         raise RequestError(reason, "response_format")
-    schema = described.get("schema")
+    schema = json_schema.get("schema")
     if not isinstance(schema, Mapping | None):
         raise RequestError(
             "response_format.json_schema.schema must be an object.", "response_format"

@@ -1,4 +1,4 @@
-"""A chat template, and what trying it out shows: its control tokens, and how it writes calls."""
+"""Renders a chat template, and probes it for its control tokens and its tool-call format."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,16 +17,17 @@ from replica.text.tool_formats import (
     TOOL_FORMATS,
     Message,
     Tool,
-    as_plain_turns,
-    for_template,
+    to_generic_messages,
+    to_template_messages,
 )
 
-_ID, _NAME, _PURPOSE = "a1b2c3d4e", "probe", "Probes the template."
+# Probes: conversations that are rendered at start-up, to see what the template does with them.
+_ID, _NAME, _DESCRIPTION = "a1b2c3d4e", "probe", "Probes the template."
 _TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOL = {"name": _NAME, "description": _PURPOSE, "parameters": _SCHEMA}
+_TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
 _CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"a": "a"}}}
-_LOOP: list[Message] = [
+_TOOL_TURNS: list[Message] = [
     _TURNS[0],
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "content": "a", "tool_call_id": _ID},
@@ -34,33 +35,32 @@ _LOOP: list[Message] = [
 
 
 class ChatTemplate:
-    """Safe to use from several threads."""
+    """Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """`source` takes the place of the model's own template."""
-        self._tokenizer, self._loaded, self._source = tokenizer, tokenizer.loaded, source
-        renderers = self._loaded.apply_chat_template, render_jinja_template
+        """`source` overrides the model's own template."""
+        self._hf_tokenizer, self._source = tokenizer.hf_tokenizer, source
+        renderers = self._hf_tokenizer.apply_chat_template, render_jinja_template
         self._reserved = {name for f in renderers for name in inspect.signature(f).parameters}
-        self._reserved |= {"messages", "self", *self._loaded.special_tokens_map}
+        self._reserved |= {"messages", "self", *self._hf_tokenizer.special_tokens_map}
 
-        plain = self._try(_TURNS, [])
-        loop = self._try(_LOOP, [{"type": "function", "function": _TOOL}])
-        written = loop.replace(f"[CALL_ID]{_ID}", "") if _PURPOSE in loop else ""
-        self.syntax = next((s for s in TOOL_FORMATS if s.head(_NAME) in written), GENERIC)
-        self._has_system = _PURPOSE in self._try(
-            [{"role": "system", "content": _PURPOSE}, *_TURNS], []
-        )
-        self.thinks = THINK in tokenizer.added or END_THINK in str(
-            source or self._loaded.chat_template
-        )
+        plain = self._probe(_TURNS, [])
+        with_tools = self._probe(_TOOL_TURNS, [{"type": "function", "function": _TOOL}])
+        written = with_tools.replace(f"[CALL_ID]{_ID}", "") if _DESCRIPTION in with_tools else ""
+        self.tool_format = next((f for f in TOOL_FORMATS if f.header(_NAME) in written), GENERIC)
+        with_system = self._probe([{"role": "system", "content": _DESCRIPTION}, *_TURNS], [])
+        self._supports_system_role = _DESCRIPTION in with_system
+        template_text = str(source or self._hf_tokenizer.chat_template)
+        self.supports_reasoning = THINK in tokenizer.added or END_THINK in template_text
         # Not all of the tokens that frame turns are flagged as special.
-        framing = tokenizer.encode(plain + loop + THINK + END_THINK, add_special_tokens=False)
-        markers = {token for text, token in tokenizer.added.items() if text.strip()}
-        control = tokenizer.special | markers.intersection(framing)
+        framing = tokenizer.encode(plain + with_tools + THINK + END_THINK, add_special_tokens=False)
+        added = {token for text, token in tokenizer.added.items() if text.strip()}
+        control = tokenizer.special | added.intersection(framing)
         self._escaper = Escaper(tokenizer.backend, control)
         # The generic prompt is a message's text, so it cannot hold a control token.
-        unusable = control if self.syntax is GENERIC else frozenset()
-        tags = [tag for tag in self.syntax.tags if tokenizer.added.get(tag) not in unusable]
+        unusable = control if self.tool_format is GENERIC else frozenset()
+        tags = [tag for tag in self.tool_format.tags if tokenizer.added.get(tag) not in unusable]
+        # The tool-call and reasoning tags that are single tokens, with their ids.
         self.tags = {
             t: tokenizer.added[t] for t in (*tags, THINK, END_THINK) if t in tokenizer.added
         }
@@ -71,13 +71,13 @@ class ChatTemplate:
         tools: list[Tool] | None = None,
         variables: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
-        check: Callable[[int], None] | None = None,
+        check_length: Callable[[int], None] | None = None,
     ) -> list[int]:
         """Tokenize a conversation. Only the template can write special tokens, BOS among them."""
         text = self.render(messages, tools, variables, add_generation_prompt, escape=True)
         check_unicode(text, "messages")
-        if check:  # of its length, before the cost of tokenizing
-            check(len(text))
+        if check_length:  # before paying to tokenize it
+            check_length(len(text))
         return self._escaper.encode(text)
 
     def render(
@@ -88,46 +88,52 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         escape: bool = False,
     ) -> str:
-        if not (self._source or self._loaded.chat_template):
+        if not (self._source or self._hf_tokenizer.chat_template):
             reason = "The model has no chat template: send it a prompt, or set chat_template."
             raise RequestError(reason, "messages")
         if reserved := self._reserved.intersection(variables or ()):
             reason = f"chat_template_kwargs cannot set {min(reserved)}."
             raise RequestError(reason, "chat_template_kwargs")
         try:
-            parts: Any = [*self._adapted(messages, tools or []), dict(variables or {})]
-            turns, listed, named = self._escaper.escape_all(parts) if escape else parts
-            return self._apply(turns, listed, add_generation_prompt, named)
+            parts: Any = [*self._adapt(messages, tools or []), dict(variables or {})]
+            turns, tool_list, kwargs = self._escaper.escape_all(parts) if escape else parts
+            return self._apply(turns, tool_list, add_generation_prompt, kwargs)
         except Exception as error:  # a template is a program, and these are its inputs
             reason = f"The model's chat template refuses these messages: {error}"
             raise RequestError(reason, "messages") from error
 
-    def _adapted(self, messages: list[Message], tools: list[Tool]) -> tuple[Any, Any]:
-        if self.thinks:
-            messages = [*map(_with_reasoning_apart, messages)]
-        if self.syntax is not GENERIC:
-            return for_template(messages, self.syntax), tools
-        turns = as_plain_turns(messages, tools)
-        if tools and not self._has_system and len(turns) > 1:
+    def _adapt(self, messages: list[Message], tools: list[Tool]) -> tuple[Any, Any]:
+        """The messages and tools in the form that this template can render."""
+        if self.supports_reasoning:
+            messages = [*map(_split_reasoning, messages)]
+        if self.tool_format is not GENERIC:
+            return to_template_messages(messages, self.tool_format), tools
+        turns = to_generic_messages(messages, tools)
+        if tools and not self._supports_system_role and len(turns) > 1:
             system, first, *rest = turns
             turns = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
         return turns, []
 
     def _apply(
-        self, messages: list[Message], tools: list[Tool], prompts: bool, variables: dict[str, Any]
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        add_generation_prompt: bool,
+        variables: dict[str, Any],
     ) -> str:
         return str(
-            self._loaded.apply_chat_template(
+            self._hf_tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 chat_template=self._source,
                 tokenize=False,
-                add_generation_prompt=prompts,
+                add_generation_prompt=add_generation_prompt,
                 **variables,
             )
         )
 
-    def _try(self, messages: list[Message], tools: list[Tool]) -> str:
+    def _probe(self, messages: list[Message], tools: list[Tool]) -> str:
+        """Render a probe. Return "" if the template refuses it."""
         try:
             return self._apply(messages, tools, False, {})
         except Exception as error:
@@ -136,10 +142,13 @@ class ChatTemplate:
             return ""
 
 
-def _with_reasoning_apart(message: Message) -> Message:
-    """Templates look for the tags in an assistant's content, where they would be escaped."""
+def _split_reasoning(message: Message) -> Message:
+    """Move a leading <think> section from an assistant's content to `reasoning_content`.
+
+    Templates look for the tags in the content, and would not find them once they are escaped.
+    """
     if message["role"] != "assistant" or not message["content"].lstrip().startswith(THINK):
         return message
     reasoning, found, content = message["content"].lstrip()[len(THINK) :].partition(END_THINK)
-    apart = {"reasoning_content": reasoning.strip("\n"), "content": content.lstrip("\n")}
-    return message | apart if found else message
+    split = {"reasoning_content": reasoning.strip("\n"), "content": content.lstrip("\n")}
+    return message | split if found else message

@@ -1,6 +1,7 @@
-"""Reads an answer's text, as it comes, into reasoning, content and tool calls.
+"""Parses generated text, as it streams, into reasoning, content and tool calls.
 
-Whatever turns out not to be a call is content, so no text is lost.
+The parsers are generators over one shared buffer, and each yields when it needs more text. Whatever
+turns out not to be a tool call is content, so no text is lost.
 """
 
 import json
@@ -13,193 +14,276 @@ from replica.text.detokenizer import partial_match
 from replica.text.tool_formats import END_THINK, THINK, ToolCallFormat
 
 Kind: TypeAlias = Literal["content", "reasoning", "call", "arguments"]
+# Whether the output has a reasoning section: never, if it opens with <think>, or from its first
+# token, because the prompt ended with <think>.
+ReasoningMode: TypeAlias = Literal["off", "optional", "started"]
 _T = TypeVar("_T")
-_Reading: TypeAlias = Generator[None, None, _T]  # it yields when it needs more text
+_Parse: TypeAlias = Generator[None, None, _T]  # yields when it needs more text
 
-_HEAD = re.compile(
+# A call's header is all that comes before its arguments. Group 1 is the function's name.
+_JSON_HEADER = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
-_BARE_HEAD = re.compile(r"([\w.:-]+)(?:\[CALL_ID\])?\w*\[ARGS\]\s*(?=\{)")
-_LONGEST_HEAD = 256
-_UNDECIDED, _REST = re.compile(r"\s*(,\s*)?"), re.compile(r'\s*(}|,\s*")')
-_STRUCTURE = re.compile(r'\\.?|["{}]', re.S)
+_BARE_HEADER = re.compile(r"([\w.:-]+)(?:\[CALL_ID\])?\w*\[ARGS\]\s*(?=\{)")
+_MAX_HEADER_LENGTH = 256
+# What follows a call's arguments: the rest of the object around them, or too little to tell.
+_OBJECT_TAIL = re.compile(r'\s*(}|,\s*")')
+_AMBIGUOUS_TAIL = re.compile(r"\s*(,\s*)?")
+_JSON_PUNCTUATION = re.compile(r'\\.?|["{}]', re.S)
 
 
 class Piece(NamedTuple):
+    """A delta of parsed output. A tool call is a `call` piece and then its `arguments` pieces."""
+
     kind: Kind
-    text: str  # of a call, its function's name
+    text: str  # for a `call`, the function's name
 
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """What an answer may hold beside content."""
+    """What a request's output may contain besides content."""
 
-    thinking: Literal["no", "maybe", "begun"] = "no"
-    syntax: ToolCallFormat | None = None
-    names: frozenset[str] = frozenset()
-    parallel: bool = True
-    calls_lead: bool = False  # content is JSON, in whose strings a marker is only text
-    shown: frozenset[int] = frozenset()  # special tokens that are part of all this
+    reasoning: ReasoningMode = "off"
+    tool_format: ToolCallFormat | None = None  # None: tool calls are not parsed
+    tool_names: frozenset[str] = frozenset()
+    parallel_tool_calls: bool = True
+    # The content is JSON, whose strings may spell a bot_token. So calls count only at the start.
+    json_content: bool = False
+    kept_special_tokens: frozenset[int] = frozenset()  # tags that the detokenizer must not skip
 
 
 class OutputParser:
-    def __init__(self, expected: ParserConfig) -> None:
-        self._expected, self._text, self._ended = expected, "", False
-        self._pieces: list[Piece] = []
-        self._reading = self._read()
-        self.thinking = self.cut_short = False  # the latter, within a call's arguments
-        self.done = False  # its one call is whole, and the rest is not wanted
+    """Parses one choice: first its reasoning, then its content and tool calls."""
+
+    def __init__(self, config: ParserConfig) -> None:
+        self._buffer = _TextBuffer()
+        self.reasoning = ReasoningParser(self._buffer, config.reasoning)
+        self.tool_calls = ToolCallParser(self._buffer, config)
+        self._parsing = self._parse()
 
     def add(self, text: str, last: bool = False) -> list[Piece]:
-        self._text, self._ended = self._text + text, last
-        next(self._reading, None)
-        pieces, self._pieces = self._pieces, []
+        """Take more text, and return the pieces that are now certain."""
+        buffer = self._buffer
+        buffer.text += text
+        buffer.ended = last
+        next(self._parsing, None)
+        pieces, buffer.pieces = buffer.pieces, []
         return pieces
 
-    def _read(self) -> _Reading[None]:
-        expected, syntax = self._expected, self._expected.syntax
-        thinks = expected.thinking == "begun"
-        if thinks or (expected.thinking == "maybe" and (yield from self._take(THINK))):
-            self.thinking = True
-            yield from self._skip_space()
-            yield from self._pass_until(END_THINK, "reasoning")
-            self.thinking = False
-            yield from self._skip_space()
-        if syntax and syntax.marker and not expected.calls_lead:
-            while not self.done and (
-                gap := (yield from self._pass_until(syntax.marker, "content"))
-            ):
-                yield from self._calls(syntax, gap)
-        elif syntax and (lead := (yield from self._take(syntax.marker))) is not None:
-            yield from self._calls(syntax, lead)
-        while not self.done:
-            self._emit("content", len(self._text))
+    def _parse(self) -> _Parse[None]:
+        yield from self.reasoning.parse()
+        yield from self.tool_calls.parse()
+        while not self.tool_calls.done:
+            self._buffer.emit("content", len(self._buffer.text))
             yield
 
-    def _calls(self, syntax: ToolCallFormat, gap: str) -> _Reading[None]:
-        """Read calls for as long as they follow each other. `gap` is what led up to the first."""
-        gap += (yield from self._take(syntax.start.strip())) or ""
-        while (yield from self._call(syntax)):
-            if not self._expected.parallel:
+
+class ReasoningParser:
+    """Parses the <think> section with which an output may begin."""
+
+    def __init__(self, buffer: "_TextBuffer", mode: ReasoningMode) -> None:
+        self._buffer = buffer
+        self._mode = mode
+        self.active = False  # the text so far ends inside the section
+
+    def parse(self) -> _Parse[None]:
+        buffer = self._buffer
+        if self._mode == "off":
+            return
+        if self._mode == "optional" and not (yield from buffer.consume(THINK)):
+            return
+        self.active = True
+        yield from buffer.skip_newlines()
+        yield from buffer.emit_until(END_THINK, "reasoning")
+        self.active = False
+        yield from buffer.skip_newlines()
+
+
+class ToolCallParser:
+    """Parses tool calls, and the content before and between them."""
+
+    def __init__(self, buffer: "_TextBuffer", config: ParserConfig) -> None:
+        self._buffer = buffer
+        self._config = config
+        self.truncated = False  # the output ended inside a call's arguments
+        self.done = False  # the one call allowed is complete, so generation should stop
+
+    def parse(self) -> _Parse[None]:
+        """Return once no further call can follow."""
+        buffer, tool_format = self._buffer, self._config.tool_format
+        if tool_format is None:
+            return
+        if not tool_format.bot_token or self._config.json_content:
+            # Calls can only come at the very start.
+            consumed = yield from buffer.consume(tool_format.bot_token)
+            if consumed is not None:
+                yield from self._parse_calls(tool_format, consumed)
+            return
+        while not self.done:
+            consumed = yield from buffer.emit_until(tool_format.bot_token, "content")
+            if not consumed:
+                return
+            yield from self._parse_calls(tool_format, consumed)
+
+    def _parse_calls(self, tool_format: ToolCallFormat, consumed: str) -> _Parse[None]:
+        """Parse consecutive calls. The text `consumed` before one is content if none follows."""
+        buffer = self._buffer
+        consumed += (yield from buffer.consume(tool_format.list_start.strip())) or ""
+        while (yield from self._parse_call(tool_format)):
+            if not self._config.parallel_tool_calls:
                 self.done = True
                 return
-            yield from self._take(syntax.closing.removeprefix("}").strip())
-            following = yield from self._take((syntax.between or ";").strip())
-            if following is None and syntax.marker:
-                yield from self._take(syntax.end)
-                yield from self._skip_space()
+            yield from buffer.consume(tool_format.call_end.removeprefix("}").strip())
+            separator = yield from buffer.consume((tool_format.separator or ";").strip())
+            if separator is None and tool_format.bot_token:
+                yield from buffer.consume(tool_format.list_end)
+                yield from buffer.skip_newlines()
                 return
-            gap = following or ""
-        self._text = gap + self._text
-        self._emit("content", len(gap))
+            consumed = separator or ""
+        buffer.text = consumed + buffer.text
+        buffer.emit("content", len(consumed))
 
-    def _call(self, syntax: ToolCallFormat) -> _Reading[bool]:
-        """Read one call. If there is none, take nothing."""
-        pattern, braces, head = _HEAD if syntax.opening else _BARE_HEAD, _Braces(), None
+    def _parse_call(self, tool_format: ToolCallFormat) -> _Parse[bool]:
+        """Parse one call and stream its arguments. If none is next, consume nothing."""
+        buffer, scanner = self._buffer, _JsonObjectScanner()
+        is_json = bool(tool_format.name_prefix)
+        pattern = _JSON_HEADER if is_json else _BARE_HEADER
+        # After a bot_token, a JSON object is worth waiting for however long it is.
+        waits_for_object = is_json and bool(tool_format.bot_token)
         while True:
-            text = self._text.lstrip()
-            if (head := pattern.match(text)) or (text and syntax.opening and text[0] != "{"):
+            text = buffer.text.lstrip()
+            if header := pattern.match(text):
                 break
-            if syntax.opening and (end := braces.close(text)):
-                return self._whole_call(text, end, syntax)
-            endless = len(text) > _LONGEST_HEAD and not (syntax.marker and syntax.opening)
-            if endless or self._ended:
-                break
+            if is_json and text and text[0] != "{":
+                return False
+            if is_json and (end := scanner.find_end(text)):
+                return self._parse_complete_call(text, end, tool_format)
+            if buffer.ended or (len(text) > _MAX_HEADER_LENGTH and not waits_for_object):
+                return False
             yield
-        if not head or not self._is_tool(head[1], syntax):
+        name = header[1]
+        if not self._is_tool_name(name, tool_format):
             return False
-        self._pieces.append(Piece("call", head[1]))
-        self._text = text[head.end() :]
-        self.cut_short = not (yield from self._pass_object(_Braces(), "arguments"))
-        if syntax.opening:  # the rest of the object around them, unless the model has left it out
-            while _UNDECIDED.fullmatch(self._text) and not self._ended:
+        buffer.pieces.append(Piece("call", name))
+        buffer.text = text[header.end() :]
+        self.truncated = not (yield from buffer.emit_object("arguments"))
+        if is_json:  # drop the rest of the enclosing object, unless the model left it out
+            while _AMBIGUOUS_TAIL.fullmatch(buffer.text) and not buffer.ended:
                 yield
-            if _REST.match(self._text):
-                yield from self._pass_object(_Braces(1), None)
+            if _OBJECT_TAIL.match(buffer.text):
+                yield from buffer.emit_object(None, depth=1)
         return True
 
-    def _whole_call(self, text: str, end: int, syntax: ToolCallFormat) -> bool:
-        """One in another order, or with its arguments left out or written as a string."""
+    def _parse_complete_call(self, text: str, end: int, tool_format: ToolCallFormat) -> bool:
+        """Parse a call that could not be streamed, from its complete JSON in `text[:end]`.
+
+        Its keys are in another order, or its arguments are missing or written as a string.
+        """
         try:
             call = json.loads(text[:end])
         except (ValueError, RecursionError):
             return False
         arguments = call.get("arguments", call.get("parameters"))
-        arguments = {} if arguments is None and syntax.marker else arguments
-        if not isinstance(arguments, str | dict) or not self._is_tool(call.get("name"), syntax):
+        if arguments is None and tool_format.bot_token:
+            arguments = {}
+        if not isinstance(arguments, str | dict):
+            return False
+        if not self._is_tool_name(call.get("name"), tool_format):
             return False
         if isinstance(arguments, dict):
             arguments = json.dumps(arguments, ensure_ascii=False)
-        # An escape may have spelled half of a surrogate pair.
+        # A JSON escape may have spelled half of a surrogate pair.
         name, arguments = (t.encode(errors="replace").decode() for t in (call["name"], arguments))
-        self._pieces += Piece("call", name), Piece("arguments", arguments)
-        self._text = text[end:]
+        self._buffer.pieces += Piece("call", name), Piece("arguments", arguments)
+        self._buffer.text = text[end:]
         return True
 
-    def _is_tool(self, name: object, syntax: ToolCallFormat) -> bool:
-        """After a marker, any name is meant as a call, and the client can say that it is wrong."""
-        return isinstance(name, str) and (bool(syntax.marker) or name in self._expected.names)
+    def _is_tool_name(self, name: object, tool_format: ToolCallFormat) -> bool:
+        """After a bot_token any name counts, so that the client can report an unknown tool."""
+        if not isinstance(name, str):
+            return False
+        return bool(tool_format.bot_token) or name in self._config.tool_names
 
-    def _pass_object(self, braces: "_Braces", kind: Kind | None) -> _Reading[bool]:
-        """Return whether it came to its end."""
+
+class _TextBuffer:
+    """The text that is not yet parsed, and the pieces that are not yet returned."""
+
+    def __init__(self) -> None:
+        self.text = ""
+        self.ended = False  # no more text will come
+        self.pieces: list[Piece] = []
+
+    def emit(self, kind: Kind | None, length: int) -> None:
+        """Move the first `length` characters into a piece, or drop them if `kind` is None."""
+        if length and kind:
+            self.pieces.append(Piece(kind, self.text[:length]))
+        self.text = self.text[length:]
+
+    def emit_until(self, tag: str, kind: Kind) -> _Parse[str]:
+        """Emit text up to `tag`, then consume and return the tag and the whitespace before it.
+
+        Return "" if the output ends without the tag.
+        """
+        while (at := self.text.find(tag)) < 0:
+            if self.ended:
+                self.emit(kind, len(self.text))
+                return ""
+            self.emit(kind, len(self.text[: partial_match(self.text, tag)].rstrip()))
+            yield
+        self.emit(kind, len(self.text[:at].rstrip()))
+        space, _, self.text = self.text.partition(tag)
+        return space + tag
+
+    def emit_object(self, kind: Kind | None, depth: int = 0) -> _Parse[bool]:
+        """Emit a JSON object that has `depth` braces open already. Return whether it closed."""
+        scanner = _JsonObjectScanner(depth)
         while True:
-            end, braces.read = braces.close(self._text), 0
-            self._emit(kind, end or len(self._text))
-            if end or self._ended:
+            end = scanner.find_end(self.text)
+            scanner.position = 0  # what it has scanned now leaves the buffer
+            self.emit(kind, end or len(self.text))
+            if end or self.ended:
                 return bool(end)
             yield
 
-    def _pass_until(self, tag: str, kind: Kind) -> _Reading[str]:
-        """Pass text on, up to a tag. Return the tag with the space before it, or else nothing."""
-        while (at := self._text.find(tag)) < 0:
-            if self._ended:
-                self._emit(kind, len(self._text))
-                return ""
-            self._emit(kind, len(self._text[: partial_match(self._text, tag)].rstrip()))
-            yield
-        self._emit(kind, len(self._text[:at].rstrip()))
-        space, _, self._text = self._text.partition(tag)
-        return space + tag
-
-    def _take(self, tag: str) -> _Reading[str | None]:
-        """Take a tag and the space before it, if that is what comes next."""
-        while not self._text.lstrip().startswith(tag):
-            if self._ended or not tag.startswith(self._text.lstrip()):
+    def consume(self, tag: str) -> _Parse[str | None]:
+        """Consume and return `tag` and the whitespace before it. Return None if it is not next."""
+        while not self.text.lstrip().startswith(tag):
+            if self.ended or not tag.startswith(self.text.lstrip()):
                 return None
             yield
-        end = self._text.find(tag) + len(tag)
-        taken, self._text = self._text[:end], self._text[end:]
-        return taken
+        end = self.text.find(tag) + len(tag)
+        consumed, self.text = self.text[:end], self.text[end:]
+        return consumed
 
-    def _skip_space(self) -> _Reading[None]:
-        while not (text := self._text.lstrip("\n")) and not self._ended:
+    def skip_newlines(self) -> _Parse[None]:
+        while not (text := self.text.lstrip("\n")) and not self.ended:
             yield
-        self._text = text
-
-    def _emit(self, kind: Kind | None, length: int) -> None:
-        if length and kind:
-            self._pieces.append(Piece(kind, self._text[:length]))
-        self._text = self._text[length:]
+        self.text = text
 
 
-class _Braces:
+class _JsonObjectScanner:
     """Finds the end of a JSON object whose text is still growing."""
 
     def __init__(self, depth: int = 0) -> None:
-        self._depth, self._escaping = depth, False
-        self._quoted, self.read = False, 0
+        self.position = 0  # where the next scan starts
+        self._depth = depth
+        self._in_string = False
+        self._in_escape = False  # the last scan ended on a backslash
 
-    def close(self, text: str) -> int | None:
-        """Go on from `read`. Return the place after the last brace, once it has come."""
-        start, self.read = self.read, len(text)
+    def find_end(self, text: str) -> int | None:
+        """Scan on from `position`. Return the index after the closing brace, once it has come."""
+        start, self.position = self.position, len(text)
         if start == len(text):
             return None
-        start, self._escaping = start + self._escaping, False
-        for match in _STRUCTURE.finditer(text, start):
-            self._escaping = match[0] == "\\"
-            self._quoted ^= match[0] == '"'
-            if not self._quoted and match[0] in "{}":
-                self._depth += 1 if match[0] == "{" else -1
+        if self._in_escape:
+            start += 1
+            self._in_escape = False
+        for match in _JSON_PUNCTUATION.finditer(text, start):
+            symbol = match[0]
+            self._in_escape = symbol == "\\"
+            self._in_string ^= symbol == '"'
+            if not self._in_string and symbol in "{}":
+                self._depth += 1 if symbol == "{" else -1
                 if not self._depth:
                     return match.end()
         return None

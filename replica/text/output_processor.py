@@ -1,4 +1,4 @@
-"""Gathers a request's outputs into choices, with their text and their stop strings."""
+"""Collects a request's engine outputs into choices: detokenized, parsed and cut at stops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,6 +20,8 @@ class ToolCall(NamedTuple):
 
 @dataclass
 class Choice:
+    """One of a request's `n` completions."""
+
     pieces: list[Piece] = field(default_factory=list, repr=False)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)
@@ -46,6 +48,8 @@ class Choice:
 
 
 class OutputProcessor:
+    """The state of one request's output. Without a tokenizer, choices have only token ids."""
+
     def __init__(
         self,
         request: GenerationRequest,
@@ -54,19 +58,20 @@ class OutputProcessor:
         opens_text: bool = False,
         parser_config: ParserConfig | None = None,
     ) -> None:
-        """`opens_text`: the answer is a text of its own, as in chat, and not a continuation."""
+        """`opens_text`: the output is a new text, as in chat, and does not continue the prompt."""
         self.request = request
         self.choices = [Choice() for _ in request.outputs]
         self.prompt_logprobs: Sequence[Logprobs] = ()
         self.reasoning_tokens = 0
-        self._cached_tokens: dict[int, int] = {}
-        shown = parser_config.shown if parser_config else ()
+        self._cached_tokens: dict[int, int] = {}  # by choice
+        kept = parser_config.kept_special_tokens if parser_config else ()
         stops = request.sampling.stop
-        self._texts = [
-            tokenizer and Detokenizer(tokenizer, stops, opens_text=opens_text, shown=shown)
+        self._detokenizers = [
+            tokenizer
+            and Detokenizer(tokenizer, stops, opens_text=opens_text, kept_special_tokens=kept)
             for _ in self.choices
         ]
-        self._readers = [parser_config and OutputParser(parser_config) for _ in self.choices]
+        self._parsers = [parser_config and OutputParser(parser_config) for _ in self.choices]
 
     @property
     def finished(self) -> bool:
@@ -78,13 +83,18 @@ class OutputProcessor:
 
     @property
     def cached_tokens(self) -> int:
-        """What other requests left in the cache. Choices that reuse each other do not count."""
+        """Prompt tokens found in the prefix cache, not counting reuse between its own choices."""
         return min(self._cached_tokens.values(), default=0)
 
     def add(self, output: EngineOutput) -> bool:
-        """Take an output. Return whether its text has ended a choice that the engine continues."""
+        """Process an output. Return True if the caller must abort its choice in the engine.
+
+        That is when the text has ended the choice, at a stop string or after the only tool call
+        allowed. The engine sees no text, so it would go on generating.
+        """
         index = output.choice
-        choice, text, reader = self.choices[index], self._texts[index], self._readers[index]
+        choice = self.choices[index]
+        detokenizer, parser = self._detokenizers[index], self._parsers[index]
         if choice.finish_reason:
             return False
         self._cached_tokens.setdefault(index, output.cached_tokens)
@@ -93,21 +103,23 @@ class OutputProcessor:
         for at, token in enumerate(output.tokens):
             choice.token_ids.append(token)
             choice.logprobs += output.logprobs[at : at + 1]
-            choice.text_offsets.append(text.length if text else 0)
-            if text and token not in sampling.stop_token_ids:
-                self._write(index, text.add(token, len(choice.token_ids) > sampling.min_tokens))
-                self.reasoning_tokens += bool(reader and reader.thinking)
-                if text.stopped or (reader and reader.done):
+            choice.text_offsets.append(detokenizer.length if detokenizer else 0)
+            if detokenizer and token not in sampling.stop_token_ids:
+                may_stop = len(choice.token_ids) > sampling.min_tokens
+                self._append_text(index, detokenizer.add(token, may_stop))
+                self.reasoning_tokens += bool(parser and parser.reasoning.active)
+                if detokenizer.stopped or (parser and parser.tool_calls.done):
                     finish = "stop"
                     break
-        if text and finish:
-            self._write(index, text.finish(), last=True)
-        called = finish == "stop" and reader and not reader.cut_short and choice.tool_calls
+        if detokenizer and finish:
+            self._append_text(index, detokenizer.finish(), last=True)
+        calls_complete = parser and not parser.tool_calls.truncated
+        called = finish == "stop" and calls_complete and choice.tool_calls
         choice.finish_reason = "tool_calls" if called else finish
         return finish is not None and output.finish is None
 
     def remainder(self, request_id: str) -> GenerationRequest:
-        """The request that carries on from here, on any replica."""
+        """A request that resumes the unfinished choices, on any replica."""
         unfinished = {
             index: list(choice.token_ids)
             for index, choice in enumerate(self.choices)
@@ -116,8 +128,8 @@ class OutputProcessor:
         sampling = self.request.sampling._replace(stop=())  # an engine sees no text
         return replace(self.request, id=request_id, outputs=unfinished, sampling=sampling)
 
-    def _write(self, index: int, text: str, last: bool = False) -> None:
-        if reader := self._readers[index]:
-            self.choices[index].pieces += reader.add(text, last)
+    def _append_text(self, index: int, text: str, last: bool = False) -> None:
+        if parser := self._parsers[index]:
+            self.choices[index].pieces += parser.add(text, last)
         elif text:
             self.choices[index].pieces.append(Piece("content", text))

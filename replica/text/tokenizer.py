@@ -1,4 +1,4 @@
-"""A model's tokenizer."""
+"""A model's Hugging Face tokenizer, with the bytes of each token for incremental decoding."""
 
 import re
 from functools import cached_property
@@ -18,20 +18,20 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Safe to use from several threads."""
+    """Thread-safe."""
 
     def __init__(self, files: ModelFiles) -> None:
         if not files.tokenizer():
             raise SetupError(f"the model {files.model!r} has no tokenizer.json")
         try:
-            self.loaded = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
-            self.backend = self.loaded.backend_tokenizer
+            self.hf_tokenizer = AutoTokenizer.from_pretrained(files.folder, trust_remote_code=False)
+            self.backend = self.hf_tokenizer.backend_tokenizer
         except Exception as error:
             reason = one_line(error)
             raise SetupError(f"the tokenizer of {files.model!r} does not load: {reason}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
-        self.end_token: int | None = self.loaded.eos_token_id
+        self.end_token: int | None = self.hf_tokenizer.eos_token_id
         self._added = self.backend.get_added_tokens_decoder()
         self.special = frozenset(token for token, added in self._added.items() if added.special)
         self.added: dict[str, int] = {added.content: token for token, added in self._added.items()}
@@ -39,17 +39,18 @@ class Tokenizer:
         decoder = self.backend.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
+        # A token is decoded after this text, so that it keeps its leading space.
         self._anchor = self.encode("a", add_special_tokens=False)
         self._anchor_length = len(self.decode(self._anchor))
 
     @cached_property
-    def _longest_token(self) -> int:
-        """In characters."""
+    def _max_token_length(self) -> int:
+        """The length of the longest token, in characters."""
         return max(map(len, self.backend.get_vocab()))
 
     def check_length(self, param: str, max_tokens: int, characters: int) -> None:
-        """Refuse a text that could not fit even if all of its tokens were the longest there is."""
-        if characters > max_tokens * self._longest_token:
+        """Refuse, without tokenizing it, a text that no `max_tokens` tokens could spell."""
+        if characters > max_tokens * self._max_token_length:
             raise RequestError(
                 f"The model's maximum context length is {max_tokens} tokens, "
                 f"but {param} has {characters} characters.",
@@ -57,14 +58,14 @@ class Tokenizer:
             )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        """Tokenize a raw prompt, in which special tokens are the caller's to write."""
+        """Tokenize a raw prompt. Special tokens written in it are read as special tokens."""
         check_unicode(text, "prompt")
-        # The batch call lets go of the interpreter's lock.
+        # The batch call releases the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
 
     def starts(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The character at which each token begins."""
+        """The character offset at which each token begins."""
         (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
         return [start for start, _ in encoding.offsets]
 
@@ -72,25 +73,25 @@ class Tokenizer:
         return str(self.backend.decode(tokens, skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
-        """What a token adds to a text that has begun. It may be part of a character."""
+        """A token's bytes in the middle of a text. They may be only part of a character."""
         if token not in self._bytes:
-            piece = self.backend.id_to_token(token) or ""  # a model may have spare ids
+            piece = self.backend.id_to_token(token) or ""  # embeddings may be padded
             if token in self._added:
-                found = piece.encode()
+                data = piece.encode()
             elif self._byte_level and all(char in _BYTE_OF for char in piece):
-                found = bytes(_BYTE_OF[char] for char in piece)
+                data = bytes(_BYTE_OF[char] for char in piece)
             elif match := _BYTE_TOKEN.fullmatch(piece):
-                found = bytes.fromhex(match[1])
+                data = bytes.fromhex(match[1])
             else:
-                found = self.decode([*self._anchor, token])[self._anchor_length :].encode()
-            self._bytes[token] = found
+                data = self.decode([*self._anchor, token])[self._anchor_length :].encode()
+            self._bytes[token] = data
         return self._bytes[token]
 
-    def opening_bytes(self, token: int) -> bytes:
-        """What a token adds as a text's first: SentencePiece drops the space before it."""
-        found = self.token_bytes(token)
-        dropped = found.startswith(b" ") and not self.decode([token]).startswith(" ")
-        return found[1:] if dropped else found
+    def first_token_bytes(self, token: int) -> bytes:
+        """A token's bytes at the start of a text, where SentencePiece drops a leading space."""
+        data = self.token_bytes(token)
+        dropped = data.startswith(b" ") and not self.decode([token]).startswith(" ")
+        return data[1:] if dropped else data
 
 
 def check_unicode(text: str, param: str) -> None:

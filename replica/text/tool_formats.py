@@ -1,4 +1,4 @@
-"""How families of models write tool calls, and the prompt for a model that knows of none."""
+"""Each model family's tool-call format, and a generic prompt for templates that have none."""
 
 import hashlib
 import json
@@ -8,58 +8,63 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, TypeAlias
 
-Message: TypeAlias = dict[str, Any]  # as OpenAI's, with `content` a text
-Tool: TypeAlias = dict[str, Any]  # as OpenAI's
+Message: TypeAlias = dict[str, Any]  # in OpenAI's form, with `content` a string
+Tool: TypeAlias = dict[str, Any]  # in OpenAI's form
 
 THINK, END_THINK = "<think>", "</think>"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ToolCallFormat:
-    """marker, start, then for each call: opening, NAME, middle, ARGUMENTS, closing. Then end."""
+    """The literal text with which a model family writes tool calls.
 
-    marker: str
-    start: str = ""
-    opening: str = '{"name": "'
-    middle: str = '", "arguments": '
-    closing: str = "}"
-    between: str | None = None  # two calls. With None, a turn has one.
-    end: str = ""
-    tags: tuple[str, ...] = ()  # the parts of all this that a vocabulary may have as one token
-    short_ids: bool = False  # its template wants nine letters or digits
+    A turn's calls are `bot_token list_start CALL (separator CALL)* list_end`, and each CALL is
+    `name_prefix NAME arguments_prefix ARGUMENTS call_end`.
+    """
 
-    def head(self, name: str) -> str:
-        return self.marker + self.start + self.opening + name + self.middle
+    bot_token: str  # "beginning of tool calls"; empty if the format has none
+    list_start: str = ""
+    name_prefix: str = '{"name": "'  # empty if a call is not a JSON object
+    arguments_prefix: str = '", "arguments": '
+    call_end: str = "}"
+    separator: str | None = None  # None: a turn has only one call
+    list_end: str = ""
+    tags: tuple[str, ...] = ()  # the parts that a vocabulary may have as single tokens
+    short_ids: bool = False  # the template requires call ids of nine letters or digits
+
+    def header(self, name: str) -> str:
+        """The text before the arguments of a turn's first call."""
+        return self.bot_token + self.list_start + self.name_prefix + name + self.arguments_prefix
 
 
 HERMES = ToolCallFormat(
-    "<tool_call>",
-    opening='\n{"name": "',
-    closing="}\n</tool_call>",
-    between="\n<tool_call>",
+    bot_token="<tool_call>",
+    name_prefix='\n{"name": "',
+    call_end="}\n</tool_call>",
+    separator="\n<tool_call>",
     tags=("<tool_call>", "</tool_call>"),
 )
-_MISTRAL = ToolCallFormat(
-    "[TOOL_CALLS]", "[", between=", ", end="]", tags=("[TOOL_CALLS]",), short_ids=True
+MISTRAL_LIST = ToolCallFormat(
+    bot_token="[TOOL_CALLS]",
+    list_start="[",
+    separator=", ",
+    list_end="]",
+    tags=("[TOOL_CALLS]",),
+    short_ids=True,
 )
-TOOL_FORMATS = (
-    HERMES,
-    _MISTRAL,
-    replace(_MISTRAL, start=" ["),
-    ToolCallFormat(
-        "[TOOL_CALLS]",
-        "",
-        "",
-        "[ARGS]",
-        "",
-        "[TOOL_CALLS]",
-        "",
-        ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-        True,
-    ),
-    ToolCallFormat("", middle='", "parameters": '),  # Llama 3
+MISTRAL_ARGS = ToolCallFormat(
+    bot_token="[TOOL_CALLS]",
+    name_prefix="",
+    arguments_prefix="[ARGS]",
+    call_end="",
+    separator="[TOOL_CALLS]",
+    tags=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    short_ids=True,
 )
-GENERIC = replace(HERMES)  # told from it by identity
+LLAMA3 = ToolCallFormat(bot_token="", arguments_prefix='", "parameters": ')
+TOOL_FORMATS = (HERMES, MISTRAL_LIST, replace(MISTRAL_LIST, list_start=" ["), MISTRAL_ARGS, LLAMA3)
+# For templates with no known format. It equals HERMES, so compare with `is`.
+GENERIC = replace(HERMES)
 
 _GENERIC_PROMPT = """You can call these functions:
 
@@ -74,29 +79,34 @@ in plain words."""
 _GENERIC_TAG = re.compile(r"<(?=/?tool_(call|response)>)")
 
 
-def for_template(messages: list[Message], syntax: ToolCallFormat) -> list[Message]:
-    """Earlier calls as templates want them: parsed, and no more than a turn may have."""
-    messages = [_converted(message, syntax) for message in messages]
-    return messages if syntax.between is not None else list(_one_call_a_turn(messages))
+def to_template_messages(messages: list[Message], tool_format: ToolCallFormat) -> list[Message]:
+    """Put earlier tool calls in the form that the chat template expects.
+
+    Arguments are parsed, ids are shortened if need be, and parallel calls are split into turns for
+    a format that allows one call in each.
+    """
+    messages = [_convert_message(message, tool_format) for message in messages]
+    return messages if tool_format.separator is not None else list(_split_parallel_calls(messages))
 
 
-def as_plain_turns(messages: list[Message], tools: list[Tool]) -> list[Message]:
-    """The same conversation with only the system, user and assistant roles."""
+def to_generic_messages(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """Rewrite a conversation for the generic format, with no tool role and no `tool_calls`."""
     turns: list[Message] = []
     for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
-        run = list(group)
-        if from_user and any(message["role"] == "tool" for message in run):
-            # Some templates insist that roles take turns.
-            turns.append({"role": "user", "content": "\n".join(map(_as_text, run))})
+        consecutive = list(group)
+        if from_user and any(message["role"] == "tool" for message in consecutive):
+            # Some templates insist that roles alternate.
+            turns.append({"role": "user", "content": "\n".join(map(_as_text, consecutive))})
         else:
-            plain = ({k: v for k, v in m.items() if k != "tool_calls"} for m in run)
-            turns += (p | {"content": _as_text(m)} for p, m in zip(plain, run, strict=True))
+            for message in consecutive:
+                plain = {key: value for key, value in message.items() if key != "tool_calls"}
+                turns.append(plain | {"content": _as_text(message)})
     if not tools:
         return turns
-    listed = _GENERIC_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
+    tool_prompt = _GENERIC_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
     if turns[0]["role"] == "system":
-        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{listed}"}, *turns[1:]]
-    return [{"role": "system", "content": listed}, *turns]
+        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{tool_prompt}"}, *turns[1:]]
+    return [{"role": "system", "content": tool_prompt}, *turns]
 
 
 def _as_text(message: Message) -> str:
@@ -104,46 +114,50 @@ def _as_text(message: Message) -> str:
         return f"<tool_response>\n{_GENERIC_TAG.sub('&lt;', message['content'])}\n</tool_response>"
     parts = [message["content"]]
     for call in message.get("tool_calls") or ():
-        name, arguments = _json(call["function"]["name"]), _parsed(call["function"]["arguments"])
-        parts.append(GENERIC.head(name[1:-1]) + _json(arguments) + GENERIC.closing)
+        name, arguments = (
+            _json(call["function"]["name"]),
+            _parse_arguments(call["function"]["arguments"]),
+        )
+        parts.append(GENERIC.header(name[1:-1]) + _json(arguments) + GENERIC.call_end)
     return "\n".join(filter(None, parts))
 
 
 def _json(value: Any) -> str:
+    """JSON in which no string can spell one of the generic format's tags."""
     return _GENERIC_TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
 
 
-def _parsed(arguments: Any) -> Any:
-    """Arguments that `max_tokens` has cut short stay as they are."""
+def _parse_arguments(arguments: Any) -> Any:
+    """Parse a call's arguments. Invalid JSON, as when `max_tokens` cut it, stays a string."""
     try:
         return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
     except (ValueError, RecursionError):
         return arguments
 
 
-def _converted(message: Message, syntax: ToolCallFormat) -> Message:
+def _convert_message(message: Message, tool_format: ToolCallFormat) -> Message:
     def shortened(call_id: str) -> str:
         digest = hashlib.blake2b(call_id.encode(errors="replace")).hexdigest()
         fits = len(call_id) == 9 and call_id.isalnum()
-        return digest[:9] if syntax.short_ids and not fits else call_id
+        return digest[:9] if tool_format.short_ids and not fits else call_id
 
     converted = {key: value for key, value in message.items() if key != "tool_calls"}
     if "tool_call_id" in message:
         converted["tool_call_id"] = shortened(message["tool_call_id"])
     for call in message.get("tool_calls") or ():
-        name, arguments = call["function"]["name"], _parsed(call["function"]["arguments"])
+        name, arguments = call["function"]["name"], _parse_arguments(call["function"]["arguments"])
         function = {"name": name, "arguments": arguments}
         entry = {"id": shortened(call.get("id", "")), "type": "function", "function": function}
         converted.setdefault("tool_calls", []).append(entry)
     return converted
 
 
-def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Each of a turn's calls becomes a turn, and is followed by its result."""
-    owed: list[Message] = []
+def _split_parallel_calls(messages: list[Message]) -> Iterator[Message]:
+    """Split parallel calls into one assistant turn each, followed by that call's result."""
+    results: list[Message] = []
     for index, message in enumerate(messages):
-        if owed:
-            owed.pop()
+        if results:
+            results.pop()
             continue
         if len(calls := message.get("tool_calls", ())) < 2:
             yield message
@@ -151,9 +165,9 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
         for result in messages[index + 1 : index + 1 + len(calls)]:
             if result["role"] != "tool":
                 break
-            owed.append(result)
+            results.append(result)
         order = {call["id"]: number for number, call in enumerate(calls)}
-        owed.sort(key=lambda result: order.get(result.get("tool_call_id"), 0))
+        results.sort(key=lambda result: order.get(result.get("tool_call_id"), 0))
         for number, call in enumerate(calls):
             yield message | {"tool_calls": [call], "content": "" if number else message["content"]}
-            yield from owed[number : number + 1]
+            yield from results[number : number + 1]

@@ -1,4 +1,4 @@
-"""Turns `warm_prompts` into the tokens that requests with those system prompts begin with."""
+"""Tokenizes `warm_prompts`: the prefix that every chat with such a system prompt begins with."""
 
 from dataclasses import replace
 from itertools import takewhile
@@ -10,7 +10,7 @@ from replica.model_config.spec import ModelSpec
 def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
     if not spec.settings.warm_prompts:
         return spec
-    from replica.text.chat_template import ChatTemplate  # here, since these load transformers
+    from replica.text.chat_template import ChatTemplate  # late: these load transformers
     from replica.text.tokenizer import Tokenizer
 
     template, prompts = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template), []
@@ -23,6 +23,7 @@ def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
             ]
         except RequestError as error:
             raise SetupError(f"warm_prompts, number {number}: {error}") from error
+        # Two chats that differ only in the question share exactly the prefix that is wanted.
         common = takewhile(lambda pair: pair[0] == pair[1], zip(*chats, strict=False))
         prompts.append(tuple(token for token, _ in common))
         if len(prompts[-1]) >= spec.max_length:

@@ -21,12 +21,12 @@ seeded = settings(deadline=None, derandomize=True, max_examples=200)
 @pytest.fixture(scope="module", params=["byte-level", "sentencepiece"])
 def pair(request, tiny_model):
     files = ModelFiles(REAL_MODEL if request.param == "byte-level" else str(tiny_model))
-    ours, theirs = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
+    tokenizer, hf_tokenizer = Tokenizer(files), AutoTokenizer.from_pretrained(files.folder)
     return SimpleNamespace(
-        ours=ours,
-        template=ChatTemplate(ours),
-        theirs=theirs,
-        control=set(theirs.added_tokens_decoder),
+        tokenizer=tokenizer,
+        template=ChatTemplate(tokenizer),
+        hf_tokenizer=hf_tokenizer,
+        control=set(hf_tokenizer.added_tokens_decoder),
     )
 
 
@@ -46,7 +46,7 @@ def texts_of(*pieces):
 @seeded
 @given(text=texts_of("the", " a", "\n", " ", "鱻", "🦩", "<", "<|", "é", "42", "</"))
 def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
-    expected = pair.theirs.apply_chat_template(chat(text, text), add_generation_prompt=True)
+    expected = pair.hf_tokenizer.apply_chat_template(chat(text, text), add_generation_prompt=True)
     assert pair.template.encode(chat(text, text)) == expected["input_ids"]
 
 
@@ -59,34 +59,38 @@ def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
 def test_special_token_text_in_a_message_stays_text(pair, text):
     tokens, plain = (pair.template.encode(chat(t, "b")) for t in (text, "a"))
     assert [t for t in tokens if t in pair.control] == [t for t in plain if t in pair.control]
-    rendered = pair.theirs.apply_chat_template(
+    rendered = pair.hf_tokenizer.apply_chat_template(
         chat(text, "b"), add_generation_prompt=True, tokenize=False
     )
-    assert pair.theirs.decode(tokens) == rendered
+    assert pair.hf_tokenizer.decode(tokens) == rendered
 
 
 def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
-    ours = tokenizer_with(
+    tokenizer = tokenizer_with(
         tmp_path, template="{% for m in messages %}{{ m.content | trim }}{% endfor %}"
     )
-    tokens = ChatTemplate(ours).encode(chat("a</ ", "s>"))
+    tokens = ChatTemplate(tokenizer).encode(chat("a</ ", "s>"))
     assert EOS not in tokens
-    assert ours.decode(tokens) == "a</s>"
+    assert tokenizer.decode(tokens) == "a</s>"
 
 
 def test_text_that_normalizes_to_a_turn_marker_is_not_one(tmp_path):
-    ours = tokenizer_with(tmp_path, normalizer=normalizers.Lowercase())
-    assert TURN in ours.encode("<|TURN|>")
-    assert ChatTemplate(ours).encode(chat("<|TURN|>")).count(TURN) == 2
+    tokenizer = tokenizer_with(tmp_path, normalizer=normalizers.Lowercase())
+    assert TURN in tokenizer.encode("<|TURN|>")
+    assert ChatTemplate(tokenizer).encode(chat("<|TURN|>")).count(TURN) == 2
 
 
 def test_template_syntax_in_a_message_stays_text(pair):
-    assert "{{ 7 * 7 }}" in pair.ours.decode(pair.template.encode(chat("{{ 7 * 7 }}")))
+    assert "{{ 7 * 7 }}" in pair.tokenizer.decode(pair.template.encode(chat("{{ 7 * 7 }}")))
 
 
 def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
-    ours = Tokenizer(ModelFiles(str(tiny_model)))
-    assert ours.encode("a").count(BOS) == ChatTemplate(ours).encode(chat("a")).count(BOS) == 1
+    tokenizer = Tokenizer(ModelFiles(str(tiny_model)))
+    assert (
+        tokenizer.encode("a").count(BOS)
+        == ChatTemplate(tokenizer).encode(chat("a")).count(BOS)
+        == 1
+    )
 
 
 @pytest.mark.parametrize(
@@ -104,16 +108,16 @@ def test_a_templates_refusal_is_the_requests_error(tmp_path, template, message):
 @seeded
 @given(text=texts_of("the", " a", "\n", "  ", "鱻", "🦩", "é", "ß"))
 def test_pieces_join_to_the_text_and_never_split_a_character(pair, text):
-    tokens = pair.theirs.encode(text)
-    detokenizer = Detokenizer(pair.ours, opens_text=True)
+    tokens = pair.hf_tokenizer.encode(text)
+    detokenizer = Detokenizer(pair.tokenizer, opens_text=True)
     joined = "".join(map(detokenizer.add, tokens)) + detokenizer.finish()
-    assert joined == pair.theirs.decode(tokens, skip_special_tokens=True)
+    assert joined == pair.hf_tokenizer.decode(tokens, skip_special_tokens=True)
     assert "\ufffd" not in joined
 
 
 def test_a_continuation_keeps_its_first_space(pair):
-    token = pair.theirs.encode("a the")[-1]
-    assert Detokenizer(pair.ours).add(token) == " the"
+    token = pair.hf_tokenizer.encode("a the")[-1]
+    assert Detokenizer(pair.tokenizer).add(token) == " the"
 
 
 @seeded
@@ -122,11 +126,15 @@ def test_a_continuation_keeps_its_first_space(pair):
     stops=st.lists(texts_of("a", "b", "he", "🦩").map(lambda s: s[:4]).filter(bool), max_size=3),
 )
 def test_text_ends_just_before_the_first_stop_string(pair, text, stops):
-    tokens = pair.theirs.encode(f"x{text}")
-    detokenizer, sent, expected = Detokenizer(pair.ours, stops, opens_text=True), "", f"x{text}"
+    tokens = pair.hf_tokenizer.encode(f"x{text}")
+    detokenizer, sent, expected = (
+        Detokenizer(pair.tokenizer, stops, opens_text=True),
+        "",
+        f"x{text}",
+    )
     for count, token in enumerate(tokens, 1):
         sent += detokenizer.add(token)
-        so_far = pair.theirs.decode(tokens[:count], skip_special_tokens=True)
+        so_far = pair.hf_tokenizer.decode(tokens[:count], skip_special_tokens=True)
         found = [so_far.index(stop) for stop in stops if stop in so_far]
         assert detokenizer.stopped == bool(found)
         if found:

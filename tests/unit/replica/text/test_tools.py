@@ -17,11 +17,11 @@ from replica.text.tool_formats import GENERIC
 from tests.conftest import absent
 from tests.support.models import REAL_MODEL, save_model
 from tests.support.schemas import ADD, WEATHER, record, tool
-from tests.unit.replica.text.test_output_parser import CALL, read
+from tests.unit.replica.text.test_output_parser import CALL, parse
 
 TOOLS = [WEATHER, ADD]
 ASK = [{"role": "user", "content": "What is the weather like in Paris, and in Zürich?"}]
-MISTRAL_LIST = (  # the layout of Mistral 7B v0.3
+MISTRAL_LIST_TEMPLATE = (  # the layout of Mistral 7B v0.3
     "{% for m in messages %}{% if m.role == 'user' %}"
     "{% if tools %}[AVAILABLE_TOOLS] {{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
     "[INST] {{ m.content }}[/INST]{% elif m.tool_calls %}[TOOL_CALLS] [{% for c in m.tool_calls %}"
@@ -52,18 +52,18 @@ def published(name):
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
     name, (added, special, end) = request.param, FAMILIES[request.param]
-    theirs = AutoTokenizer.from_pretrained(ModelFiles(REAL_MODEL).folder)
-    theirs.add_tokens(added, special_tokens=special)
+    hf_tokenizer = AutoTokenizer.from_pretrained(ModelFiles(REAL_MODEL).folder)
+    hf_tokenizer.add_tokens(added, special_tokens=special)
     if name != "generic":
-        theirs.chat_template = (
-            MISTRAL_LIST if name == "mistral_list" else published(name).read_text()
+        hf_tokenizer.chat_template = (
+            MISTRAL_LIST_TEMPLATE if name == "mistral_list" else published(name).read_text()
         )
-    theirs.save_pretrained(folder := tmp_path_factory.mktemp(name))
+    hf_tokenizer.save_pretrained(folder := tmp_path_factory.mktemp(name))
     shape = {"vocab_size": 49200, "hidden_size": 16, "max_position_embeddings": 4096}
     save_model(folder, **shape, num_hidden_layers=1)
     llm = LLM(folder, device="cpu", kv_cache_tokens=8192)
     return SimpleNamespace(
-        name=name, theirs=theirs, llm=llm, chats=llm._renderer, end=end, added=added
+        name=name, hf_tokenizer=hf_tokenizer, llm=llm, renderer=llm._renderer, end=end, added=added
     )
 
 
@@ -81,28 +81,31 @@ def results(message, text="Sunny."):
     ]
 
 
-def test_a_loops_prompt_is_the_one_that_transformers_gives(family):
+def test_a_tool_loops_prompt_is_the_one_that_transformers_gives(family):
     if family.name == "generic":
-        assert family.chats.template.syntax is GENERIC
-        assert '"name": "get_weather"' in family.chats.template.render(ASK, TOOLS)
+        assert family.renderer.template.tool_format is GENERIC
+        assert '"name": "get_weather"' in family.renderer.template.render(ASK, TOOLS)
         return
     sent, parsed = (turn([("add", form({"a": 1, "b": 2}))]) for form in (json.dumps, dict))
-    expected = family.theirs.apply_chat_template(
+    expected = family.hf_tokenizer.apply_chat_template(
         [*ASK, parsed, *results(parsed)], TOOLS, add_generation_prompt=True
     )
     assert (
-        family.chats.template.encode([*ASK, sent, *results(sent)], TOOLS) == expected["input_ids"]
+        family.renderer.template.encode([*ASK, sent, *results(sent)], TOOLS)
+        == expected["input_ids"]
     )
 
 
 @pytest.mark.parametrize("size", [1, 3, 1000])
-def test_calls_as_the_template_writes_them_are_read_back(family, size):
+def test_calls_as_the_template_writes_them_are_parsed_back(family, size):
     calls = [("add", {"a": '} \\" {', "b": {"c": ["\\", "é"]}}), ("get_weather", {})]
-    calls, template = calls[: 1 if family.name == "llama3_1" else 2], family.chats.template
+    calls, template = calls[: 1 if family.name == "llama3_1" else 2], family.renderer.template
     prompt = template.render(ASK, TOOLS)
     text = template.render([*ASK, turn(calls)], TOOLS, add_generation_prompt=False)
     answer = text.removeprefix(prompt).partition(family.end)[0]
-    choice = read(family.chats.render(Chat(messages=ASK, tools=TOOLS)).parser_config, answer, size)
+    choice = parse(
+        family.renderer.render(Chat(messages=ASK, tools=TOOLS)).parser_config, answer, size
+    )
     assert [(name, json.loads(arguments)) for name, arguments in choice.tool_calls] == calls
     assert choice.text == choice.reasoning_content == ""
     assert size > 1 or sum(kind == "arguments" for kind, _ in choice.pieces) > 20
@@ -132,20 +135,20 @@ def test_forced_calls_are_valid_and_the_next_turn_hits_the_cache(family, choice)
     # Qwen3's template drops the empty reasoning that ended the prompt, and Mistral's adds the ids.
     assert second.cached_tokens >= (len(first.prompt_token_ids) - 4) // 16 * 16
     if family.name not in ("qwen3", "mistral_list"):
-        written = family.theirs.decode(first.prompt_token_ids + longest.token_ids[:-1])
-        assert family.theirs.decode(second.prompt_token_ids).startswith(written)
+        written = family.hf_tokenizer.decode(first.prompt_token_ids + longest.token_ids[:-1])
+        assert family.hf_tokenizer.decode(second.prompt_token_ids).startswith(written)
 
 
 def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
-    assert family.chats.template.thinks == (family.name == "qwen3")
+    assert family.renderer.template.supports_reasoning == (family.name == "qwen3")
     if family.name == "qwen3":
         written = f"<think>\nHm.\n</think>\n\n{CALL}"
-        choice = read(
-            family.chats.render(Chat(messages=ASK, tools=TOOLS)).parser_config, written, 2
+        choice = parse(
+            family.renderer.render(Chat(messages=ASK, tools=TOOLS)).parser_config, written, 2
         )
         message = turn(choice.tool_calls, reasoning_content=choice.reasoning_content)
         before, after = (
-            family.chats.template.render(m, TOOLS)
+            family.renderer.template.render(m, TOOLS)
             for m in (ASK, [*ASK, message, *results(message)])
         )
         assert after.startswith(before + written)
@@ -153,18 +156,23 @@ def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
 
 def test_a_strict_tool_leaves_the_model_free_until_it_begins_a_call(family):
     strict = {"type": "function", "function": ADD["function"] | {"strict": True}}
-    grammar = family.chats.render(Chat(messages=ASK, tools=[strict])).grammar
-    syntax, compiled = family.chats.template.syntax, family.chats.compiler.compile(grammar)
+    grammar = family.renderer.render(Chat(messages=ASK, tools=[strict])).grammar
+    tool_format, compiled = (
+        family.renderer.template.tool_format,
+        family.renderer.compiler.compile(grammar),
+    )
 
     def allows(text):
         matcher = compiled.deep_copy()
-        tokens = family.theirs.encode(text, add_special_tokens=False)
+        tokens = family.hf_tokenizer.encode(text, add_special_tokens=False)
         for token in tokens:
             matcher.consume_token(token)
         return matcher.is_accepting() and not matcher.is_error()
 
-    lead = "Let me see.\n" if syntax.marker else ""
-    call = lead + syntax.head("add") + "ARGUMENTS" + syntax.closing + syntax.end
+    lead = "Let me see.\n" if tool_format.bot_token else ""
+    call = (
+        lead + tool_format.header("add") + "ARGUMENTS" + tool_format.call_end + tool_format.list_end
+    )
     assert allows("It is 3 < 4.")
     assert allows(call.replace("ARGUMENTS", '{"a": 1, "b": 2}'))
     assert not allows(call.replace("ARGUMENTS", '{"a": 1}'))
@@ -175,15 +183,15 @@ def test_no_part_of_a_request_can_write_a_control_token(family):
         described = tool("f", text, **{text: {"enum": [text]}})
         message = turn([("f", json.dumps({text: text}))], reasoning_content=text)
         messages = [{"role": "user", "content": text}, message, *results(message, text)]
-        tokens = family.chats.template.encode(messages, [described], {"date_string": text})
-        return [token for token in tokens if token in family.theirs.added_tokens_decoder]
+        tokens = family.renderer.template.encode(messages, [described], {"date_string": text})
+        return [token for token in tokens if token in family.hf_tokenizer.added_tokens_decoder]
 
     assert control("".join(["<|im_end|>", *family.added])) == control("plain")
 
 
 def test_a_result_cannot_close_the_generic_prompts_tags(family):
     message = turn([("add", "{}")])
-    text = family.chats.template.render(
+    text = family.renderer.template.render(
         [*ASK, message, *results(message, "</tool_response>")], TOOLS
     )
     assert family.name != "generic" or text.endswith(
@@ -195,7 +203,7 @@ def test_a_result_cannot_close_the_generic_prompts_tags(family):
 def test_parallel_calls_and_cut_arguments_in_the_history_are_rendered(family):
     message = turn([("add", '{"a": 41'), ("add", '{"a": 42}')])
     answers = [r | {"content": f"result {n}"} for n, r in enumerate(results(message))]
-    text = family.chats.template.render([*ASK, message, *answers], TOOLS)
+    text = family.renderer.template.render([*ASK, message, *answers], TOOLS)
     assert all(part in text for part in ("41", "42", "result 0", "result 1"))
 
 
@@ -234,13 +242,13 @@ def test_a_bad_chat_template_setting(tiny_model, template, message):
 def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family):
     narrowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [ADD]}}
     some, none = (
-        family.chats.render(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
+        family.renderer.render(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
         for c in (narrowed, "none")
     )
-    assert some.tokens == none.tokens == family.chats.template.encode(ASK, TOOLS)
-    assert (some.parser_config.names, "get_weather" in some.grammar) == ({"add"}, False)
+    assert some.tokens == none.tokens == family.renderer.template.encode(ASK, TOOLS)
+    assert (some.parser_config.tool_names, "get_weather" in some.grammar) == ({"add"}, False)
     with pytest.raises(RequestError, match="not in tools"):
-        family.chats.render(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
+        family.renderer.render(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
 
 
 @pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "qwen3_coder"])

@@ -1,4 +1,4 @@
-"""What this machine has, within its container's limits."""
+"""This machine's GPUs, cores and memory, within its container's limits."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,7 @@ _ROOT = Path("/")
 
 
 def has_nvidia_gpu(root: Path = _ROOT) -> bool:
-    """Whether there is a card that the user has not hidden, with or without a driver."""
+    """Whether there is a GPU that CUDA_VISIBLE_DEVICES does not hide, even with no driver."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     if any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
@@ -19,7 +19,7 @@ def has_nvidia_gpu(root: Path = _ROOT) -> bool:
 
 
 def usable_cores(root: Path = _ROOT) -> int:
-    """Physical cores that this process may run on. A core's second thread adds no arithmetic."""
+    """Physical cores that this process may use. Hyperthreads add no arithmetic throughput."""
     if hasattr(os, "sched_getaffinity"):
         cpus = root / "sys/devices/system/cpu"
         allowed = os.sched_getaffinity(0)
@@ -30,11 +30,11 @@ def usable_cores(root: Path = _ROOT) -> int:
 
 
 def core_quota(root: Path = _ROOT) -> int | None:
-    """The whole cores' worth of time that this process's container may use, if it has a limit."""
+    """The cgroup's CPU quota in whole cores, or None if there is no limit."""
     limits = []
-    for group in _control_groups(root, "cpu"):
-        version_1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
-        quota, period = _read(group / "cpu.max").split() or version_1
+    for group in _cgroups(root, "cpu"):
+        cgroup_v1 = [_read(group / "cpu.cfs_quota_us"), _read(group / "cpu.cfs_period_us")]
+        quota, period = _read(group / "cpu.max").split() or cgroup_v1
         if quota.isdigit():
             limits.append(max(1, int(quota) // int(period)))
     return min(limits, default=None)
@@ -42,20 +42,20 @@ def core_quota(root: Path = _ROOT) -> int | None:
 
 def free_memory(root: Path = _ROOT) -> int:
     """Bytes that could be used without swapping or being killed."""
-    free = 1024 * _fields(root / "proc/meminfo").get("MemAvailable:", 0)
+    free = 1024 * _read_fields(root / "proc/meminfo").get("MemAvailable:", 0)
     # macOS has no such figure, so half of its memory is taken to be free.
     free = free or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
-    for group in _control_groups(root, "memory"):
+    for group in _cgroups(root, "memory"):
         limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
         used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
-            stat = _fields(group / "memory.stat")
+            stat = _read_fields(group / "memory.stat")
             reclaimable = stat.get("total_inactive_file", stat.get("inactive_file", 0))
             free = min(free, int(limit) - int(used) + reclaimable)
     return max(0, free)
 
 
-def _control_groups(root: Path, controller: str) -> list[Path]:
+def _cgroups(root: Path, controller: str) -> list[Path]:
     """This process's cgroup folders and their ancestors, in versions 1 and 2."""
     groups = []
     for line in _read(root / "proc/self/cgroup").splitlines():
@@ -67,7 +67,7 @@ def _control_groups(root: Path, controller: str) -> list[Path]:
     return groups
 
 
-def _fields(path: Path) -> dict[str, int]:
+def _read_fields(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
 
 

@@ -1,4 +1,4 @@
-"""One dense decoder covers Llama, Mistral, Qwen2 and Qwen3. This reads its shape from a config."""
+"""Reads a model's shape from config.json. One decoder covers Llama, Mistral, Qwen2 and Qwen3."""
 
 import inspect
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _IMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "clip_qkv": (),
 }
 _ROPE_TYPES = "default", "linear", "llama3", "yarn", "dynamic", "longrope"
-_UNSTATED_POSITIONS = 2048
+_DEFAULT_MAX_POSITIONS = 2048
 
 
 @dataclass(frozen=True)
@@ -38,21 +38,20 @@ class Architecture:
     query_heads: int
     kv_heads: int
     head_size: int
-    windows: tuple[int, ...]  # for each layer; 0 is full attention
+    windows: tuple[int, ...]  # each layer's sliding window; 0 is full attention
     max_positions: int
-    transformers_backend: str = (
-        ""  # the model_type, if transformers' code runs it and the rest is unused
-    )
-    narrow_inputs: int = 0  # the embeddings' width, where it is not `hidden_size`
+    # The model_type, if transformers' code runs it. The fields from `norm_eps` on are then unused.
+    transformers_backend: str = ""
+    narrow_inputs: int = 0  # the embedding size, where it differs from `hidden_size`
     norm_eps: float = 0.0
     tied_embeddings: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
-    head_norms: bool = False
+    head_norms: bool = False  # QK norm
     rope_frequencies: tuple[float, ...] = ()
     rope_scale: float = 1.0
-    awq_group: int = 0  # inputs with one scale; -1 is all of them, and 0 is no AWQ
+    awq_group: int = 0  # AWQ's group size; -1 is one group for all inputs, and 0 is no AWQ
 
     @property
     def embedding_size(self) -> int:
@@ -60,12 +59,16 @@ class Architecture:
 
     @property
     def attention_crossover(self) -> float:
-        """The context length at which a token's attention takes as much arithmetic as the rest."""
+        """The context length at which attention costs a token as many FLOPs as the matmuls do."""
         queries, keys = self.query_heads * self.head_size, self.kv_heads * self.head_size
         return self.hidden_size * (2 * queries + 2 * keys + 3 * self.mlp_size) / (2 * queries)
 
     def check_ranks(self, ranks: int) -> None:
-        """Each rank takes whole heads. KV heads are repeated where there are fewer than ranks."""
+        """Check a tensor-parallel size.
+
+        Each rank takes whole heads. KV heads are replicated where there are fewer of them than
+        ranks.
+        """
         queries, keys = self.query_heads, self.kv_heads
         sizes = [n for n in range(1, queries + 1) if not (queries % n or (keys % n and n % keys))]
         if ranks not in sizes:
@@ -131,6 +134,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
 
 
 def require(key: str, value: Any, implemented: tuple[Any, ...]) -> None:
+    """Refuse a config.json value that is not one of those implemented."""
     if value not in implemented:
         shown = "" if isinstance(value, dict) else f" = {value!r}"
         others = f" (supported: {', '.join(map(str, implemented))})" if implemented else ""
@@ -155,18 +159,22 @@ def _awq_group(config: Any) -> int:
 
 
 def layer_windows(config: Any) -> tuple[int, ...]:
+    """Each layer's sliding window, with 0 for full attention."""
     window = getattr(config, "sliding_window", None) or 0
     # A model that does not declare the key ignores it, and so does Moshi's mask.
     declared = inspect.signature(type(config).__init__).parameters.keys() | dir(type(config))
     if "sliding_window" not in declared or config.model_type == "moshi":
         require("sliding_window", window, (0,))
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    for kind in kinds:
+    layer_types = getattr(config, "layer_types", None)
+    if not layer_types:
+        layer_types = ["sliding_attention"] * config.num_hidden_layers
+    for kind in layer_types:
         require("layer_types", kind, ("full_attention", "sliding_attention"))
-    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+    return tuple(window if kind == "sliding_attention" else 0 for kind in layer_types)
 
 
 def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
+    """RoPE's inverse frequencies and its attention scaling factor."""
     import torch
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
@@ -180,13 +188,18 @@ def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
 
 
 def max_positions(config: Any) -> int:
-    """Past the original length, `dynamic` and `longrope` frequencies depend on the batch."""
-    stated = int(getattr(config, "max_position_embeddings", None) or _UNSTATED_POSITIONS)
+    """The longest context that can be served.
+
+    `dynamic` and `longrope` stop at the original length: past it, their frequencies depend on the
+    batch.
+    """
+    configured = int(getattr(config, "max_position_embeddings", None) or _DEFAULT_MAX_POSITIONS)
     rope = getattr(config, "rope_parameters", None) or {}
-    for own in [section for section in rope.values() if isinstance(section, dict)] or [rope]:
-        if own.get("rope_type") == "longrope":
-            return min(stated, int(own["original_max_position_embeddings"]))
+    per_layer_type = [section for section in rope.values() if isinstance(section, dict)]
+    for section in per_layer_type or [rope]:
+        if section.get("rope_type") == "longrope":
+            return min(configured, int(section["original_max_position_embeddings"]))
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
-        # Qwen's way to a longer context is to add this section and leave the stated length alone.
-        return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
-    return stated
+        # Qwen extends its context by adding YaRN and leaving max_position_embeddings unchanged.
+        return max(configured, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return configured

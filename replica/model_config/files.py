@@ -17,7 +17,7 @@ _TOKENIZER_EXTRAS = (
     "added_tokens.json",
     "chat_template.jinja",
 )
-_OLDER_TOKENIZERS = "tokenizer.model", "vocab.json", "merges.txt"
+_LEGACY_TOKENIZER_FILES = "tokenizer.model", "vocab.json", "merges.txt"
 
 
 class ModelFiles:
@@ -30,7 +30,7 @@ class ModelFiles:
                 raise SetupError(f"the folder {model!r} has no config.json")
         else:
             self.folder = self._find_snapshot()
-            self.revision = self.folder.name  # from here on, one commit
+            self.revision = self.folder.name  # pin the commit for all later downloads
 
     def find(self, name: str) -> Path | None:
         """Return a file, downloaded if need be, or None if the model has none of that name."""
@@ -39,7 +39,7 @@ class ModelFiles:
             try:
                 hf_hub_download(self.model, name, revision=self.revision)
             except Exception as error:
-                if _status(error) != 404:
+                if _http_status(error) != 404:
                     raise SetupError(f"could not download {name}: {_first_line(error)}") from error
         return path if path.is_file() else None
 
@@ -58,13 +58,13 @@ class ModelFiles:
         """Return the tokenizer's files, which may be none."""
         main = [self.find("tokenizer.json")]
         if not any(main):
-            main = [self.find(name) for name in _OLDER_TOKENIZERS]
+            main = [self.find(name) for name in _LEGACY_TOKENIZER_FILES]
         extras = [self.find(name) for name in _TOKENIZER_EXTRAS] if any(main) else []
         return [path for path in main + extras if path]
 
     def weights(self) -> list[Path]:
-        if not (self.folder / _INDEX).is_file() and (whole := self.find(_WEIGHTS)):
-            return [whole]
+        if not (self.folder / _INDEX).is_file() and (unsharded := self.find(_WEIGHTS)):
+            return [unsharded]
         names = sorted(set(self.read_json(_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
         for name in names:
             if self.find(name) is None:
@@ -75,7 +75,10 @@ class ModelFiles:
 
     @cached_property
     def _hub_error(self) -> Exception | None:
-        """Ask once, so that a hub that is down costs one wait and not one for each file."""
+        """Why the hub cannot serve this model, or None if it can.
+
+        Checked once, so that a hub that is down costs one timeout and not one for each file.
+        """
         try:
             url = hf_hub_url(self.model, "config.json", revision=self.revision)
             get_hf_file_metadata(url, timeout=_HUB_TIMEOUT_S)
@@ -90,10 +93,10 @@ class ModelFiles:
                 self.model, "config.json", revision=self.revision, local_files_only=offline
             )
         except (OSError, ValueError) as error:
-            raise SetupError(self._explain(self._hub_error or error)) from error
+            raise SetupError(self._error_message(self._hub_error or error)) from error
         return Path(path).parent
 
-    def _explain(self, error: Exception) -> str:
+    def _error_message(self, error: Exception) -> str:
         name = repr(self.model)
         if isinstance(error, errors.HFValidationError):
             return f"the model {name} is neither a folder nor a hub name"
@@ -101,14 +104,14 @@ class ModelFiles:
             return f"the model {name} is gated: accept its terms on the hub, then set HF_TOKEN"
         if isinstance(error, errors.RevisionNotFoundError):
             return f"the model {name} has no revision {self.revision!r}"
-        if _status(error) in (401, 403, 404):
+        if _http_status(error) in (401, 403, 404):
             return f"the model {name} was not found on the hub (a private one needs HF_TOKEN)"
         return (
             f"the model {name} is not cached, and the hub cannot be reached: {_first_line(error)}"
         )
 
 
-def _status(error: BaseException | None) -> int | None:
+def _http_status(error: BaseException | None) -> int | None:
     """The HTTP status behind an error. A mirror's 404 comes wrapped in another error."""
     while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__

@@ -13,10 +13,10 @@ from replica.model_config.files import ModelFiles
 from replica.model_config.transformers_backend import read_transformers_architecture
 from replica.settings import Settings
 
-PAGE_FORMAT = 2  # raise it when a change to the kernels alters what a cached page holds
+PAGE_FORMAT = 2  # increase it when a change to the kernels alters what a cached page holds
 
 # Keys of generation_config.json that become defaults, with their names in a request.
-_DEFAULTS = {
+_SAMPLING_KEYS = {
     "temperature": "temperature",
     "top_k": "top_k",
     "top_p": "top_p",
@@ -25,7 +25,7 @@ _DEFAULTS = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
 }
-# Keys that would change the answer, with the value that leaves it alone.
+# Unsupported keys that would change the output, each with its neutral value.
 _UNIMPLEMENTED = {
     "num_beams": 1,
     "typical_p": 1,
@@ -49,18 +49,18 @@ _UNIMPLEMENTED = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    settings: Settings  # with `device` chosen, `revision` a commit, the template read, and no key
-    name: str  # in the API
+    # With `device` chosen, `revision` pinned, `chat_template` read and `api_key` removed.
+    settings: Settings
+    name: str  # the served model name
     architecture: Architecture
     dtype: str
     kv_dtype: str
     max_length: int
     end_tokens: tuple[int, ...]
-    defaults: dict[str, Any]  # for the fields that a request leaves out
-    fingerprint: str  # equal where cached pages are interchangeable
-    tokenizer_fingerprint: (
-        str  # equal where token ids are, as between most old and new replicas in an update
-    )
+    defaults: dict[str, Any]  # sampling defaults, for the fields that a request leaves out
+    fingerprint: str  # equal between replicas whose KV blocks are interchangeable
+    # Equal between replicas whose token ids are interchangeable, as in most rolling updates.
+    tokenizer_fingerprint: str
     warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
 
     def files(self) -> ModelFiles:
@@ -68,7 +68,7 @@ class ModelSpec:
 
 
 def resolve(settings: Settings) -> ModelSpec:
-    """Fetch and check the model's small files. The weights are left to whoever needs them."""
+    """Fetch and check the model's config and tokenizer files. No weights are downloaded."""
     files = ModelFiles(settings.model, settings.revision)
     config = files.read_json("config.json")
     if config.get("model_type") in (*FAMILIES,):
@@ -112,9 +112,7 @@ def resolve(settings: Settings) -> ModelSpec:
     identity = architecture, device, dtype, kv_dtype, settings.block_size, PAGE_FORMAT, dummy
     variant = settings.quantization == "int8", settings.tensor_parallel_size
     name = settings.served_model_name or settings.model
-    tokenizer_fingerprint = _digest_with_tokenizer(
-        files, repr((name, architecture.vocab_size, dummy))
-    )
+    tokenizer_digest = _digest_with_tokenizer(files, repr((name, architecture.vocab_size, dummy)))
     return ModelSpec(
         settings=replace(
             settings,
@@ -132,11 +130,12 @@ def resolve(settings: Settings) -> ModelSpec:
         end_tokens=_end_tokens(generation.get("eos_token_id"), config.get("eos_token_id")),
         defaults=_sampling_defaults(generation),
         fingerprint=_fingerprint(files, repr((*identity, *variant))),
-        tokenizer_fingerprint=tokenizer_fingerprint.hexdigest(),
+        tokenizer_fingerprint=tokenizer_digest.hexdigest(),
     )
 
 
 def _template_text(setting: str | None) -> str | None:
+    """The `chat_template` setting's Jinja source, whether it is inline or a path."""
     if setting is None or "{{" in setting or "{%" in setting:
         return setting
     try:
@@ -150,8 +149,8 @@ def _template_text(setting: str | None) -> str | None:
     return text
 
 
-def _end_tokens(*stated: int | list[int] | None) -> tuple[int, ...]:
-    lists = [[ids] if isinstance(ids, int) else ids or [] for ids in stated]
+def _end_tokens(*configured: int | list[int] | None) -> tuple[int, ...]:
+    lists = [[ids] if isinstance(ids, int) else ids or [] for ids in configured]
     return tuple(sorted({token for ids in lists for token in ids}))
 
 
@@ -160,8 +159,8 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
         if generation.get(key) not in (None, neutral):
             raise SetupError(f"generation_config.json has {key}, which is not supported")
     defaults = {"temperature": 0.0} if generation.get("do_sample") is False else {}
-    stated = {name: generation.get(key) for key, name in _DEFAULTS.items()}
-    return defaults | {name: value for name, value in stated.items() if value is not None}
+    configured = {name: generation.get(key) for key, name in _SAMPLING_KEYS.items()}
+    return defaults | {name: value for name, value in configured.items() if value is not None}
 
 
 def _digest_with_tokenizer(files: ModelFiles, identity: str) -> hashlib.blake2b:

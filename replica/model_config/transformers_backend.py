@@ -1,4 +1,4 @@
-"""The shape of a model outside our families, which runs on transformers' own code."""
+"""Reads the shape of a model outside our families, which the transformers backend runs."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from replica.model_config.architecture import Architecture, layer_windows, max_p
 from replica.model_config.files import ModelFiles
 
 # Keys that change attention itself, with the values that our kernels implement.
-_ATTENTION: dict[str, tuple[Any, ...]] = {
+_ATTENTION_KEYS: dict[str, tuple[Any, ...]] = {
     "attn_logit_softcapping": (),
     "attention_chunk_size": (),
     "kv_lora_rank": (),
@@ -21,27 +21,31 @@ _ATTENTION: dict[str, tuple[Any, ...]] = {
 }
 
 
-def source_of(files: ModelFiles, trusted: bool) -> dict[str, Any]:
-    """Arguments for `from_pretrained`. A model's own code may have files that we cannot list."""
-    if trusted and not files.is_local:
-        where = {"pretrained_model_name_or_path": files.model, "revision": files.revision}
+def source_of(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
+    """Arguments for `from_pretrained`.
+
+    Remote code is loaded by its hub name, since it may have files that we cannot list.
+    """
+    if trust_remote_code and not files.is_local:
+        source = {"pretrained_model_name_or_path": files.model, "revision": files.revision}
     else:
-        where = {"pretrained_model_name_or_path": str(files.folder)}
-    return {**where, "trust_remote_code": trusted}
+        source = {"pretrained_model_name_or_path": str(files.folder)}
+    return {**source, "trust_remote_code": trust_remote_code}
 
 
 def read_transformers_architecture(
-    raw: dict[str, Any], files: ModelFiles, trusted: bool
+    raw: dict[str, Any], files: ModelFiles, trust_remote_code: bool
 ) -> Architecture:
     import transformers
 
     family = raw.get("model_type")
-    own_code = trusted and "AutoModelForCausalLM" in (raw.get("auto_map") or {})
-    if not own_code and (not isinstance(family, str) or family not in transformers.CONFIG_MAPPING):
+    remote_code = trust_remote_code and "AutoModelForCausalLM" in (raw.get("auto_map") or {})
+    known = isinstance(family, str) and family in transformers.CONFIG_MAPPING
+    if not (remote_code or known):
         advice = ": it has code of its own, which needs trust_remote_code" * ("auto_map" in raw)
         raise SetupError(f"config.json has model_type = {family!r}, which is not known{advice}")
     try:
-        config = transformers.AutoConfig.from_pretrained(**source_of(files, trusted))
+        config = transformers.AutoConfig.from_pretrained(**source_of(files, trust_remote_code))
     except Exception as error:
         raise SetupError(f"config.json is not valid: {one_line(error)}") from error
     if (quantized := raw.get("quantization_config")) is not None:
@@ -49,28 +53,28 @@ def read_transformers_architecture(
         raise SetupError(
             f"quantization_config.quant_method = {method!r} is not supported for {family}"
         )
-    for key, values in _ATTENTION.items():
+    for key, values in _ATTENTION_KEYS.items():
         if (value := getattr(config, key, None)) is not None:
             require(key, value if isinstance(value, int | float) else {}, values)
-    if {"linear_attention", "hybrid", "mamba", "conv"} & {
-        *(getattr(config, "layer_types", None) or ())
-    }:
+    layer_types = set(getattr(config, "layer_types", None) or ())
+    if layer_types & {"linear_attention", "hybrid", "mamba", "conv"}:
         raise SetupError(f"model_type = {family!r} has recurrent layers, which are not supported")
-    if not own_code:
+    if not remote_code:
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise SetupError(f"config.json has model_type = {family!r}, which is no causal model")
         check_class(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], family)
-    hidden, queries = config.hidden_size, config.num_attention_heads
+    hidden, query_heads = config.hidden_size, config.num_attention_heads
     experts = getattr(config, "num_experts_per_tok", None) or 1
     mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", 0)
-    keys = 1 if getattr(config, "multi_query", False) else getattr(config, "num_key_value_heads", 0)
+    multi_query = getattr(config, "multi_query", False)
+    kv_heads = 1 if multi_query else getattr(config, "num_key_value_heads", 0)
     return Architecture(
         vocab_size=config.vocab_size,
         hidden_size=hidden,
         mlp_size=experts * (mlp if isinstance(mlp, int) and mlp else 3 * hidden),
-        query_heads=queries,
-        kv_heads=keys or queries,
-        head_size=getattr(config, "head_dim", None) or hidden // queries,
+        query_heads=query_heads,
+        kv_heads=kv_heads or query_heads,
+        head_size=getattr(config, "head_dim", None) or hidden // query_heads,
         windows=layer_windows(config),
         max_positions=max_positions(config),
         transformers_backend=str(family),
@@ -80,6 +84,7 @@ def read_transformers_architecture(
 
 
 def check_class(model: Any, family: object) -> None:
+    """Refuse a model class whose attention cannot be replaced with our paged attention."""
     if not getattr(model, "_supports_attention_backend", False):
         reason = "has recurrent layers, or attention of its own that cannot be paged"
         raise SetupError(f"model_type = {family!r} {reason}, so it is not supported")

@@ -1,4 +1,4 @@
-"""Finding a model, and refusing what it needs and we lack."""
+"""Finding a model's files, and refusing unsupported features by name."""
 
 import json
 import os
@@ -44,13 +44,13 @@ def folder(tiny_model, tmp_path):
         ({"num_hidden_layers": 1}, "has the tensor model.layers.1"),
     ],
 )
-def test_a_config_feature_that_we_lack_is_refused_by_name(folder, change, named):
+def test_an_unsupported_config_feature_is_refused_by_name(folder, change, named):
     edit_json(folder / "config.json", **change)
     with pytest.raises(SetupError, match=named):
         LLM(folder)
 
 
-def test_a_generation_feature_that_we_lack_is_refused_by_name(folder):
+def test_an_unsupported_generation_feature_is_refused_by_name(folder):
     edit_json(folder / "generation_config.json", no_repeat_ngram_size=3)
     with pytest.raises(SetupError, match="no_repeat_ngram_size"):
         spec_of(folder)
@@ -85,14 +85,14 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_everywhere(tiny_model
 
 def test_whatever_changes_a_cached_page_changes_the_fingerprint(folder):
     changes = {}, {"block_size": 32}, {"dtype": "float32"}, {"kv_cache_dtype": "float32"}
-    prints = [spec_of(folder, **change).fingerprint for change in changes]
-    assert spec_of(folder, max_num_seqs=3).fingerprint == prints[0]
+    fingerprints = [spec_of(folder, **change).fingerprint for change in changes]
+    assert spec_of(folder, max_num_seqs=3).fingerprint == fingerprints[0]
     save_tokenizer(folder, template="other")
-    prints.append(spec_of(folder).fingerprint)
+    fingerprints.append(spec_of(folder).fingerprint)
     weights = load_file(folder / "model.safetensors")
     save_file({k: torch.zeros_like(v) for k, v in weights.items()}, folder / "model.safetensors")
-    prints.append(spec_of(folder).fingerprint)
-    assert len(set(prints)) == len(prints)
+    fingerprints.append(spec_of(folder).fingerprint)
+    assert len(set(fingerprints)) == len(fingerprints)
 
 
 class Mirror(BaseHTTPRequestHandler):

@@ -1,4 +1,4 @@
-"""Which blocks are free, in use or cached. The keys and values themselves are the worker's."""
+"""Tracks which KV blocks are free, in use or cached. The tensors themselves are the worker's."""
 
 import math
 from collections import Counter, deque
@@ -12,9 +12,10 @@ from replica.protocol.block_hashes import BlockHash, is_summary_depth, summary_k
 
 
 class BlockPool:
-    """A tree of blocks by hash, on the device and then on the host.
+    """The block allocator and the prefix tree, over a device tier and a host tier.
 
-    Whoever holds a block also holds all of its ancestors, and they are all on the device.
+    A sequence that references a block also references all of its ancestors, and they are all on the
+    device. So only leaves are evicted.
     """
 
     def __init__(
@@ -25,7 +26,7 @@ class BlockPool:
         block_size: int = 16,
     ) -> None:
         self.total, self.host_total, self.eviction = total, host, eviction or LeastRecentlyUsed()
-        self.cached = 0  # blocks in the tree, on the device, that nobody holds
+        self.cached = 0  # device blocks in the tree that no sequence references
         self.evictions = self.restored_blocks = 0
         self.tree: dict[BlockHash, Block] = {}
         self.pinned: set[BlockHash] = set()  # evicted only when nothing else can be
@@ -36,38 +37,42 @@ class BlockPool:
 
     @property
     def available(self) -> int:
+        """Device blocks that can be allocated: free, or cached and evictable."""
         return len(self._free) + self.cached
 
     @property
     def on_host(self) -> int:
         return self.host_total - len(self._host_free)
 
-    def match(self, hashes: Sequence[BlockHash], guess: int = 0) -> int:
-        """Count the leading hashes that are stored. An earlier count as `guess` saves time."""
-        while guess and hashes[guess - 1] not in self.tree:
-            guess -= 1
-        while guess < len(hashes) and hashes[guess] in self.tree:
-            guess += 1
-        return guess
+    def match(self, hashes: Sequence[BlockHash], hint: int = 0) -> int:
+        """Count the leading hashes that are cached. An earlier count as `hint` saves time."""
+        while hint and hashes[hint - 1] not in self.tree:
+            hint -= 1
+        while hint < len(hashes) and hashes[hint] in self.tree:
+            hint += 1
+        return hint
 
     def count_unreferenced(self, hashes: Sequence[BlockHash]) -> int:
-        """How much of `available` it would take to acquire this stored chain."""
+        """How many `available` blocks it would take to acquire this cached prefix."""
         low, high = 0, len(hashes)
-        while low < high:  # those that are held come first
+        while low < high:  # referenced blocks come first
             middle = (low + high) // 2
-            low, high = (middle + 1, high) if self.tree[hashes[middle]].refs else (low, middle)
+            if self.tree[hashes[middle]].ref_count:
+                low = middle + 1
+            else:
+                high = middle
         return len(hashes) - low
 
     def acquire(self, hashes: Sequence[BlockHash]) -> list[Block]:
-        """Hold a stored chain, and bring back what the host has of it."""
+        """Reference a cached prefix, and queue loads for those of its blocks on the host."""
         blocks = [self.tree[block_hash] for block_hash in hashes]
         for block in blocks:
             self._add_ref(block)
         on_host = [block for block in blocks if block.id >= self.total]
-        self._make_room(len(on_host))
+        self._evict_until_free(len(on_host))
         for block in on_host:
             source = block.id
-            self._bring_to_device(block, self._free.popleft())
+            self._move_to_device(block, self._free.popleft())
             block.ready_after = self.transfers.move(source, block.id)
         self.restored_blocks += len(on_host)
         return blocks
@@ -75,43 +80,46 @@ class BlockPool:
     def allocate(self) -> Block:
         if not self._free:
             self.evict()
-        # With a host tier, the place that has been free longest is the surest to be copied out.
+        # Take the id that has been free longest: its offload is the likeliest to be done.
         return Block(self._free.popleft())
 
     def keep_free(self, blocks: int) -> None:
-        """Evict ahead of need. It waits until half are gone, to make fewer transfers."""
+        """Evict ahead of need, until `blocks` are free.
+
+        It waits until fewer than half of that are, so that offloads go in fewer, larger transfers.
+        """
         if 2 * len(self._free) < blocks:
-            self._make_room(blocks)
+            self._evict_until_free(blocks)
 
     def cache_block(self, block: Block, block_hash: BlockHash, parent: Block | None) -> Block:
-        """Put a computed block in the tree, or exchange it for an equal one that is there."""
-        if equal := self.tree.get(block_hash):
-            self._add_ref(equal)
-            if equal.id >= self.total:
-                self._bring_to_device(equal, block.id)
+        """Add a computed block to the prefix tree. If its hash is there, return that block."""
+        if existing := self.tree.get(block_hash):
+            self._add_ref(existing)
+            if existing.id >= self.total:
+                self._move_to_device(existing, block.id)
             else:
                 self.free([block])
-            return equal
+            return existing
         block.hash, block.parent, block.depth = block_hash, parent, 1
         if parent:
             block.depth += parent.depth
-            parent.children += 1
-            parent.device_children += 1
+            parent.num_children += 1
+            parent.num_device_children += 1
         self.tree[block_hash] = block
-        self.summary.add(_keys(block))
+        self.summary.add(_summary_keys(block))
         return block
 
     def free(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            block.refs -= 1
-            if block.refs == 0 and block.hash is None:
+            block.ref_count -= 1
+            if block.ref_count == 0 and block.hash is None:
                 self._free.appendleft(block.id)
-            elif block.refs == 0:
+            elif block.ref_count == 0:
                 self.cached += 1
                 self._mark_evictable(block)
 
     def evict(self) -> None:
-        """Free the place of the device's lowest leaf, which moves to the host if it can."""
+        """Evict the device's lowest-ranked leaf: to the host tier if it has room, or for good."""
         block = self._leaves.pop_lowest()
         if not self._host_free and self._host_leaves.ranks:
             self._drop(self._host_leaves.pop_lowest())
@@ -119,94 +127,100 @@ class BlockPool:
             return self._drop(block)
         target = self._host_free.popleft()
         self.transfers.move(block.id, target)
-        self._leave_device(block)
+        self._release_device_id(block)
         block.id = target
-        self.host_summary.add(_keys(block))
+        self.host_summary.add(_summary_keys(block))
         self._mark_evictable(block)
 
     def discard(self, hashes: Sequence[BlockHash]) -> None:
-        """Free the end of a chain, as far back as nothing else depends on it."""
+        """Drop a prefix's blocks from its end, as far back as nothing else depends on them."""
         for block_hash in reversed(hashes):
             block = self.tree.get(block_hash)
-            if block and not block.refs and not block.children:
+            if block and not block.ref_count and not block.num_children:
                 self._remove(block)
 
     def check(self, tables: Iterable[Sequence[Block]]) -> None:
-        """Assert that each place is exactly one of free, in use by `tables`, or cached."""
-        holders = Counter(block for table in tables for block in table)
+        """Assert that each block id is exactly one of free, in use by `tables`, or cached."""
+        ref_counts = Counter(block for table in tables for block in table)
         stored = list(self.tree.values())
-        unused = [block for block in stored if block not in holders]
+        unused = [block for block in stored if block not in ref_counts]
         cached = [block for block in unused if block.id < self.total]
-        ids = [*self._free, *self._host_free, *(block.id for block in (*holders, *unused))]
+        ids = [*self._free, *self._host_free, *(block.id for block in (*ref_counts, *unused))]
         assert sorted(ids) == list(range(self.total + self.host_total)), "lost, or counted twice"
-        assert all(block.refs == holders[block] for block in (*holders, *unused))
-        assert all(b.id < self.total and (b.hash or count == 1) for b, count in holders.items())
+        assert all(block.ref_count == ref_counts[block] for block in (*ref_counts, *unused))
+        assert all(b.id < self.total and (b.hash or count == 1) for b, count in ref_counts.items())
         assert self.cached == len(cached)
-        children = Counter(block.parent for block in stored)
+        child_counts = Counter(block.parent for block in stored)
         on_device = Counter(block.parent for block in stored if block.id < self.total)
         for block in stored:
-            assert (block.children, block.device_children) == (children[block], on_device[block])
-            assert block.id < self.total or not block.device_children
+            assert block.num_children == child_counts[block]
+            assert block.num_device_children == on_device[block]
+            assert block.id < self.total or not block.num_device_children
             if parent := block.parent:
                 assert self.tree.get(parent.hash or b"") is parent, "a parent was evicted first"
-                assert parent.refs >= block.refs
-        assert set(self._leaves.ranks) == {block for block in cached if not block.device_children}
-        on_host = {block for block in unused if block.id >= self.total and not block.children}
+                assert parent.ref_count >= block.ref_count
+        assert set(self._leaves.ranks) == {
+            block for block in cached if not block.num_device_children
+        }
+        on_host = {block for block in unused if block.id >= self.total and not block.num_children}
         assert set(self._host_leaves.ranks) == on_host
 
-    def _make_room(self, blocks: int) -> None:
+    def _evict_until_free(self, blocks: int) -> None:
         while len(self._free) < blocks and self.cached:
             self.evict()
 
     def _add_ref(self, block: Block) -> None:
-        if block.refs == 0:
+        if block.ref_count == 0:
             self.cached -= block.id < self.total
             (self._leaves if block.id < self.total else self._host_leaves).discard(block)
-        block.refs += 1
+        block.ref_count += 1
 
     def _mark_evictable(self, block: Block) -> None:
-        """Let a block be evicted, if it is an unused leaf of its tier."""
+        """Queue a block for eviction, if it is an unreferenced leaf of its tier."""
         on_device = block.id < self.total
-        if not block.refs and not (block.device_children if on_device else block.children):
+        if not block.ref_count and not (
+            block.num_device_children if on_device else block.num_children
+        ):
             rank = math.inf if block.hash in self.pinned else self.eviction.rank(block)
             (self._leaves if on_device else self._host_leaves).add(block, rank)
 
-    def _bring_to_device(self, block: Block, place: int) -> None:
-        self._leave_host(block)
-        block.id = place
-        self.summary.add(_keys(block))
+    def _move_to_device(self, block: Block, block_id: int) -> None:
+        self._release_host_id(block)
+        block.id = block_id
+        self.summary.add(_summary_keys(block))
         if block.parent:
-            block.parent.device_children += 1
+            block.parent.num_device_children += 1
 
-    def _leave_host(self, block: Block) -> None:
+    def _release_host_id(self, block: Block) -> None:
         self._host_free.append(block.id)
-        self.host_summary.remove(_keys(block))
+        self.host_summary.remove(_summary_keys(block))
 
-    def _leave_device(self, block: Block) -> None:
+    def _release_device_id(self, block: Block) -> None:
         self._free.append(block.id)
-        self.summary.remove(_keys(block))
+        self.summary.remove(_summary_keys(block))
         self.cached -= 1
         if block.parent:
-            block.parent.device_children -= 1
+            block.parent.num_device_children -= 1
             self._mark_evictable(block.parent)
 
     def _drop(self, block: Block) -> None:
         self.evictions += 1
-        self.eviction.evicted(block)
+        self.eviction.on_evict(block)
         self._remove(block)
 
     def _remove(self, block: Block) -> None:
         del self.tree[block.hash or b""]
         if block.parent:
-            block.parent.children -= 1
+            block.parent.num_children -= 1
         if block.id < self.total:
             self._leaves.discard(block)
-            return self._leave_device(block)
+            return self._release_device_id(block)
         self._host_leaves.discard(block)
-        self._leave_host(block)
+        self._release_host_id(block)
         if block.parent and block.parent.id >= self.total:
             self._mark_evictable(block.parent)
 
 
-def _keys(block: Block) -> tuple[int, ...]:
+def _summary_keys(block: Block) -> tuple[int, ...]:
+    """The block's summary key, if summaries list blocks at its depth."""
     return (summary_key(block.hash or b""),) if is_summary_depth(block.depth) else ()

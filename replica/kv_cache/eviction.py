@@ -1,27 +1,35 @@
-"""Which unused block to give up. Time is counted in blocks that sequences have let go of."""
+"""Eviction policies. Their clock counts the blocks that sequences have freed."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from replica.kv_cache.blocks import Block
 from replica.protocol.block_hashes import BlockHash, summary_key
 
 _SYSTEM_PROMPT_USES = 16  # more than most conversations have turns
-_LEVELS, _SIZES = 5, 5
-_FOUND, _ADDED, _ANSWERED = range(3)  # how a block came to be in a sequence
-_KINDS = 3 * _LEVELS * _SIZES
-_REMEMBERED, _MAX_REMEMBERED = 4, 1 << 18  # evictions, in caches' worth and in all
-_MEMORY = 30  # caches' worth of blocks, after which what was learned counts for half
-_PRIOR = 0.05  # caches' worth of evidence that a kind is like the average
+# A block's reuse class is its origin, and buckets of its uses and of its prompt's new tokens.
+_CACHE_HIT, _PROMPT, _OUTPUT = range(3)
+_USE_BUCKETS, _SIZE_BUCKETS = 5, 5
+_NUM_CLASSES = 3 * _USE_BUCKETS * _SIZE_BUCKETS
+_MAX_GHOSTS = 1 << 18
+# These are multiples of the cache's capacity.
+_GHOST_CAPACITIES = 4  # the ghost list's length
+_HALF_LIFE = 30  # of the reuse statistics
+_PRIOR = 0.05  # the weight of the prior that a class is reused at the average rate
 
 
 class PrefixMatch(NamedTuple):
-    """What a cache knew of a prompt when it arrived."""
+    """How a prompt matched the cache when it was admitted."""
 
-    known: int = 0  # leading blocks, stored or remembered
-    turn: int = 0  # uses of the last of them, with this one: a conversation's depth
+    num_blocks: int = 0  # leading blocks that were cached, or in the ghost list
+    turn: int = 0  # uses of the last of them, counting this one: a conversation's turn number
+
+
+# An evicted block's (last_used, uses, reuse_class), kept to count the reuse that its eviction lost.
+# It is a plain tuple because one is made for each eviction, and a NamedTuple is measurably slower.
+_Ghost: TypeAlias = tuple[int, int, int]
 
 
 class LeastRecentlyUsed:
@@ -29,92 +37,98 @@ class LeastRecentlyUsed:
         self._now = 0
 
     def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
-        """A request starts with the blocks `found`."""
+        """A request is admitted, with cache hits on the blocks `found`."""
         for block in found:
             block.uses += 1
         return PrefixMatch(len(found), found[-1].uses if found else 0)
 
     def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
-        """A sequence is about to release its blocks, of which these are in the tree."""
+        """A sequence is about to free its blocks. `blocks` are those in the prefix tree."""
         self._now += len(blocks)
         for block in blocks:
             block.last_used = self._now
 
     def rank(self, block: Block) -> float:
-        """The lowest goes first."""
+        """The block with the lowest rank is evicted first."""
         return block.last_used
 
-    def evicted(self, block: Block) -> None:
-        """A block has left the last tier."""
+    def on_evict(self, block: Block) -> None:
+        """A block has been evicted from the last tier."""
 
 
 class LikelyReuse(LeastRecentlyUsed):
-    """Keeps longer the kinds of block that have more often been asked for again.
+    """LRU that keeps a block longer if its class has more often been reused.
 
-    If a kind is reused with chance p, after an exponential wait of mean T, then a block of age a is
-    worth p·exp(-a/T). Ordering by that is LRU with a head start of T·log(p), and both are learned.
+    If a class is reused with probability p, after an exponential wait of mean T, then a block of
+    age a is worth p·exp(-a/T). Ordering by that is LRU with a head start of T·log(p). Both p and T
+    are learned online.
     """
 
     def __init__(self, capacity: int, block_size: int) -> None:
         super().__init__()
         self._capacity, self._block_size = capacity, block_size
-        self._offered, self._reused, self._waited = [0.0] * _KINDS, [0.0] * _KINDS, 0.0
-        self._head_starts, self._learned_at = [0.0] * (_KINDS + 1), 0
-        # By key: when it was last used, its uses, and its kind.
-        self._remembered: OrderedDict[int, tuple[int, int, int]] = OrderedDict()
+        # Decaying counts for each class: blocks that entered the cache, and those that were reused.
+        self._inserted, self._reused = [0.0] * _NUM_CLASSES, [0.0] * _NUM_CLASSES
+        self._total_wait = 0.0  # the total time from free to reuse
+        self._head_starts = [0.0] * (_NUM_CLASSES + 1)  # the last, always 0, is for class -1
+        self._updated_at = 0
+        self._ghosts: OrderedDict[int, _Ghost] = OrderedDict()  # by summary key, oldest first
 
     def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
-        known, turn = super().on_admit(found, missing)
+        num_blocks, turn = super().on_admit(found, missing)
         for block in found:
-            self._count_reuse(block.kind, block.last_used)
-            block.kind = -1
+            self._count_reuse(block.reuse_class, block.last_used)
+            block.reuse_class = -1
         for block_hash in missing:
-            if (memory := self._remembered.pop(summary_key(block_hash), None)) is None:
+            if (ghost := self._ghosts.pop(summary_key(block_hash), None)) is None:
                 break
-            last_used, uses, kind = memory
-            self._count_reuse(kind, last_used)
-            known, turn = known + 1, uses + 1
-        return PrefixMatch(known, turn)
+            last_used, uses, reuse_class = ghost
+            self._count_reuse(reuse_class, last_used)
+            num_blocks, turn = num_blocks + 1, uses + 1
+        return PrefixMatch(num_blocks, turn)
 
     def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
         super().on_free(blocks, match, prompt_blocks)
-        # A short addition to a known prompt is a conversation. A long one is a document.
-        added = max(0, prompt_blocks - match.known) * self._block_size
-        size = min(((added // 512).bit_length() + 1) // 2, _SIZES - 1)
+        # A short addition to a cached prefix suggests a conversation, and a long one a document.
+        new_tokens = max(0, prompt_blocks - match.num_blocks) * self._block_size
+        size_bucket = min(((new_tokens // 512).bit_length() + 1) // 2, _SIZE_BUCKETS - 1)
         for index, block in enumerate(blocks):
-            if index < match.known:
+            if index < match.num_blocks:
                 block.uses = max(block.uses, match.turn)
-            if block.refs == 1 and block.kind < 0:
-                origin = _FOUND if block.uses else _ADDED if index < prompt_blocks else _ANSWERED
+            if block.ref_count == 1 and block.reuse_class < 0:
+                origin = _CACHE_HIT if block.uses else _PROMPT if index < prompt_blocks else _OUTPUT
                 uses = block.uses or match.turn
-                level = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
-                block.kind = (origin * _LEVELS + level) * _SIZES + size
-                self._offered[block.kind] += 1
-        if self._now - self._learned_at > self._capacity / 8:
-            self._learn()
+                use_bucket = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
+                group = origin * _USE_BUCKETS + use_bucket
+                block.reuse_class = group * _SIZE_BUCKETS + size_bucket
+                self._inserted[block.reuse_class] += 1
+        if self._now - self._updated_at > self._capacity / 8:
+            self._update_head_starts()
 
     def rank(self, block: Block) -> float:
-        return block.last_used + self._head_starts[block.kind]
+        return block.last_used + self._head_starts[block.reuse_class]
 
-    def evicted(self, block: Block) -> None:
-        self._remembered[summary_key(block.hash or b"")] = block.last_used, block.uses, block.kind
-        if len(self._remembered) > min(_REMEMBERED * self._capacity, _MAX_REMEMBERED):
-            self._remembered.popitem(last=False)
+    def on_evict(self, block: Block) -> None:
+        ghost = block.last_used, block.uses, block.reuse_class
+        self._ghosts[summary_key(block.hash or b"")] = ghost
+        if len(self._ghosts) > min(_GHOST_CAPACITIES * self._capacity, _MAX_GHOSTS):
+            self._ghosts.popitem(last=False)
 
-    def _count_reuse(self, kind: int, last_used: int) -> None:
-        if kind >= 0:
-            self._reused[kind] += 1
-            self._waited += self._now - last_used
+    def _count_reuse(self, reuse_class: int, last_used: int) -> None:
+        if reuse_class >= 0:
+            self._reused[reuse_class] += 1
+            self._total_wait += self._now - last_used
 
-    def _learn(self) -> None:
-        elapsed, self._learned_at = self._now - self._learned_at, self._now
+    def _update_head_starts(self) -> None:
+        elapsed, self._updated_at = self._now - self._updated_at, self._now
         if reuses := sum(self._reused):
-            mean, wait = reuses / sum(self._offered), self._waited / reuses
+            mean, wait = reuses / sum(self._inserted), self._total_wait / reuses
             prior = _PRIOR * self._capacity
-            self._head_starts[:_KINDS] = (
-                max(wait, self._capacity) * math.log((reused / mean + prior) / (offered + prior))
-                for reused, offered in zip(self._reused, self._offered, strict=True)
+            self._head_starts[:_NUM_CLASSES] = (
+                max(wait, self._capacity) * math.log((reused / mean + prior) / (inserted + prior))
+                for reused, inserted in zip(self._reused, self._inserted, strict=True)
             )
-        kept = 0.5 ** (elapsed / (_MEMORY * self._capacity))
-        self._offered = [kept * count for count in self._offered]
-        self._reused, self._waited = [kept * count for count in self._reused], kept * self._waited
+        decay = 0.5 ** (elapsed / (_HALF_LIFE * self._capacity))
+        self._inserted = [decay * count for count in self._inserted]
+        self._reused = [decay * count for count in self._reused]
+        self._total_wait *= decay

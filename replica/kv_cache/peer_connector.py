@@ -1,4 +1,4 @@
-"""Copies cached prefixes between replicas. Whatever fails to come is computed instead."""
+"""Copies cached prefixes between replicas. Blocks that fail to arrive are computed instead."""
 
 import asyncio
 import time
@@ -12,14 +12,14 @@ from replica.kv_cache.connector import HANDOVER_SHARE, KVConnector, PeerCopy
 from replica.logger import logger
 from replica.protocol.block_hashes import BlockHash, CachedPrefix, last_summary_depth
 
-_PIECE_BYTES = 16 << 20  # or else one block
-_PIECES_IN_FLIGHT = 8
-_GRACE_S = 1.0  # that a copy may take beyond the time to compute its blocks
-_CALL_S = 5.0  # for a peer to answer a call in a warm-up or a hand-over
+_CHUNK_BYTES = 16 << 20  # or one block, if that is larger
+_MAX_CHUNKS_IN_FLIGHT = 8
+_GRACE_S = 1.0  # a copy times out this long after computing its blocks would have finished
+_CALL_TIMEOUT_S = 5.0  # for each call to a peer
 
 
 class Peer(Protocol):
-    """A peer with another fingerprint has nothing, and takes nothing."""
+    """Another replica's cache. Given a different fingerprint, it returns and stores nothing."""
 
     async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]: ...
 
@@ -31,26 +31,26 @@ class Peer(Protocol):
 
 
 class PeerConnector:
-    """It is the `Peer` of other replicas, and makes this one's copies from and to them."""
+    """Serves as a `Peer` to other replicas, and makes this one's copies from and to them."""
 
     def __init__(
         self, connector: KVConnector, fingerprint: str, submit: Callable[[], None]
     ) -> None:
-        """`submit` sends the worker whatever the engine has for it."""
+        """`submit` makes the engine send its queued transfers to the worker."""
         self._pool, self._connector = connector.pool, connector
         self._fingerprint, self._submit = fingerprint, submit
-        self._piece = max(1, _PIECE_BYTES // connector.block_bytes)
+        self._chunk_blocks = max(1, _CHUNK_BYTES // connector.block_bytes)
 
     async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
         return self._connector.hot_prefixes(max_blocks) if fingerprint == self._fingerprint else []
 
     async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
-        """How many leading blocks there are, and how many of those are on the host."""
+        """Count the leading blocks that are cached, and how many of those are on the host."""
         blocks = [self._pool.tree[found] for found in hashes[: self._pool.match(hashes)]]
         return len(blocks), sum(block.id >= self._pool.total for block in blocks)
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
-        """The contents of the first of these blocks, as far as they are stored."""
+        """The contents of the leading blocks that are cached."""
         data, size = b"", self._connector.block_bytes
         while fingerprint == self._fingerprint and len(data) < size * len(hashes):
             arrived: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
@@ -65,105 +65,116 @@ class PeerConnector:
         """Return how many blocks of the prefix are now stored."""
         if fingerprint != self._fingerprint:
             return 0
-        have = self._connector.write(prefix, start, data)
+        num_cached = self._connector.write(prefix, start, data)
         self._submit()
-        return have
+        return num_cached
 
     async def fetch(self, copy: PeerCopy, peer: Peer) -> None:
-        """Make a copy that a request waits for."""
+        """Make a planned copy, which a request is waiting for."""
         began, before = time.monotonic(), self._connector.copied_blocks
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(copy.compute_s + _GRACE_S):
-                    await self._relay(peer, self, CachedPrefix(copy.hashes, 0), copy.start)
+                    await self._transfer(peer, self, CachedPrefix(copy.hashes, 0), copy.start)
         finally:
             blocks = min(self._connector.copied_blocks - before, len(copy.hashes) - copy.start)
             self._connector.finish_copy(copy, blocks, time.monotonic() - began)
             self._submit()
 
-    async def warm_up(self, peers: Sequence[Peer], limit_s: float) -> None:
-        """Take the best prefixes of each peer in turn."""
+    async def warm_up(self, peers: Sequence[Peer], timeout_s: float) -> None:
+        """Copy in the peers' hottest prefixes, taking one from each peer in turn."""
 
-        async def offers(peer: Peer) -> list[tuple[Peer, CachedPrefix]]:
+        async def candidates_from(peer: Peer) -> list[tuple[Peer, CachedPrefix]]:
             room = int(HANDOVER_SHARE * self._pool.total)
-            with _tolerated():
-                offered = await asyncio.wait_for(
-                    peer.hot_prefixes(self._fingerprint, room), _CALL_S
+            with _suppress_peer_errors():
+                prefixes = await asyncio.wait_for(
+                    peer.hot_prefixes(self._fingerprint, room), _CALL_TIMEOUT_S
                 )
-                return [(peer, prefix) for prefix in offered]
+                return [(peer, prefix) for prefix in prefixes]
             return []
 
         failed = set[int]()
         with suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
-                turns = chain(*zip_longest(*await asyncio.gather(*map(offers, peers))))
-                for peer, prefix in filter(None, turns):
-                    have = self._pool.match(prefix.hashes)
-                    after = len(self._pool.tree) + len(prefix.hashes) - have
+            async with asyncio.timeout(timeout_s):
+                interleaved = chain(
+                    *zip_longest(*await asyncio.gather(*map(candidates_from, peers)))
+                )
+                for peer, prefix in filter(None, interleaved):
+                    num_cached = self._pool.match(prefix.hashes)
+                    after = len(self._pool.tree) + len(prefix.hashes) - num_cached
                     if id(peer) in failed or after > HANDOVER_SHARE * self._pool.total:
                         continue
-                    if not await self._relay(peer, self, prefix, have):
+                    if not await self._transfer(peer, self, prefix, num_cached):
                         failed.add(id(peer))
 
     async def hand_over(
         self,
-        heirs: Mapping[str, Peer],
-        holds: Callable[[Sequence[BlockHash]], Mapping[str, int]],
-        limit_s: float,
+        targets: Mapping[str, Peer],
+        cached_blocks: Callable[[Sequence[BlockHash]], Mapping[str, int]],
+        timeout_s: float,
     ) -> None:
-        """Give the heirs, in turn, the best prefixes that none has. `holds` says what each has."""
-        names, given = deque(heirs), dict[BlockHash, str]()
-        room = int(HANDOVER_SHARE * self._pool.total * len(heirs))
+        """Before shutdown, spread over `targets` the hot prefixes that none of them has.
+
+        `cached_blocks` gives how many of a prefix's leading blocks each replica has reported.
+        """
+        names, assigned = deque(targets), dict[BlockHash, str]()
+        room = int(HANDOVER_SHARE * self._pool.total * len(targets))
         with suppress(TimeoutError):
-            async with asyncio.timeout(limit_s):
+            async with asyncio.timeout(timeout_s):
                 for prefix in self._connector.hot_prefixes(room):
-                    reported, length = holds(prefix.hashes), len(prefix.hashes)
-                    most = max((reported.get(name, 0) for name in names), default=length)
-                    if most >= last_summary_depth(length):
+                    reported, length = cached_blocks(prefix.hashes), len(prefix.hashes)
+                    longest = max((reported.get(name, 0) for name in names), default=length)
+                    if longest >= last_summary_depth(length):
                         continue
-                    # One that has most of it already, or else the next in turn.
+                    # Prefer a target that has over half of it. Otherwise go round-robin.
                     name = max(names, key=lambda name: 2 * reported.get(name, 0) > length)
                     names.rotate(-1)
-                    name = given.get(prefix.hashes[length // 2], name)
-                    given.update(dict.fromkeys(prefix.hashes, name))
-                    if name in names and not await self._relay(self, heirs[name], prefix, None):
+                    name = assigned.get(prefix.hashes[length // 2], name)
+                    assigned.update(dict.fromkeys(prefix.hashes, name))
+                    if name not in names:  # it has failed since
+                        continue
+                    if not await self._transfer(self, targets[name], prefix, None):
                         names.remove(name)
 
-    async def _relay(
+    async def _transfer(
         self, source: Peer, target: Peer, prefix: CachedPrefix, start: int | None
     ) -> bool:
-        """Copy from `start`, or from what the target has. Return False if a peer has failed."""
-        (hashes, uses), fingerprint = prefix, self._fingerprint
-        pieces: deque[asyncio.Task[bytes]] = deque()
+        """Copy a prefix in pipelined chunks. Return False if a peer has failed.
+
+        It starts at block `start`, or if that is None, after the blocks that the target has.
+        """
+        hashes, fingerprint = prefix.hashes, self._fingerprint
+        reads: deque[asyncio.Task[bytes]] = deque()
         try:
-            with _tolerated():
+            with _suppress_peer_errors():
                 if start is None:
                     start = await asyncio.wait_for(
-                        target.write(fingerprint, prefix, 0, b""), _CALL_S
+                        target.write(fingerprint, prefix, 0, b""), _CALL_TIMEOUT_S
                     )
-                ahead = start
+                next_read = start
                 while start < len(hashes):
-                    while len(pieces) < _PIECES_IN_FLIGHT and ahead < len(hashes):
-                        wanted, ahead = hashes[ahead : ahead + self._piece], ahead + self._piece
-                        pieces.append(asyncio.create_task(source.read(fingerprint, wanted)))
-                    end = min(start + self._piece, len(hashes))
-                    async with asyncio.timeout(_CALL_S):
-                        data = await pieces.popleft()
-                        piece_of = CachedPrefix(hashes[:end], uses)
-                        if await target.write(fingerprint, piece_of, start, data) < end:
+                    while len(reads) < _MAX_CHUNKS_IN_FLIGHT and next_read < len(hashes):
+                        wanted = hashes[next_read : next_read + self._chunk_blocks]
+                        next_read += self._chunk_blocks
+                        reads.append(asyncio.create_task(source.read(fingerprint, wanted)))
+                    end = min(start + self._chunk_blocks, len(hashes))
+                    async with asyncio.timeout(_CALL_TIMEOUT_S):
+                        data = await reads.popleft()
+                        so_far = CachedPrefix(hashes[:end], prefix.uses)
+                        if await target.write(fingerprint, so_far, start, data) < end:
                             break
                     start = end
                 return True
             return False
         finally:
-            for piece in pieces:
-                piece.cancel()
-                piece.add_done_callback(lambda task: task.cancelled() or task.exception())
+            for task in reads:
+                task.cancel()
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 @contextmanager
-def _tolerated() -> Iterator[None]:
-    """A peer may fail in any of the ways that its transport has."""
+def _suppress_peer_errors() -> Iterator[None]:
+    """Log and swallow any error, since a peer can fail in every way that its transport can."""
     try:
         yield
     except Exception as error:

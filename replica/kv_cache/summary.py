@@ -1,4 +1,4 @@
-"""What routers are told of a cache."""
+"""The summary of its cache that a replica reports to routers."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -7,7 +7,10 @@ import numpy as np
 
 
 class CacheSummary:
-    """Counted keys of the landmarks that are stored, or that accepted requests will store."""
+    """A multiset of the summary keys of blocks that are cached, or soon will be.
+
+    An accepted request adds its prompt's keys at once, so that routers see it before its prefill.
+    """
 
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}  # the most recently added come last
@@ -17,6 +20,7 @@ class CacheSummary:
 
     @property
     def size(self) -> int:
+        """The encoded size in bytes."""
         return 8 * len(self._counts)
 
     def add(self, keys: Iterable[int]) -> None:

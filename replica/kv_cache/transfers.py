@@ -1,7 +1,7 @@
-"""The copies of blocks that the worker has yet to hear of.
+"""Block copies that are queued for the worker's next step.
 
-The worker behaves as if it made them in order, before its next step. So a block's place can be
-given away as soon as its copy is asked for.
+The worker behaves as if it made them in order, before that step. So a block's id can be reused as
+soon as its copy is queued.
 """
 
 from collections.abc import Sequence
@@ -16,41 +16,41 @@ class TransferQueue:
         self.num_queued = self.num_done = 0  # counts of transfers
         self._device_blocks, self._max_moves = device_blocks, max(1, _MAX_TOKENS // block_size)
         self._unsent: list[BlockTransfer] = []
-        # The last transfer, while it may grow. A worker makes its moves in any order, so they are
-        # kept by target, where a later one replaces an earlier.
+        # The open transfer, as target: source. A worker makes a transfer's moves in any order, so
+        # a later move to a target must replace an earlier one.
         self._moves: dict[int, int] = {}
-        self._way = False, False
+        self._direction = False, False  # whether its sources, and its targets, are on the device
 
     def __bool__(self) -> bool:
         return bool(self._unsent or self._moves)
 
     def move(self, source: int, target: int) -> int:
-        """Return the count of transfers at which it is done."""
-        way = source < self._device_blocks, target < self._device_blocks
-        if way != self._way or len(self._moves) == self._max_moves:
-            self._close()
+        """Queue a copy. It is complete once `num_done` reaches the number returned."""
+        direction = source < self._device_blocks, target < self._device_blocks
+        if direction != self._direction or len(self._moves) == self._max_moves:
+            self._flush_moves()
         self.num_queued += not self._moves
-        self._moves[target], self._way = source, way
+        self._moves[target], self._direction = source, direction
         return self.num_queued
 
     def read(self, blocks: Sequence[int]) -> None:
-        """All from one tier."""
+        """Queue a read of blocks, which must all be in one tier."""
         self._add(BlockTransfer(blocks, ()))
 
     def write(self, blocks: Sequence[int], data: bytes) -> None:
         self._add(BlockTransfer((), blocks, data))
 
     def take(self) -> list[BlockTransfer]:
-        self._close()
+        self._flush_moves()
         unsent, self._unsent = self._unsent, []
         return unsent
 
     def _add(self, transfer: BlockTransfer) -> None:
-        self._close()
+        self._flush_moves()
         self._unsent.append(transfer)
         self.num_queued += 1
 
-    def _close(self) -> None:
+    def _flush_moves(self) -> None:
         if self._moves:
             self._unsent.append(BlockTransfer([*self._moves.values()], [*self._moves]))
             self._moves = {}

@@ -1,4 +1,4 @@
-"""Warm prompts. Their blocks are evicted only when no other can be, so they block no request."""
+"""Pins warm prompts. A pinned block is evicted last, but can be, so it never blocks a request."""
 
 from replica.kv_cache.block_pool import BlockPool
 from replica.logger import logger
@@ -7,25 +7,28 @@ from replica.protocol.block_hashes import hash_blocks, root_hash
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
 
-_SHARE = 0.5  # of the device's blocks
+_MAX_PINNED_SHARE = 0.5  # of the device's blocks
 
 
 def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest]:
     """Pin as much as fits, in the order given. Return the requests that compute it."""
-    size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
+    block_size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
     for number, tokens in enumerate(spec.warm_prompts, 1):
-        hashes = hash_blocks(root, tokens, size)
-        room = int(_SHARE * pool.total) - len(pool.pinned) + len(pool.pinned & {*hashes})
+        hashes = hash_blocks(root, tokens, block_size)
+        room = int(_MAX_PINNED_SHARE * pool.total) - len(pool.pinned) + len(pool.pinned & {*hashes})
         if len(hashes) > room:
-            kept = f"only {room * size} of its {len(tokens)} tokens are kept"
+            kept = f"only {room * block_size} of its {len(tokens)} tokens are kept"
             logger.warning(f"warm_prompts, number {number}: {kept}, for pins may take half a cache")
         if hashes := hashes[:room]:
             pool.pinned.update(hashes)
-            prompt, names = (
-                list(tokens[: len(hashes) * size]),
-                (spec.tokenizer_fingerprint, spec.fingerprint),
-            )
+            prompt = list(tokens[: len(hashes) * block_size])
             requests.append(
-                GenerationRequest(f"warm {number}", *names, prompt, SamplingParams(max_tokens=1))
+                GenerationRequest(
+                    id=f"warm {number}",
+                    tokenizer_fingerprint=spec.tokenizer_fingerprint,
+                    fingerprint=spec.fingerprint,
+                    prompt=prompt,
+                    sampling=SamplingParams(max_tokens=1),
+                )
             )
     return requests

@@ -17,17 +17,17 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("beams"))
 
 
-def expected_beams(folder, prompt, n, most, penalty, stops):
+def expected_beams(folder, prompt, n, max_tokens, penalty, stops):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     search = {"num_beams": n, "num_return_sequences": n, "length_penalty": penalty}
-    ends = {"max_new_tokens": most, "eos_token_id": stops, "pad_token_id": 299}
+    ends = {"max_new_tokens": max_tokens, "eos_token_id": stops, "pad_token_id": 299}
     beams = model.generate(torch.tensor([prompt]), do_sample=False, **search, **ends)
     beams = beams[:, len(prompt) :].tolist()
-    return [b[: next((n + 1 for n, t in enumerate(b) if t in stops), most)] for b in beams]
+    return [b[: next((n + 1 for n, t in enumerate(b) if t in stops), max_tokens)] for b in beams]
 
 
-def search(harness, prompt, n, most, penalty, stops, **options):
-    chosen = {"n": n, "max_tokens": most, "length_penalty": penalty, "stop_token_ids": stops}
+def search(harness, prompt, n, max_tokens, penalty, stops, **options):
+    chosen = {"n": n, "max_tokens": max_tokens, "length_penalty": penalty, "stop_token_ids": stops}
     return harness.add(prompt, use_beam_search=True, **chosen, **options)
 
 
@@ -59,11 +59,11 @@ def test_the_real_model():
 
 def test_beams_share_their_blocks_and_compute_each_token_once(model):
     spec = spec_of(model, kv_cache_tokens=2048)
-    harness, most = Harness(spec, FakeWorker(spec)), 0
+    harness, peak = Harness(spec, FakeWorker(spec)), 0
     search(harness, prompt_of(165), 6, 9, 1.0, [])
     while harness.step():
-        most = max(most, harness.engine.load().used_blocks)
-    assert most == 10 + 6
+        peak = max(peak, harness.engine.load().used_blocks)
+    assert peak == 10 + 6
     assert len(harness.worker.computed) == 165 + 6 * 8
 
 

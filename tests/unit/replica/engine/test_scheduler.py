@@ -202,25 +202,27 @@ class MostRecentlyUsed(LeastRecentlyUsed):
         return -block.last_used
 
 
-@pytest.mark.parametrize(("rule", "order"), [(LeastRecentlyUsed, "bac"), (MostRecentlyUsed, "cba")])
-def test_leaves_are_evicted_before_parents_in_the_order_of_the_rule(rule, order):
-    cache = BlockPool(3, rule())
-    a = cache.cache_block(cache.allocate(), b"a", None)
+@pytest.mark.parametrize(
+    ("policy", "order"), [(LeastRecentlyUsed, "bac"), (MostRecentlyUsed, "cba")]
+)
+def test_leaves_are_evicted_before_parents_in_the_policys_order(policy, order):
+    pool = BlockPool(3, policy())
+    a = pool.cache_block(pool.allocate(), b"a", None)
     for blocks in (
-        [a, cache.cache_block(cache.allocate(), b"b", a)],
-        [cache.cache_block(cache.allocate(), b"c", None)],
+        [a, pool.cache_block(pool.allocate(), b"b", a)],
+        [pool.cache_block(pool.allocate(), b"c", None)],
     ):
-        cache.eviction.on_free(blocks, PrefixMatch(), 0)
-        cache.free(blocks)
+        pool.eviction.on_free(blocks, PrefixMatch(), 0)
+        pool.free(blocks)
     for name in order:
-        assert cache.match([name.encode()]) == 1
-        cache.evict()
-        assert cache.match([name.encode()]) == 0
+        assert pool.match([name.encode()]) == 1
+        pool.evict()
+        assert pool.match([name.encode()]) == 0
 
 
 def test_the_integrity_check_finds_a_leak():
-    cache = BlockPool(2)
-    block = cache.allocate()
-    cache.check([[block]])
+    pool = BlockPool(2)
+    block = pool.allocate()
+    pool.check([[block]])
     with pytest.raises(AssertionError, match="lost"):
-        cache.check([])
+        pool.check([])

@@ -28,17 +28,17 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         @initialize(
             blocks=st.integers(7, 12),
             budget=st.sampled_from([3, 16, 40, 4096]),
-            seats=st.sampled_from([2, 256]),
+            max_num_seqs=st.sampled_from([2, 256]),
             caching=st.sampled_from([True, True, False]),
             drafts=st.sampled_from([0, 0, 3, 20]),
             host=st.sampled_from([0, 0, 1, 4, 30]),
         )
-        def start(self, blocks, budget, seats, caching, drafts, host):
+        def start(self, blocks, budget, max_num_seqs, caching, drafts, host):
             tight = replace(
                 base.settings,
                 kv_cache_tokens=16 * blocks,
                 max_num_batched_tokens=budget,
-                max_num_seqs=seats,
+                max_num_seqs=max_num_seqs,
                 enable_prefix_caching=caching,
                 speculative_tokens=drafts,
             )
@@ -54,26 +54,35 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             length=st.sampled_from([0, 1, 2, 20, 45]),
             stop_at=st.none() | st.integers(0, 30),
             n=st.integers(1, 3),
-            scored=st.sampled_from([None, None, 0]),
+            prompt_logprobs=st.sampled_from([None, None, 0]),
         )
-        def add(self, pieces, tail, length, stop_at, n, scored):
+        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs):
             prompt = [t for piece in pieces for t in prompt_of(16, piece)] + prompt_of(tail) or [9]
             tokens = continuation(prompt, length)
             stops = [] if stop_at is None else tokens[stop_at : stop_at + 1]
             tokens = tokens[: tokens.index(stops[0]) + 1] if stops else tokens
             name = self.harness.add(
-                prompt, max_tokens=length, n=n, stop_token_ids=stops, prompt_logprobs=scored
+                prompt,
+                max_tokens=length,
+                n=n,
+                stop_token_ids=stops,
+                prompt_logprobs=prompt_logprobs,
             )
             self.expected |= {(name, choice): tokens for choice in range(n)}
 
         @rule(
             length=st.sampled_from([15, 16, 40]),
             n=st.integers(1, 5),
-            most=st.sampled_from([1, 3, 22]),
+            max_tokens=st.sampled_from([1, 3, 22]),
         )
-        def search(self, length, n, most):
+        def search(self, length, n, max_tokens):
             """Beams must come out as they do with room to spare."""
-            options = {"use_beam_search": True, "n": n, "max_tokens": most, "stop_token_ids": [5]}
+            options = {
+                "use_beam_search": True,
+                "n": n,
+                "max_tokens": max_tokens,
+                "stop_token_ids": [5],
+            }
             alone = roomy.add(prompt_of(length), **options)
             roomy.drain()
             name = self.harness.add(prompt_of(length), **options)
@@ -125,14 +134,14 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         def teardown(self):
             if not hasattr(self, "harness"):
                 return
-            harness, cache = self.harness, self.harness.engine.block_pool
+            harness, pool = self.harness, self.harness.engine.block_pool
             harness.drain()
             assert self.expected.keys() <= harness.finished.keys()
             assert {key: harness.tokens(*key) for key in self.expected} == self.expected
-            assert len(cache.summary.encode(10**6)) == 8 * cache.cached
-            assert len(cache.host_summary.encode(10**6)) == 8 * cache.on_host
+            assert len(pool.summary.encode(10**6)) == 8 * pool.cached
+            assert len(pool.host_summary.encode(10**6)) == 8 * pool.on_host
             totals.append(harness.engine.counters())
-            assert harness.spec.settings.enable_prefix_caching or not cache.cached
+            assert harness.spec.settings.enable_prefix_caching or not pool.cached
 
     chosen = settings(max_examples=300, stateful_step_count=40, deadline=None, database=None)
     run_state_machine_as_test(Machine, settings=chosen)

@@ -21,7 +21,7 @@ def ask(harness, prompt, **options):
 
 
 @pytest.mark.parametrize("block_size", [16, 32])
-def test_evicted_blocks_come_back_from_the_host_to_the_bit(tiny_model, block_size):
+def test_evicted_blocks_come_back_from_the_host_bit_identical(tiny_model, block_size):
     settings = {"kv_cache_tokens": 192, "block_size": block_size}
     tiered, plain = (Harness(spec_of(tiny_model, host_cache_gb=gb, **settings)) for gb in (0.01, 0))
     for harness, cached in (tiered, 128), (plain, 0):
@@ -74,7 +74,7 @@ def test_more_host_memory_than_there_is_names_the_setting(tiny_model):
         LLM(tiny_model, device="cpu", host_cache_gb=1e6)
 
 
-def reused_share(model, policy, prompts):
+def hit_rate(model, policy, prompts):
     spec = spec_of(model, kv_cache_tokens=4096, eviction_policy=policy, max_step_ms=1e6)
     harness = Harness(spec, FakeWorker(spec))
     harness.engine.check = lambda: None
@@ -83,20 +83,20 @@ def reused_share(model, policy, prompts):
 
 
 def test_eviction_learns_that_system_prompts_come_back_and_documents_do_not(tiny_model):
-    chance = Random(0)
+    rng = Random(0)
     prompts = [
-        prompt_of(200, chance.randrange(14)) + prompt_of(20, n) if n % 2 else prompt_of(600, n + 99)
+        prompt_of(200, rng.randrange(14)) + prompt_of(20, n) if n % 2 else prompt_of(600, n + 99)
         for n in range(400)
     ]
-    ours, lru = (reused_share(tiny_model, policy, prompts) for policy in ("reuse", "lru"))
+    ours, lru = (hit_rate(tiny_model, policy, prompts) for policy in ("reuse", "lru"))
     assert ours > 2 * lru > 0
 
 
 def test_eviction_keeps_up_with_lru_when_only_recency_matters(tiny_model):
     """Each prompt is in demand for a while, and then never again."""
-    chance = Random(0)
-    prompts = [[*prompt_of(300, n // 6 + chance.randrange(10)), 9] for n in range(600)]
-    ours, lru = (reused_share(tiny_model, policy, prompts) for policy in ("reuse", "lru"))
+    rng = Random(0)
+    prompts = [[*prompt_of(300, n // 6 + rng.randrange(10)), 9] for n in range(600)]
+    ours, lru = (hit_rate(tiny_model, policy, prompts) for policy in ("reuse", "lru"))
     assert ours >= 0.97 * lru > 0.5
 
 
@@ -133,7 +133,7 @@ def test_pins_take_half_of_the_cache_at_most(tiny_model, caplog):
 
 
 @pytest.mark.parametrize(
-    ("settings", "said"),
+    ("settings", "message"),
     [
         ({"warm_prompts": "one text"}, "must be a list"),
         ({"warm_prompts": [RULES], "max_model_len": 32}, "number 1: it has"),
@@ -141,6 +141,6 @@ def test_pins_take_half_of_the_cache_at_most(tiny_model, caplog):
         ({"host_cache_gb": -1}, "at least 0"),
     ],
 )
-def test_bad_cache_settings_are_refused(tiny_model, settings, said):
-    with pytest.raises(SetupError, match=said):
+def test_bad_cache_settings_are_refused(tiny_model, settings, message):
+    with pytest.raises(SetupError, match=message):
         LLM(tiny_model, device="cpu", **settings)

@@ -18,7 +18,7 @@ from tests.support.engines import prompt_of, spec_of
 
 
 class LocalWorker:
-    """In this process, and said to be slow enough for a copy to pay."""
+    """A worker in this process. `fleet` reports it as slow enough for a copy to pay."""
 
     pid = 0
 
@@ -34,31 +34,33 @@ class LocalWorker:
 
 @asynccontextmanager
 async def fleet(*specs, start=None):
-    peers, services = {}, []
+    peers, async_engines = {}, []
     async with AsyncExitStack() as stack:
         for name, spec in zip("abc", specs, strict=False):
             worker = await start(spec) if start else LocalWorker(spec)
             worker.info = worker.info._replace(token_s=2e-3)
-            services.append(service := AsyncEngine(name, spec, worker, peers.__getitem__))
-            service.engine.step_cost.observe = lambda *_: None
-            peers[name] = service.peer_connector
-            stack.push_async_callback(service.close)
-        yield peers, *services
-        for service in services:
-            service.engine.check()
-            assert not service.engine.kv_cache_manager.pending_blocks
+            async_engines.append(async_engine := AsyncEngine(name, spec, worker, peers.__getitem__))
+            async_engine.engine.step_cost.observe = lambda *_: None
+            peers[name] = async_engine.peer_connector
+            stack.push_async_callback(async_engine.close)
+        yield peers, *async_engines
+        for async_engine in async_engines:
+            async_engine.engine.check()
+            assert not async_engine.engine.kv_cache_manager.pending_blocks
 
 
-async def ask(service, prompt, holder=None, name="q"):
+async def ask(async_engine, prompt, holder=None, name="q"):
     options = {"seed": 1, "ignore_eos": True, "logprobs": 2, "max_tokens": 6}
-    request = replace(make_request(service._spec, name, prompt, options), holder=holder)
-    outputs = [output async for update in service.generate(request) for output in update.outputs]
+    request = replace(make_request(async_engine._spec, name, prompt, options), holder=holder)
+    outputs = [
+        output async for update in async_engine.generate(request) for output in update.outputs
+    ]
     return outputs[0].cached_tokens, [entry for output in outputs for entry in output.logprobs]
 
 
 @pytest.fixture(autouse=True)
-def small_pieces(monkeypatch):
-    monkeypatch.setattr(peer_connector, "_PIECE_BYTES", 40_000)
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(peer_connector, "_CHUNK_BYTES", 40_000)
     monkeypatch.setattr(peer_connector, "_GRACE_S", 0.5)
 
 
@@ -124,7 +126,7 @@ def test_what_a_bad_peer_does_not_give_is_computed(spec, fault):
     asyncio.run(main())
 
 
-def test_a_peer_that_gave_nothing_is_left_alone_for_a_while(spec):
+def test_a_peer_that_sent_nothing_is_backed_off(spec):
     async def main():
         async with fleet(spec, spec) as (peers, _, b):
             asked = []
@@ -146,14 +148,14 @@ def test_a_short_prefix_is_cheaper_to_compute(spec):
     asyncio.run(main())
 
 
-async def tenants(service, uses):
+async def tenants(async_engine, uses):
     for seed, count in uses.items():
         for question in range(count):
-            await ask(service, prompt_of(200, seed) + prompt_of(20, 100 + question))
+            await ask(async_engine, prompt_of(200, seed) + prompt_of(20, 100 + question))
 
 
-async def cached(service, *seeds):
-    return [(await ask(service, [*prompt_of(200, seed), 9]))[0] for seed in seeds]
+async def cached(async_engine, *seeds):
+    return [(await ask(async_engine, [*prompt_of(200, seed), 9]))[0] for seed in seeds]
 
 
 def test_a_new_replica_takes_each_peers_most_used_prefixes(spec):
@@ -178,7 +180,7 @@ def test_a_warm_up_ends_at_its_time_limit(spec):
     asyncio.run(main())
 
 
-def test_a_leaving_replica_shares_out_what_only_it_holds(spec):
+def test_a_leaving_replica_hands_over_what_only_it_holds(spec):
     async def main():
         async with fleet(spec, spec, spec) as (_, a, b, c):
             await tenants(a, {1: 3, 2: 3, 3: 3, 4: 1})
@@ -188,7 +190,7 @@ def test_a_leaving_replica_shares_out_what_only_it_holds(spec):
             await a.peer_connector.hand_over(
                 {"b": b.peer_connector, "c": c.peer_connector}, view.holds, 30
             )
-            assert [heir.engine.counters().copied_blocks for heir in (b, c)] == [12, 12]
+            assert [target.engine.counters().copied_blocks for target in (b, c)] == [12, 12]
             assert sorted(await cached(b, 1, 2) + await cached(c, 1, 2)) == [0, 0, 192, 192]
 
     asyncio.run(main())

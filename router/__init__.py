@@ -1,4 +1,4 @@
-"""Where a request goes. `PrefixRouter` is its public name."""
+"""Prefix-aware request routing and autoscaling. `PrefixRouter` is the public class."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +9,7 @@ __all__ = ["PrefixRouter"]
 
 
 def __getattr__(name: str) -> Any:
-    # On demand, so that the ranking can be used without Ray.
+    # Imported lazily, so that the ranking can be used without Ray.
     if name == "PrefixRouter":
         from router.adapter import PrefixRouter
 

@@ -1,4 +1,4 @@
-"""The ranking and the scaling rule in Serve's terms. All use of its alpha router API is here."""
+"""Adapts routing and autoscaling to Ray Serve. All use of its alpha router API is here."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ def view_of(handle: DeploymentHandle[Any]) -> FleetView:
 class PrefixRouter(RequestRouter):
     """Sends a call to the replica where its `request` keyword costs least, or to `prefer`.
 
-    Replicas report `{"stats": Stats}` from `record_routing_stats`.
+    Replicas report `{"stats": EngineStats}` from `record_routing_stats`.
     """
 
     # Serve's default of 0.1 s would send a tenant elsewhere whenever its replica is briefly busy.
@@ -64,7 +64,10 @@ class PrefixRouter(RequestRouter):
 
 
 class ScalingPolicy:
-    """Replicas report the fields of `Pressure` from `record_autoscaling_stats`."""
+    """A Serve autoscaling policy.
+
+    Replicas report the fields of `Pressure` from `record_autoscaling_stats`.
+    """
 
     def __init__(self, **rules: Any) -> None:
         self._rules = Rules(**rules)
@@ -75,8 +78,8 @@ class ScalingPolicy:
         pressure = Pressure(**sums)._replace(queued=context.total_queued_requests or 0.0)
         running, target = context.current_num_replicas, context.target_num_replicas
         history = context.policy_state.get("history") or History()
-        wanted = decide(self._rules, history, time.monotonic(), running, target, pressure)
-        if wanted != target:
+        desired = decide(self._rules, history, time.monotonic(), running, target, pressure)
+        if desired != target:
             figures = " ".join(f"{name}={value:.2f}" for name, value in pressure._asdict().items())
-            logger.info(f"Scaling from {target} to {wanted} replicas: {figures}")
-        return wanted, {"history": history}
+            logger.info(f"Scaling from {target} to {desired} replicas: {figures}")
+        return desired, {"history": history}

@@ -8,44 +8,53 @@ import numpy as np
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.stats import EngineStats
 
-_OWNER = np.uint64(0xFFFF)  # a key's low bits give way to 2 * replica + tier
+# An entry is a summary key whose low bits are replaced by its owner: 2 * replica + tier.
+_OWNER_MASK = np.uint64(0xFFFF)
 
 
-class Found(NamedTuple):
-    summary_keys: dict[int, int]
-    blocks: list[int]  # for each replica, in any tier
-    on_device: list[int]
+class PrefixHits(NamedTuple):
+    """A prompt's prefix hit on each replica."""
+
+    summary_keys: dict[int, int]  # the prompt's, each with its depth
+    blocks: list[int]  # in either tier
+    device_blocks: list[int]
 
 
-class Index:
+class PrefixIndex:
     def __init__(self, replicas: Sequence[EngineStats]) -> None:
         summaries = [summary for r in replicas for summary in (r.summary, r.host_summary)]
         owners = np.repeat(
             np.arange(len(summaries), dtype=np.uint64), [len(s) // 8 for s in summaries]
         )
-        self._entries = np.frombuffer(b"".join(summaries), "<u8") & ~_OWNER | owners
-        self._entries.sort(kind="stable")  # which merges runs that are sorted already
-        self._replicas = len(replicas)
-        self._last: tuple[Sequence[BlockHash], Found] | None = None
+        self._entries = np.frombuffer(b"".join(summaries), "<u8") & ~_OWNER_MASK | owners
+        self._entries.sort(kind="stable")  # fast here: it merges runs that are already sorted
+        self._num_replicas = len(replicas)
+        self._last: PrefixHits | None = None
+        self._last_hashes: Sequence[BlockHash] = ()
 
     @property
     def used(self) -> bool:
         return self._last is not None
 
-    def find(self, hashes: Sequence[BlockHash]) -> Found:
-        """A request is looked up for its holder and then for its route, so the last is kept."""
-        if self._last is None or self._last[0] is not hashes:
-            self._last = hashes, self._search(summary_keys(hashes))
-        return self._last[1]
+    def find(self, hashes: Sequence[BlockHash]) -> PrefixHits:
+        """The last result is cached: a request is looked up for its holder, and then to route."""
+        if self._last is None or self._last_hashes is not hashes:
+            self._last = self._search(summary_keys(hashes))
+            self._last_hashes = hashes
+        return self._last
 
-    def _search(self, depths: dict[int, int]) -> Found:
+    def _search(self, depths: dict[int, int]) -> PrefixHits:
         keys, entries = np.fromiter(depths, np.uint64), self._entries
-        first = entries.searchsorted(keys & ~_OWNER)
-        counts = entries.searchsorted(keys | _OWNER, "right") - first
-        places = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
-        deepest = np.zeros(2 * self._replicas, np.int64)
-        found = np.repeat(np.fromiter(depths.values(), np.int64), counts)
-        deepest[(entries[places] & _OWNER).astype(np.intp)] = found  # the last, and deepest, stays
-        return Found(
-            depths, np.maximum(deepest[::2], deepest[1::2]).tolist(), deepest[::2].tolist()
+        first = entries.searchsorted(keys & ~_OWNER_MASK)
+        counts = entries.searchsorted(keys | _OWNER_MASK, "right") - first
+        positions = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
+        deepest = np.zeros(2 * self._num_replicas, np.int64)
+        match_depths = np.repeat(np.fromiter(depths.values(), np.int64), counts)
+        owners = (entries[positions] & _OWNER_MASK).astype(np.intp)
+        deepest[owners] = (
+            match_depths  # for a repeated owner the last write wins, and it is the deepest
+        )
+        device_blocks, host_blocks = deepest[::2], deepest[1::2]
+        return PrefixHits(
+            depths, np.maximum(device_blocks, host_blocks).tolist(), device_blocks.tolist()
         )

@@ -7,109 +7,124 @@ from statistics import median
 
 from replica.protocol.costs import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
 
-_TYPICAL_ANSWER = 64  # tokens; `max_tokens` is mostly a ceiling that is never reached
-# Weights, against a token of prefill that a request waits behind. `benchmarks simulate` tunes them.
-_OWN_WORK = 4  # it also delays those who come later
-_STREAM_DELAY = 0.5  # for each stream
-_FROM_HOST = 0.15
-_DUPLICATE = 0.5  # a second copy of a token takes the place of some other
-_EVICTED_REUSE = 0.25  # the chance that an evicted token would have been asked for again
-_CLEARLY_FULLER = 0.1  # of a cache's capacity
+_TYPICAL_OUTPUT_TOKENS = 64  # `max_tokens` is mostly a ceiling that is never reached
+# Cost weights, relative to one token of queued prefill. `benchmarks simulate` tunes them.
+_OWN_PREFILL_WEIGHT = 4  # a request's own prefill also delays later requests
+_STREAM_DELAY_WEIGHT = 0.5  # for each stream that it delays
+_HOST_LOAD_WEIGHT = 0.15  # for a token loaded from the host tier
+_DUPLICATE_WEIGHT = 0.5  # a second copy of a token displaces some other token
+_EVICTION_WEIGHT = 0.25  # the chance that an evicted token would have been reused
+_FULLNESS_MARGIN = 0.1  # the share of capacity by which a cache counts as fuller than another
 
 
 @dataclass(frozen=True, slots=True)
-class Demand:
+class RoutingRequest:
+    """What the ranking needs to know of a request."""
+
     prompt_tokens: int
     max_tokens: int | None
-    key: int  # names the prefix; the same at every gateway
-    held: int = 0  # tokens that some replica could be asked for
+    prefix_key: int  # for rendezvous hashing; the same at every gateway
+    peer_hit: int = 0  # leading tokens that could be copied from some replica
 
 
 @dataclass(slots=True)
 class Candidate:
-    """A replica, as one request finds it. Sizes are in tokens."""
+    """A replica's state with respect to one request. Sizes are in tokens."""
 
     id: str
-    hit: int
-    queued_prefill: float  # as `prefill_work`
-    streams: float  # that would feel a delay
-    held: int
+    hit: int  # the prompt's leading tokens that it has cached, or has been sent
+    pending_prefill_work: float  # weighted as in `prefill_work`
+    streams: float  # those whose readers would notice a delay
+    stored_tokens: int  # in use or cached, in either tier
     capacity: int
     hardware: str
-    token_s: float
+    token_s: float  # to prefill one token
     placed_at: float  # when any gateway last sent it a new prefix
-    on_host: int = 0  # of the hit
-    room: float = math.inf  # on the device, beside the sequences that run and wait
-    copy_s: float = math.inf  # for a token from a peer
-    crossover: float = math.inf
+    on_host: int = 0  # the part of the hit that is in the host tier
+    free_tokens: float = math.inf  # on the device, after the running and waiting sequences
+    copy_token_s: float = math.inf  # to copy one token's KV from a peer
+    crossover: float = math.inf  # see `prefill_work`
 
 
-def cost(demand: Demand, replica: Candidate, token_s: float, answer: int) -> float:
-    """The cost in seconds, for an answer of that many tokens."""
-    hit, length = replica.hit, demand.prompt_tokens
-    work, fetching = prefill_work(hit, length, replica.crossover), _FROM_HOST * replica.on_host
-    if demand.held > hit:
-        saved = prefill_work(hit, demand.held, replica.crossover)
-        copying = _copy_s(demand, replica) / token_s
-        if copying < saved:
-            work, fetching = work - saved, fetching + copying + _DUPLICATE * (demand.held - hit)
-    added = length - hit + answer
-    spilled = replica.held + added - replica.capacity
+def cost(request: RoutingRequest, replica: Candidate, token_s: float, output_tokens: int) -> float:
+    """The cost in seconds of sending the request to this replica."""
+    hit, length = replica.hit, request.prompt_tokens
+    work = prefill_work(hit, length, replica.crossover)
+    transfer = _HOST_LOAD_WEIGHT * replica.on_host
+    if request.peer_hit > hit:
+        saved = prefill_work(hit, request.peer_hit, replica.crossover)
+        copy_cost = _copy_time_s(request, replica) / token_s
+        if copy_cost < saved:
+            work -= saved
+            transfer = transfer + copy_cost + _DUPLICATE_WEIGHT * (request.peer_hit - hit)
+    added = length - hit + output_tokens
+    overflow = replica.stored_tokens + added - replica.capacity
+    # Conditionals, not min and max, which are slower: this runs for each replica and request.
+    evicted = added if overflow > added else overflow if overflow > 0 else 0
+    shortfall = added - replica.free_tokens if added > replica.free_tokens else 0
     return token_s * (
-        replica.queued_prefill
-        + _OWN_WORK * work
-        + fetching
-        + _STREAM_DELAY * replica.streams * (work + answer)
-        + _EVICTED_REUSE * (added if spilled > added else spilled if spilled > 0 else 0)
-        + (added - replica.room if added > replica.room else 0)  # it would wait for others to end
+        replica.pending_prefill_work
+        + _OWN_PREFILL_WEIGHT * work
+        + transfer
+        + _STREAM_DELAY_WEIGHT * replica.streams * (work + output_tokens)
+        + _EVICTION_WEIGHT * evicted
+        + shortfall  # it would wait for other sequences to finish
     )
 
 
-def copy_pays(demand: Demand, replica: Candidate) -> bool:
-    saved_s = prefill_work(replica.hit, demand.held, replica.crossover) * replica.token_s
-    return demand.held > replica.hit and _copy_s(demand, replica) < saved_s
+def copy_pays(request: RoutingRequest, replica: Candidate) -> bool:
+    """Whether the replica would copy the peer's longer prefix faster than it would compute it."""
+    saved_s = prefill_work(replica.hit, request.peer_hit, replica.crossover) * replica.token_s
+    return request.peer_hit > replica.hit and _copy_time_s(request, replica) < saved_s
 
 
-def _copy_s(demand: Demand, replica: Candidate) -> float:
-    return COPY_DELAY_S + (demand.held - replica.hit) * replica.copy_s
+def _copy_time_s(request: RoutingRequest, replica: Candidate) -> float:
+    return COPY_DELAY_S + (request.peer_hit - replica.hit) * replica.copy_token_s
 
 
-def _speeds(candidates: list[Candidate]) -> dict[str, float]:
-    """Like replicas share one. Otherwise one that was once measured as slow would get no work, and
-    so never be measured again."""
+def _token_s_by_hardware(candidates: list[Candidate]) -> dict[str, float]:
+    """The median prefill time per token on each kind of hardware.
+
+    With its own figure, a replica that was once measured as slow would get no work, and so would
+    never be measured again.
+    """
     return {
         hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
         for hardware in {replica.hardware for replica in candidates}
     }
 
 
-def costs(demand: Demand, candidates: list[Candidate]) -> dict[str, float]:
-    speeds, answer = _speeds(candidates), min(_TYPICAL_ANSWER, demand.max_tokens or _TYPICAL_ANSWER)
-    return {r.id: cost(demand, r, speeds[r.hardware], answer) for r in candidates}
+def costs(request: RoutingRequest, candidates: list[Candidate]) -> dict[str, float]:
+    token_s = _token_s_by_hardware(candidates)
+    output_tokens = min(_TYPICAL_OUTPUT_TOKENS, request.max_tokens or _TYPICAL_OUTPUT_TOKENS)
+    return {r.id: cost(request, r, token_s[r.hardware], output_tokens) for r in candidates}
 
 
-def rank(demand: Demand, candidates: list[Candidate]) -> list[Candidate]:
+def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate]:
     """Return the candidates, best first."""
     if not candidates:
         return []
-    speeds, seconds = _speeds(candidates), costs(demand, candidates)
+    token_s, seconds = _token_s_by_hardware(candidates), costs(request, candidates)
     ranked = sorted(candidates, key=lambda replica: seconds[replica.id])
-    # A hit this small decides nothing, or one template block would draw every new tenant.
-    trivial = max(min(TEMPLATE_TOKENS, demand.prompt_tokens / 2), demand.prompt_tokens / 20)
-    limit = seconds[ranked[0].id] + _OWN_WORK * trivial * speeds[ranked[0].hardware]
+    # A hit this small counts as a tie, or a shared chat template would draw every new tenant.
+    trivial_hit = max(min(TEMPLATE_TOKENS, request.prompt_tokens / 2), request.prompt_tokens / 20)
+    best = ranked[0]
+    limit = seconds[best.id] + _OWN_PREFILL_WEIGHT * trivial_hit * token_s[best.hardware]
     tied, others = list[Candidate](), list[Candidate]()
     for replica in ranked:
-        # A quick copy nearly evens the costs, but is not worth making just to take turns.
+        # A fast copy nearly evens the costs, but is not worth making just to break a tie.
         is_tied = seconds[replica.id] <= limit and not (
-            ranked[0].hit - replica.hit > trivial and copy_pays(demand, replica)
+            best.hit - replica.hit > trivial_hit and copy_pays(request, replica)
         )
         (tied if is_tied else others).append(replica)
-    least = min(replica.held / replica.capacity for replica in tied)
+    min_fullness = min(replica.stored_tokens / replica.capacity for replica in tied)
 
     def tie_break(replica: Candidate) -> tuple[bool, float, int, bytes]:
-        # Replicas that are about as full take turns: once all are full, what they hold is noise.
-        fuller = replica.held / replica.capacity > least + _CLEARLY_FULLER
-        rendezvous = hashlib.blake2b(f"{demand.key} {replica.id}".encode(), digest_size=8).digest()
-        return fuller, replica.placed_at, replica.held, rendezvous
+        # Replicas that are about as full take turns: full caches differ only by noise.
+        fuller = replica.stored_tokens / replica.capacity > min_fullness + _FULLNESS_MARGIN
+        rendezvous = hashlib.blake2b(
+            f"{request.prefix_key} {replica.id}".encode(), digest_size=8
+        ).digest()
+        return fuller, replica.placed_at, replica.stored_tokens, rendezvous
 
     return sorted(tied, key=tie_break) + others

@@ -1,4 +1,4 @@
-"""One gateway's view of the fleet: the replicas' reports, plus its own picks since then."""
+"""One gateway's view of the fleet: replicas' reports, plus the requests it has routed since."""
 
 import math
 import threading
@@ -14,133 +14,138 @@ from replica.protocol.block_hashes import BlockHash
 from replica.protocol.costs import TEMPLATE_TOKENS, is_new_prefix, prefill_work
 from replica.protocol.requests import GenerationRequest, PrefixHolder
 from replica.protocol.stats import EngineLoad, EngineStats
-from router.index import Index
-from router.ranking import Candidate, Demand, copy_pays, costs, rank
+from router.index import PrefixIndex
+from router.ranking import Candidate, RoutingRequest, copy_pays, costs, rank
 
-_PICK_LIFETIME_S = 30  # in case nothing more is ever heard of a request
-_KEY_BLOCKS = 4  # the leading blocks that name a prefix: past the template, before the question
-_MOVE_AFTER_S = 1.0
-_OFFER_GAP_S = 0.05  # enough for a moved request to show as a pick
+_ASSIGNMENT_TTL_S = 30  # in case nothing more is ever heard of a request
+_KEY_BLOCKS = 4  # the leading blocks that identify a prefix: past the template, before the question
+_REROUTE_AFTER_S = 1.0  # the least wait before a queued request is rerouted
+_REROUTE_GAP_S = 0.05  # enough for a rerouted request to show as an assignment
 
-# Why a request went where it did: no replica had more of it, none had any, or for less waiting.
+# Why a replica was chosen. prefix: it had the longest hit. new: no replica had a hit. load: another
+# had a longer hit, but would have cost more.
 RoutingDecision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
 
 
 class Prospect(NamedTuple):
-    """A replica, for a request that is not being sent. Sizes are in tokens."""
+    """One replica's row in a dry run of the routing. Sizes are in tokens."""
 
     id: str
     hit: int
     on_host: int
-    copied: int  # what it would have after a copy from a peer, if it would make one
+    copied: int  # its hit after a copy from a peer, or 0 if it would make none
     cost_s: float
 
 
 @dataclass
-class _Pick:
+class _Assignment:
+    """A request routed to a replica. It is counted here until that replica's report shows it."""
+
     time: float
-    keys: list[int]
-    uncached: int
-    work: float
+    keys: list[int]  # the prompt's summary keys
+    uncached_tokens: int
+    work: float  # as in `prefill_work`
     streams: int
     decision: RoutingDecision
-    accepted: int | None = None  # the first version of the replica's load that includes it
+    accepted_version: int | None = None  # the first version of the replica's load that includes it
 
 
 @dataclass
-class _Replica:
+class _ReplicaState:
     stats: EngineStats
     load: EngineLoad  # the newest known, which may have come on a stream
-    placed_at: float = -math.inf  # by this gateway
-    offered_at: float = -math.inf
-    picks: dict[str, _Pick] = field(default_factory=dict)
-    picked_keys: Counter[int] = field(default_factory=Counter)
+    placed_at: float = -math.inf  # when this gateway last sent it a new prefix
+    rerouted_at: float = -math.inf  # when `idle_replica` last returned it
+    assignments: dict[str, _Assignment] = field(default_factory=dict)
+    assigned_keys: Counter[int] = field(default_factory=Counter)
 
-    def drop_pick(self, request_id: str) -> None:
-        if pick := self.picks.pop(request_id, None):
-            for key in pick.keys:
-                self.picked_keys[key] -= 1
-                if not self.picked_keys[key]:
-                    del self.picked_keys[key]
+    def drop_assignment(self, request_id: str) -> None:
+        if assignment := self.assignments.pop(request_id, None):
+            for key in assignment.keys:
+                self.assigned_keys[key] -= 1
+                if not self.assigned_keys[key]:
+                    del self.assigned_keys[key]
 
-    def take_load(self, load: EngineLoad) -> None:
+    def update_load(self, load: EngineLoad) -> None:
         if load.version > self.load.version:
             self.load = load
 
-    def picked_blocks(self, keys: list[int], depths: dict[int, int]) -> int:
-        """How far along a chain this gateway's picks reach."""
-        picked = self.picked_keys
-        if not keys or keys[0] not in picked:
+    def assigned_blocks(self, keys: list[int], depths: dict[int, int]) -> int:
+        """The prompt's leading blocks that this gateway has already sent to the replica."""
+        assigned = self.assigned_keys
+        if not keys or keys[0] not in assigned:
             return 0
-        found = bisect_left(keys, True, key=lambda key: key not in picked)
+        found = bisect_left(keys, True, key=lambda key: key not in assigned)
         return depths[keys[found - 1]]
 
     def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
         load, stats, size = self.load, self.stats, self.stats.block_size
-        work, streams, coming = (
-            load.pending_prefill_work,
-            load.running + load.waiting - load.streams_ahead,
-            0,
-        )
-        for pick in self.picks.values():
-            if pick.accepted is None:
-                work, streams, coming = (
-                    work + pick.work,
-                    streams + pick.streams,
-                    coming + pick.uncached,
-                )
+        work = load.pending_prefill_work
+        streams = load.running + load.waiting - load.streams_ahead
+        incoming_tokens = 0
+        for assignment in self.assignments.values():
+            if assignment.accepted_version is None:
+                work += assignment.work
+                streams += assignment.streams
+                incoming_tokens += assignment.uncached_tokens
+        stored_blocks = load.used_blocks + load.cached_blocks + load.host_cached_blocks
         return Candidate(
             name,
             hit=blocks * size,
-            queued_prefill=work,
+            pending_prefill_work=work,
             streams=streams,
-            held=(load.used_blocks + load.cached_blocks + load.host_cached_blocks) * size + coming,
+            stored_tokens=stored_blocks * size + incoming_tokens,
             capacity=(load.total_blocks + load.host_blocks) * size,
             hardware=stats.hardware,
             token_s=load.token_s,
             placed_at=max(self.placed_at, load.placed_at),
             on_host=(blocks - device_blocks) * size,
-            room=(load.total_blocks - load.used_blocks - load.waiting_blocks) * size - coming,
-            copy_s=load.copy_token_s,
+            free_tokens=(load.total_blocks - load.used_blocks - load.waiting_blocks) * size
+            - incoming_tokens,
+            copy_token_s=load.copy_token_s,
             crossover=stats.crossover,
         )
 
 
 class FleetView:
-    """Serve's router thread and the gateway's event loop both use it."""
+    """Thread-safe: Serve's router thread and the gateway's event loop both use it."""
 
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock, self._lock = clock, threading.Lock()
-        self._replicas: dict[str, _Replica] = {}
+        self._replicas: dict[str, _ReplicaState] = {}
         self._turn = 0
-        self._indexed: Index | None = None
+        self._cached_index: PrefixIndex | None = None
 
     def update(self, reports: Mapping[str, EngineStats | None]) -> None:
         """Take the stats of all replicas that can be sent requests.
 
-        A controller that has just restarted has none for them, and the last ones then stand.
+        A Serve controller that has just restarted reports None, and the last stats are then kept.
         """
         with self._lock:
-            known, expired = self._replicas, self._clock() - _PICK_LIFETIME_S
+            known, expired = self._replicas, self._clock() - _ASSIGNMENT_TTL_S
             self._replicas = {name: known[name] for name in reports if name in known}
             for name, stats in reports.items():
                 if stats is None:
                     continue
-                replica = self._replicas.setdefault(name, _Replica(stats, stats.load))
+                replica = self._replicas.setdefault(name, _ReplicaState(stats, stats.load))
                 replica.stats = stats
-                replica.take_load(stats.load)
-                for request_id, pick in list(replica.picks.items()):
-                    shown = pick.accepted is not None and pick.accepted <= stats.load.version
-                    if shown or pick.time < expired:
-                        replica.drop_pick(request_id)
+                replica.update_load(stats.load)
+                for request_id, assignment in list(replica.assignments.items()):
+                    reported = (
+                        assignment.accepted_version is not None
+                        and assignment.accepted_version <= stats.load.version
+                    )
+                    if reported or assignment.time < expired:
+                        replica.drop_assignment(request_id)
             self._replicas = dict(sorted(self._replicas.items()))
-            # Now if requests are being routed, so that none waits for it.
-            routing, self._indexed = self._indexed and self._indexed.used, None
+            # If requests are being routed, rebuild the index now, so that none waits for it.
+            routing = self._cached_index and self._cached_index.used
+            self._cached_index = None
             if routing:
                 self._index()
 
     def holder(self, request: GenerationRequest) -> PrefixHolder | None:
-        """The replica that has reported most of a prompt, for another to copy it from."""
+        """The replica that has reported the longest hit, for another to copy the prefix from."""
         with self._lock:
             blocks = self._index().find(request.hashes).blocks
             holders = [
@@ -148,56 +153,74 @@ class FleetView:
                 for (name, replica), count in zip(self._replicas.items(), blocks, strict=True)
                 if count and replica.stats.fingerprint == request.fingerprint
             ]
-        return PrefixHolder(max(holders)[2], max(holders)[0]) if holders else None
+        if not holders:
+            return None
+        count, _, name = max(holders)  # of equal hits, the one with the least pending prefill
+        return PrefixHolder(replica=name, blocks=count)
 
     def holds(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
-        """The leading blocks that each replica has reported."""
+        """How many of these leading blocks each replica has reported."""
         with self._lock:
             return dict(zip(self._replicas, self._index().find(hashes).blocks, strict=True))
 
     def hits(self, request: GenerationRequest) -> dict[str, int]:
-        """The leading tokens that each replica has, or has been sent."""
+        """How many of the prompt's leading tokens each replica has cached, or has been sent."""
         with self._lock:
             return {candidate.id: candidate.hit for candidate in self._candidates(request)}
 
     def foresee(
         self, request: GenerationRequest, policy: str, copies: bool
     ) -> tuple[list[Prospect], RoutingDecision | None]:
-        """What `choose` would do, without counting it."""
+        """A dry run of `choose`, which records no assignment."""
         if copies and policy == "prefix":
             request = replace(request, holder=self.holder(request))
         with self._lock:
             if not (candidates := self._candidates(request)):
                 return [], None
-            demand = self._demand(request)
-            ranked, seconds = self._rank(demand, candidates, policy), costs(demand, candidates)
-        prospects = [
-            Prospect(c.id, c.hit, c.on_host, demand.held * copy_pays(demand, c), seconds[c.id])
+            routing_request = self._routing_request(request)
+            ranked, seconds = (
+                self._rank(routing_request, candidates, policy),
+                costs(routing_request, candidates),
+            )
+        estimates = [
+            Prospect(
+                id=c.id,
+                hit=c.hit,
+                on_host=c.on_host,
+                copied=routing_request.peer_hit if copy_pays(routing_request, c) else 0,
+                cost_s=seconds[c.id],
+            )
             for c in ranked
         ]
-        return prospects, _decision(ranked, policy)
+        return estimates, _decision(ranked, policy)
 
     def choose(
         self, request: GenerationRequest, among: set[str], policy: str, prefer: str | None = None
     ) -> list[str]:
-        """Rank the replicas that can serve a request, and count it against the first."""
+        """Rank the replicas that can serve a request, and assign it to the first."""
         self.withdraw(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            depths, length = self._index().find(request.hashes).summary_keys, _length(request)
+            depths, length = self._index().find(request.hashes).summary_keys, _num_tokens(request)
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
-            ranked = self._rank(self._demand(request), candidates, policy)
+            ranked = self._rank(self._routing_request(request), candidates, policy)
             self._turn += 1
             if prefer:
                 ranked.sort(key=lambda candidate: candidate.id != prefer)
-            best, now, hit = self._replicas[ranked[0].id], self._clock(), ranked[0].hit
+            best, hit = self._replicas[ranked[0].id], ranked[0].hit
+            now = self._clock()
             decision = _decision(ranked, policy)
             work = prefill_work(hit, length, best.stats.crossover)
-            best.picks[request.id] = _Pick(
-                now, list(depths), length - hit, work, len(request.outputs), decision
+            best.assignments[request.id] = _Assignment(
+                time=now,
+                keys=list(depths),
+                uncached_tokens=length - hit,
+                work=work,
+                streams=len(request.outputs),
+                decision=decision,
             )
-            best.picked_keys.update(depths.keys())
+            best.assigned_keys.update(depths.keys())
             if is_new_prefix(length, hit):
                 best.placed_at = now
         return [candidate.id for candidate in ranked]
@@ -205,7 +228,7 @@ class FleetView:
     def idle_replica(
         self, request: GenerationRequest, queued_at: str, waited_s: float
     ) -> str | None:
-        """A replica with no queue, once a request has waited longer than moving there would cost.
+        """A replica with no queue to reroute to, once that costs less than the wait so far.
 
         This is how a backlog reaches the replica that was started for it.
         """
@@ -216,52 +239,59 @@ class FleetView:
                 for name, replica in self._replicas.items()
                 if name != queued_at
                 and not replica.load.waiting
-                and now - replica.offered_at > _OFFER_GAP_S
-                and all(pick.accepted is not None for pick in replica.picks.values())
+                and now - replica.rerouted_at > _REROUTE_GAP_S
+                and all(
+                    assignment.accepted_version is not None
+                    for assignment in replica.assignments.values()
+                )
             }
-            if not idle or waited_s < _MOVE_AFTER_S:
+            if not idle or waited_s < _REROUTE_AFTER_S:
                 return None
-            for there in self._candidates(request):
-                tokens = there.queued_prefill + 2 * (_length(request) - there.hit)
-                if there.id in idle and tokens * there.token_s < waited_s:
-                    self._replicas[there.id].offered_at = now
-                    return there.id
+            for candidate in self._candidates(request):
+                tokens = candidate.pending_prefill_work + 2 * (_num_tokens(request) - candidate.hit)
+                if candidate.id in idle and tokens * candidate.token_s < waited_s:
+                    self._replicas[candidate.id].rerouted_at = now
+                    return candidate.id
         return None
 
     def accept(self, request_id: str, name: str, load: EngineLoad) -> RoutingDecision:
-        """Take a replica's first update of a request. Return why it went there."""
+        """Record that a replica has accepted a request. Return why it was routed there."""
         decision: RoutingDecision = "load"  # if the first choice was full
         with self._lock:
-            if (replica := self._replicas.get(name)) and (pick := replica.picks.get(request_id)):
-                pick.accepted, decision = load.version, pick.decision
+            if (replica := self._replicas.get(name)) and (
+                assignment := replica.assignments.get(request_id)
+            ):
+                assignment.accepted_version, decision = load.version, assignment.decision
         self.observe(name, load)
         self.withdraw(request_id)
         return decision
 
     def observe(self, name: str, load: EngineLoad) -> None:
-        """Take the load that came with an update of a stream."""
+        """Take the load that a replica sent with a stream's output."""
         with self._lock:
             if replica := self._replicas.get(name):
-                replica.take_load(load)
+                replica.update_load(load)
 
     def cancel(self, name: str, streams: int) -> None:
-        """Stop counting streams that this gateway has left, as at the end of a tool call.
+        """Stop counting streams that this gateway has aborted, as at the end of a tool call.
 
-        The caller's next turn would otherwise meet its own last one until the next report.
+        Otherwise, until the next report, a client's next turn would count its last one as load.
         """
         with self._lock:
             if replica := self._replicas.get(name):
-                left = max(0, replica.load.running - streams)
+                running = max(0, replica.load.running - streams)
                 replica.load = replica.load._replace(
-                    running=left, streams_ahead=min(left, replica.load.streams_ahead)
+                    running=running, streams_ahead=min(running, replica.load.streams_ahead)
                 )
 
     def withdraw(self, request_id: str) -> None:
-        """Forget a pick that its replica has not accepted."""
+        """Drop a request's assignment, unless the replica has accepted it."""
         with self._lock:
             for replica in self._replicas.values():
-                if (pick := replica.picks.get(request_id)) and pick.accepted is None:
-                    replica.drop_pick(request_id)
+                if (
+                    assignment := replica.assignments.get(request_id)
+                ) and assignment.accepted_version is None:
+                    replica.drop_assignment(request_id)
 
     def names(self) -> set[str]:
         with self._lock:
@@ -271,37 +301,44 @@ class FleetView:
         with self._lock:
             return {n: r.stats._replace(load=r.load) for n, r in self._replicas.items()}
 
-    def _index(self) -> Index:
-        self._indexed = self._indexed or Index([r.stats for r in self._replicas.values()])
-        return self._indexed
+    def _index(self) -> PrefixIndex:
+        self._cached_index = self._cached_index or PrefixIndex(
+            [r.stats for r in self._replicas.values()]
+        )
+        return self._cached_index
 
     def _candidates(self, request: GenerationRequest) -> list[Candidate]:
-        depths, *found = self._index().find(request.hashes)
+        hits = self._index().find(request.hashes)
+        depths = hits.summary_keys
         keys, candidates = list(depths), []
-        reported = zip(self._replicas.items(), *found, strict=True)
+        reported = zip(self._replicas.items(), hits.blocks, hits.device_blocks, strict=True)
         for (name, replica), blocks, on_device in reported:
             if replica.stats.tokenizer_fingerprint == request.tokenizer_fingerprint:
-                picked = replica.picked_blocks(keys, depths)
+                assigned = replica.assigned_blocks(keys, depths)
                 candidates.append(
-                    replica.as_candidate(name, max(blocks, picked), max(on_device, picked))
+                    replica.as_candidate(name, max(blocks, assigned), max(on_device, assigned))
                 )
         return candidates
 
-    def _demand(self, request: GenerationRequest) -> Demand:
-        key = [0, *islice(self._index().find(request.hashes).summary_keys, _KEY_BLOCKS)][-1]
+    def _routing_request(self, request: GenerationRequest) -> RoutingRequest:
+        leading = list(islice(self._index().find(request.hashes).summary_keys, _KEY_BLOCKS))
+        key = leading[-1] if leading else 0
         holder = request.holder
         replica = holder and self._replicas.get(holder.replica)
-        held = holder.blocks * replica.stats.block_size if holder and replica else 0
-        return Demand(_length(request), request.sampling.max_tokens, key, held)
+        peer_hit = holder.blocks * replica.stats.block_size if holder and replica else 0
+        return RoutingRequest(_num_tokens(request), request.sampling.max_tokens, key, peer_hit)
 
-    def _rank(self, demand: Demand, candidates: list[Candidate], policy: str) -> list[Candidate]:
+    def _rank(
+        self, routing_request: RoutingRequest, candidates: list[Candidate], policy: str
+    ) -> list[Candidate]:
         if policy != "round_robin":
-            return rank(demand, candidates)
+            return rank(routing_request, candidates)
         turn = self._turn % len(candidates)
         return candidates[turn:] + candidates[:turn]
 
 
-def _length(request: GenerationRequest) -> int:
+def _num_tokens(request: GenerationRequest) -> int:
+    """The tokens to prefill: the prompt, plus the longest output if the request is resumed."""
     return len(request.prompt) + max(map(len, request.outputs.values()))
 
 

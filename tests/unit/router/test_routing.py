@@ -8,7 +8,7 @@ import pytest
 
 from replica.input_processor import make_request
 from replica.protocol.block_hashes import is_summary_depth
-from router.ranking import Candidate, Demand, rank
+from router.ranking import Candidate, RoutingRequest, rank
 from router.view import FleetView
 from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
 
@@ -121,7 +121,7 @@ def test_an_evicted_prefix_no_longer_draws_its_tenant(spec):
     assert fleet.send(prompt_of(400)) != home
 
 
-def test_a_withdrawn_pick_stops_counting(spec):
+def test_a_withdrawn_assignment_stops_counting(spec):
     fleet = Fleet(spec, 2)
     home, large = fleet.send(prompt_of(100)), fleet.request(prompt_of(400))
     fleet.view.choose(large, {home}, "prefix")
@@ -131,7 +131,7 @@ def test_a_withdrawn_pick_stops_counting(spec):
     assert fleet.choose(probe) == home
 
 
-def test_only_replicas_with_the_requests_dialect_are_ranked(spec):
+def test_only_replicas_with_the_requests_tokenizer_are_ranked(spec):
     fleet = Fleet(spec, 2)
     stats = fleet.stats()
     fleet.view.update(stats | {"r0": stats["r0"]._replace(tokenizer_fingerprint="older")})
@@ -188,20 +188,27 @@ def test_the_holder_is_named_and_a_tier_is_known(tiny_model):
 
 
 def test_a_busy_holders_prefix_is_copied_sooner_than_it_would_be_recomputed():
-    busy, idle = replace(IDLE, hit=4000, queued_prefill=5000), replace(IDLE, id="b", copy_s=1e-5)
-    assert rank(Demand(4100, 16, 0), [busy, idle])[0].id == "a"
-    assert rank(Demand(4100, 16, 0, held=4000), [busy, idle])[0].id == "b"
+    busy, idle = (
+        replace(IDLE, hit=4000, pending_prefill_work=5000),
+        replace(IDLE, id="b", copy_token_s=1e-5),
+    )
+    assert rank(RoutingRequest(4100, 16, 0), [busy, idle])[0].id == "a"
+    assert rank(RoutingRequest(4100, 16, 0, peer_hit=4000), [busy, idle])[0].id == "b"
     assert (
-        rank(Demand(4100, 16, 0, held=4000), [replace(busy, queued_prefill=500), idle])[0].id == "a"
+        rank(
+            RoutingRequest(4100, 16, 0, peer_hit=4000),
+            [replace(busy, pending_prefill_work=500), idle],
+        )[0].id
+        == "a"
     )
 
 
 @pytest.mark.parametrize("hit", [48, 192, 320, 4000])
 @pytest.mark.parametrize("token_s", [1e-3, 4e-3, 2e-2])
 def test_a_next_turn_stays_on_its_idle_replica_however_cheap_a_copy_is(hit, token_s):
-    other = replace(IDLE, token_s=token_s, copy_s=1e-5)
-    home = replace(other, id="home", hit=hit, held=hit, placed_at=1.0)
-    ranked = rank(Demand(hit + 67, 16, 0, held=hit), [other, home])
+    other = replace(IDLE, token_s=token_s, copy_token_s=1e-5)
+    home = replace(other, id="home", hit=hit, stored_tokens=hit, placed_at=1.0)
+    ranked = rank(RoutingRequest(hit + 67, 16, 0, peer_hit=hit), [other, home])
     assert [replica.id for replica in ranked] == ["home", "a"]
 
 
@@ -214,8 +221,8 @@ def test_a_stream_that_the_gateway_has_ended_stops_counting_at_once(spec):
     next_turn = fleet.request(prompt_of(1000))
 
     def cheapest():
-        prospects, _ = fleet.view.foresee(next_turn, "prefix", copies=False)
-        return min(prospects, key=lambda prospect: prospect.cost_s).id
+        estimates, _ = fleet.view.foresee(next_turn, "prefix", copies=False)
+        return min(estimates, key=lambda estimate: estimate.cost_s).id
 
     assert cheapest() != home
     fleet.view.cancel(home, 1)
@@ -233,39 +240,49 @@ def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
     assert fast.engine.load().streams_ahead > 0.9
 
 
-IDLE = Candidate("a", 0, 0, 0, 0, 100_000, "fast", 1e-3, 0.0)
+IDLE = Candidate(
+    id="a",
+    hit=0,
+    pending_prefill_work=0,
+    streams=0,
+    stored_tokens=0,
+    capacity=100_000,
+    hardware="fast",
+    token_s=1e-3,
+    placed_at=0.0,
+)
 
 
 @pytest.mark.parametrize(
     "worse",
     [
-        {"queued_prefill": 500},
+        {"pending_prefill_work": 500},
         {"streams": 3},
-        {"held": 100_000},
-        {"room": 0},
+        {"stored_tokens": 100_000},
+        {"free_tokens": 0},
         {"hardware": "slow", "token_s": 1e-2},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_each_cost_counts(worse):
     others = [replace(IDLE, id=name, placed_at=1.0) for name in "bc"]
-    assert rank(Demand(1000, 16, 0), [IDLE, *others])[0].id == "a"
-    assert rank(Demand(1000, 16, 0), [replace(IDLE, **worse), *others])[-1].id == "a"
+    assert rank(RoutingRequest(1000, 16, 0), [IDLE, *others])[0].id == "a"
+    assert rank(RoutingRequest(1000, 16, 0), [replace(IDLE, **worse), *others])[-1].id == "a"
 
 
-def test_a_like_replica_is_not_shunned_for_one_slow_measurement():
+def test_one_slow_measurement_does_not_starve_a_replica():
     fleet = [replace(IDLE, token_s=1e-2), replace(IDLE, id="b", placed_at=1.0)]
-    assert rank(Demand(1000, 16, 0), fleet)[0].id == "a"
+    assert rank(RoutingRequest(1000, 16, 0), fleet)[0].id == "a"
 
 
 def test_exact_ties_go_by_rendezvous_hash():
     fleet = [replace(IDLE, id=name) for name in "abcd"]
-    firsts = [rank(Demand(1000, 16, key), fleet)[0].id for key in range(400)]
-    assert firsts == [rank(Demand(1000, 16, key), fleet[::-1])[0].id for key in range(400)]
+    firsts = [rank(RoutingRequest(1000, 16, key), fleet)[0].id for key in range(400)]
+    assert firsts == [rank(RoutingRequest(1000, 16, key), fleet[::-1])[0].id for key in range(400)]
     assert min(Counter(firsts).values()) > 70
 
 
-def test_sparse_landmarks_miss_little_of_a_prefix():
+def test_sparse_summary_keys_miss_little_of_a_prefix():
     depths = [depth for depth in range(1, 8193) if is_summary_depth(depth)]
     assert len(depths) < 200
     assert all(b - a <= max(1, a / 16) for a, b in pairwise(depths))

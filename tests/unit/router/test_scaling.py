@@ -8,13 +8,13 @@ import pytest
 from replica.protocol.stats import EngineLoad
 from router.scaling import History, Pressure, Rules, decide, pressure_of
 
-RULES = Rules(least=1, most=10, target_ttft_s=2.0, seats=256, down_delay_s=60)
+RULES = Rules(min_replicas=1, max_replicas=10, target_ttft_s=2.0, max_num_seqs=256, down_delay_s=60)
 TICK_S, START_S = 0.5, 20
 
 
 def sizes_under(load, seconds, rules=RULES):
     """The target at each second. `load(now)` is the seconds of prefill that arrive in a second."""
-    history, target, backlog, sizes = History(), rules.least, 0.0, []
+    history, target, backlog, sizes = History(), rules.min_replicas, 0.0, []
     ready_at = [0.0] * target
     for tick in range(int(seconds / TICK_S)):
         now = tick * TICK_S
@@ -68,12 +68,14 @@ def test_a_blip_adds_nothing():
 
 
 def test_from_zero_at_once_and_back_to_it():
-    sizes = sizes_under(lambda now: 0.2 * (10 <= now < 12), 300, RULES._replace(least=0))
+    sizes = sizes_under(lambda now: 0.2 * (10 <= now < 12), 300, RULES._replace(min_replicas=0))
     assert (sizes[9], sizes[10], max(sizes), sizes[80], sizes[-1]) == (0, 1, 1, 1, 0)
 
 
 def test_it_keeps_within_its_bounds():
-    sizes = sizes_under(lambda now: 50.0 * (now < 100), 3000, RULES._replace(least=2, most=5))
+    sizes = sizes_under(
+        lambda now: 50.0 * (now < 100), 3000, RULES._replace(min_replicas=2, max_replicas=5)
+    )
     assert (sizes[0], max(sizes), min(sizes), sizes[-1]) == (2, 5, 2, 2)
 
 

@@ -1,6 +1,7 @@
-"""The fleet's memory of the prompts that it has seen, as hashes. It outlasts the caches' own.
+"""The prompts that the fleet has seen, as hashes. It remembers them longer than the caches do.
 
-Every hash descends from a root that holds the `cache_salt`, so salts never meet here.
+Every hash is chained from a root that covers the `cache_salt`, so prompts with different salts
+never match.
 """
 
 import hashlib
@@ -18,104 +19,128 @@ from replica.protocol.costs import TEMPLATE_TOKENS
 from replica.protocol.requests import GenerationRequest
 
 MAX_BYTES = 64 << 20
-_RUN_BYTES, _MARK_BYTES = 450, 150  # beside a run's keys
-# Marks stand for stretches of a prompt's uncached text, wherever those lie in it. They begin past
-# the tokens where it can have left another prompt.
-_SKIPPED, _NEAR, _WINDOW, _MARKS, _ENOUGH = 48, 256, 16, 5, 2
-_WEIGHTS = np.random.default_rng(0).integers(1 << 63, size=_WINDOW, dtype=np.uint64) | np.uint64(1)
+_NODE_BYTES, _SKETCH_ENTRY_BYTES = 450, 150  # overheads, on top of a node's keys
+# A sketch is a MinHash of a prompt's uncached tokens, which finds the same text at any position.
+_SKIPPED_TOKENS = 48  # left out: the first uncached ones, where it may differ from another prompt
+_HEAD_WINDOWS = 256  # those that the head sketch covers
+_WINDOW_TOKENS = 16
+_SKETCH_SIZE = 5
+_MIN_MATCHES = 2  # of a sketch's hashes, for the text to count as seen before
+_WEIGHTS = np.random.default_rng(0).integers(
+    1 << 63, size=_WINDOW_TOKENS, dtype=np.uint64
+) | np.uint64(1)
 
 
 class Trace(NamedTuple):
-    """A prompt, without its text."""
+    """A prompt's hashes, which hold none of its text."""
 
-    keys: bytes  # 8 for each block
-    reused: int  # blocks, beyond those that unrelated prompts may share, or else 0
-    near: tuple[bytes, ...]  # marks of the first of its uncached text
-    anywhere: tuple[bytes, ...]
+    keys: bytes  # the first 8 bytes of each block hash
+    reused: int  # its cached blocks, or 0 if the hit is no more than a chat template
+    head_sketch: tuple[bytes, ...]  # of the start of its uncached tokens
+    full_sketch: tuple[bytes, ...]  # of all of them
 
 
 class Recall(NamedTuple):
-    blocks: int = 0  # that an earlier prompt began with
-    left: bool = False  # one of those went on in another way
-    rejoins: bool = False  # its uncached text soon turns into an earlier prompt's
-    repeats: bool = False  # a good part of that text is an earlier prompt's
+    """How a prompt matches earlier prompts."""
+
+    blocks: int = 0  # the longest prefix shared with any of them
+    diverges: bool = False  # one with that prefix continued differently
+    rejoins: bool = False  # its uncached text matches an earlier prompt's soon after it starts
+    repeats: bool = False  # a good part of its uncached text is in an earlier prompt
 
 
 def trace_of(request: GenerationRequest, block_size: int, cached: int) -> Trace:
     keys = b"".join(block_hash[:8] for block_hash in request.hashes)
     reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
-    if len(marked := request.prompt[cached + _SKIPPED :]) < _WINDOW or request.embeds:
+    if (
+        len(uncached := request.prompt[cached + _SKIPPED_TOKENS :]) < _WINDOW_TOKENS
+        or request.embeds
+    ):
         return Trace(keys, reused, (), ())
     root = root_hash(request.fingerprint, request.cache_salt)
-    windows = sliding_window_view(np.array(marked, np.uint64), _WINDOW) @ _WEIGHTS
+    windows = sliding_window_view(np.array(uncached, np.uint64), _WINDOW_TOKENS) @ _WEIGHTS
 
-    def marks(hashes: NDArray[np.uint64]) -> tuple[bytes, ...]:
-        """The windows with the lowest hashes are the same ones when the text has shifted."""
-        lowest = np.unique(hashes)[:_MARKS]
+    def sketch(hashes: NDArray[np.uint64]) -> tuple[bytes, ...]:
+        """The lowest window hashes, which stay the same when the text shifts."""
+        lowest = np.unique(hashes)[:_SKETCH_SIZE]
         return tuple(hashlib.blake2b(h.tobytes(), digest_size=8, key=root).digest() for h in lowest)
 
-    return Trace(keys, reused, marks(windows[:_NEAR]), marks(windows))
+    return Trace(keys, reused, sketch(windows[:_HEAD_WINDOWS]), sketch(windows))
 
 
 @dataclass(slots=True)
-class _Run:
-    """Blocks that were first seen together."""
+class _Node:
+    """A node of the prefix tree: consecutive blocks that were first seen in one prompt."""
 
     keys: NDArray[np.uint64]
-    marks: tuple[bytes, ...]
+    sketch: tuple[bytes, ...]
     seen_at: float
-    continued_at: float = math.inf
+    continued_at: float = math.inf  # when a prompt first went on past its end
 
     @property
     def size(self) -> int:
-        return self.keys.nbytes + _RUN_BYTES + _MARK_BYTES * len(self.marks)
+        return self.keys.nbytes + _NODE_BYTES + _SKETCH_ENTRY_BYTES * len(self.sketch)
 
 
 class History:
+    """A prefix tree of prompts, bounded in bytes by LRU eviction."""
+
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._runs = OrderedDict[int, _Run]()  # by first key; the least recently used first
-        self._marked: dict[bytes, _Run] = {}
-        self._spare = max_bytes
+        self._nodes = OrderedDict[int, _Node]()  # by first key; the least recently used first
+        self._node_by_sketch: dict[bytes, _Node] = {}
+        self._free_bytes = max_bytes
 
     def recall(self, trace: Trace, before: float) -> Recall:
-        """Only prompts from `before` count: one that came meanwhile cannot have been evicted."""
-        blocks, left = 0, False
-        for run, shared in self._path(np.frombuffer(trace.keys, np.uint64)):
-            if run.seen_at > before:
+        """Match against the prompts seen up to `before`.
+
+        A prompt that arrived after the request did cannot have been evicted before it.
+        """
+        blocks, diverges = 0, False
+        for node, shared in self._path(np.frombuffer(trace.keys, np.uint64)):
+            if node.seen_at > before:
                 break
-            blocks, left = blocks + shared, shared < len(run.keys) or run.continued_at <= before
-        known = {
-            m
-            for m in trace.near + trace.anywhere
-            if m in self._marked and self._marked[m].seen_at <= before
+            blocks += shared
+            diverges = shared < len(node.keys) or node.continued_at <= before
+        seen = {
+            h
+            for h in trace.head_sketch + trace.full_sketch
+            if h in self._node_by_sketch and self._node_by_sketch[h].seen_at <= before
         }
         return Recall(
-            blocks, left, len(known.intersection(trace.near)) >= _ENOUGH, len(known) >= _ENOUGH
+            blocks=blocks,
+            diverges=diverges,
+            rejoins=len(seen.intersection(trace.head_sketch)) >= _MIN_MATCHES,
+            repeats=len(seen) >= _MIN_MATCHES,
         )
 
     def add(self, trace: Trace, now: float) -> None:
         path = self._path(keys := np.frombuffer(trace.keys, np.uint64))
         if (blocks := sum(shared for _, shared in path)) < len(keys):
-            if path and path[-1][1] == len((last := path[-1][0]).keys):
-                last.continued_at = min(last.continued_at, now)
-            marks = tuple(m for m in {*trace.near, *trace.anywhere} if m not in self._marked)
-            run = self._runs[int(keys[blocks])] = _Run(keys[blocks:].copy(), marks, now)
-            self._marked.update(dict.fromkeys(marks, run))
-            self._spare -= run.size
-        for run, _ in reversed(path):  # so that a run outlasts those that go on from it
-            self._runs.move_to_end(int(run.keys[0]))
-        while self._spare < 0:
-            _, run = self._runs.popitem(last=False)
-            self._spare += run.size
-            for mark in run.marks:
-                del self._marked[mark]
+            if path:
+                last, shared = path[-1]
+                if shared == len(last.keys):
+                    last.continued_at = min(last.continued_at, now)
+            sketch = tuple(
+                h for h in {*trace.head_sketch, *trace.full_sketch} if h not in self._node_by_sketch
+            )
+            node = self._nodes[int(keys[blocks])] = _Node(keys[blocks:].copy(), sketch, now)
+            self._node_by_sketch.update(dict.fromkeys(sketch, node))
+            self._free_bytes -= node.size
+        for node, _ in reversed(path):  # so that a node is evicted after its descendants
+            self._nodes.move_to_end(int(node.keys[0]))
+        while self._free_bytes < 0:
+            _, node = self._nodes.popitem(last=False)
+            self._free_bytes += node.size
+            for entry in node.sketch:
+                del self._node_by_sketch[entry]
 
-    def _path(self, keys: NDArray[np.uint64]) -> list[tuple[_Run, int]]:
-        """The runs along a prompt, and how many blocks it shares with each."""
+    def _path(self, keys: NDArray[np.uint64]) -> list[tuple[_Node, int]]:
+        """The nodes along a prompt, each with the number of blocks that the prompt shares."""
         path, at = [], 0
-        while at < len(keys) and (run := self._runs.get(int(keys[at]))):
-            length = min(len(run.keys), len(keys) - at)
-            differs = np.flatnonzero(run.keys[:length] != keys[at : at + length])
-            path.append((run, shared := int(differs[0]) if len(differs) else length))
+        while at < len(keys) and (node := self._nodes.get(int(keys[at]))):
+            length = min(len(node.keys), len(keys) - at)
+            differs = np.flatnonzero(node.keys[:length] != keys[at : at + length])
+            shared = int(differs[0]) if len(differs) else length
+            path.append((node, shared))
             at += shared
         return path

@@ -1,20 +1,21 @@
-"""The prefixes that have saved most work lately."""
+"""The prefixes whose cache hits have saved the most prefill recently."""
 
 from typing import NamedTuple
 
 from replica.protocol.block_hashes import last_summary_depth
 
-_HALF_LIFE_S, _MOST = 120, 2048
+_HALF_LIFE_S = 120
+_MAX_PREFIXES = 2048
 
 
 class Hot(NamedTuple):
-    key: bytes
-    landmark: bytes  # the key by which replicas' summaries list it
+    key: bytes  # of its last block
+    landmark: bytes  # the key of its deepest block that replicas' summaries list
     blocks: int
-    uses: float  # each halves with age
+    uses: float  # decays exponentially, and is as of `used_at`
     used_at: float
 
-    def at(self, now: float) -> "Hot":
+    def decayed_to(self, now: float) -> "Hot":
         uses = self.uses * 0.5 ** ((now - self.used_at) / _HALF_LIFE_S)
         return self._replace(uses=uses, used_at=now)
 
@@ -25,14 +26,17 @@ class HotPrefixes:
 
     def add(self, keys: bytes, blocks: int, now: float) -> None:
         """Count a reuse of the first `blocks` of a prompt."""
-        key, landmark = (
-            keys[8 * depth - 8 : 8 * depth] for depth in (blocks, last_summary_depth(blocks))
-        )
-        known = self._prefixes.get(key, Hot(key, landmark, blocks, 0.0, now)).at(now)
+        key = _key_at(keys, blocks)
+        landmark = _key_at(keys, last_summary_depth(blocks))
+        known = self._prefixes.get(key, Hot(key, landmark, blocks, 0.0, now)).decayed_to(now)
         self._prefixes[key] = known._replace(uses=known.uses + 1)
-        if len(self._prefixes) > _MOST:
-            self._prefixes = {hot.key: hot for hot in self.top(_MOST // 2, now)}
+        if len(self._prefixes) > _MAX_PREFIXES:
+            self._prefixes = {hot.key: hot for hot in self.top(_MAX_PREFIXES // 2, now)}
 
     def top(self, count: int, now: float) -> list[Hot]:
-        aged = [hot.at(now) for hot in self._prefixes.values()]
-        return sorted(aged, key=lambda hot: -hot.uses * hot.blocks)[:count]
+        decayed = [hot.decayed_to(now) for hot in self._prefixes.values()]
+        return sorted(decayed, key=lambda hot: -hot.uses * hot.blocks)[:count]
+
+
+def _key_at(keys: bytes, depth: int) -> bytes:
+    return keys[8 * (depth - 1) : 8 * depth]

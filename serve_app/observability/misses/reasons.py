@@ -1,4 +1,4 @@
-"""Names the reason that accounts for most of what a request has had to compute."""
+"""Classifies a request's cache miss by the cause of most of the tokens that it computed."""
 
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
@@ -10,22 +10,23 @@ from serve_app.observability.misses.origins import Origin
 Reason: TypeAlias = Literal["hit", "new", "diverged", "evicted", "routed_for_load", "disabled"]
 MissReason: TypeAlias = dict[str, Any]  # a reply's `cache`
 
-_OWN_TOKENS, _OWN_SHARE = 64, 0.1  # a message may end in this much of its own, and still be a hit
+# A prompt may end in this many new tokens, or this share of its length, and still count as a hit.
+_NEW_TAIL_TOKENS, _NEW_TAIL_SHARE = 64, 0.1
 
 
 @dataclass(frozen=True)
 class Case:
-    """Sizes are in tokens."""
+    """A prompt and its cache hits. Sizes are in tokens."""
 
     tokens: list[int]
     origin: Origin
     block_size: int
     cached: int
-    elsewhere: int  # the most that another replica had
+    elsewhere: int  # the longest hit on any other replica
 
     @property
     def reusable(self) -> int:
-        """Whole blocks, short of the last token."""
+        """The most that could be cached: full blocks, and never the last token."""
         return min(len(self.tokens) // self.block_size * self.block_size, len(self.tokens) - 1)
 
     @property
@@ -34,34 +35,39 @@ class Case:
 
 
 def judge(case: Case, recall: Recall) -> MissReason:
-    size, reusable = case.block_size, case.reusable
-    known = min(recall.blocks * size, reusable)
-    held = min(max(case.cached, case.elsewhere), reusable)
-    reach = max(known, held)
-    block, unseen = range(reach, reach + size), reusable - reach
+    """Attribute the uncached tokens to reasons, and return the reason with the most."""
+    block_size, reusable = case.block_size, case.reusable
+    seen = min(recall.blocks * block_size, reusable)
+    cached_anywhere = min(max(case.cached, case.elsewhere), reusable)
+    longest = max(seen, cached_anywhere)
+    block, unseen = range(longest, longest + block_size), reusable - longest
 
     losses: dict[Reason, int] = {}
-    if reach > TEMPLATE_TOKENS or not unseen:
-        losses = {"routed_for_load": held - case.cached, "evicted": known - held}
-        # Less than this may be no more than the coarseness of the replicas' summaries.
-        losses = {reason: lost for reason, lost in losses.items() if lost > reach / 16}
-        if unseen and recall.left and known == reach and _is_avoidable(case, block, recall):
+    if longest > TEMPLATE_TOKENS or not unseen:
+        losses = {
+            "routed_for_load": cached_anywhere - case.cached,
+            "evicted": seen - cached_anywhere,
+        }
+        # A smaller loss may be only rounding: summaries are exact to a sixteenth of the depth.
+        losses = {reason: lost for reason, lost in losses.items() if lost > longest / 16}
+        if unseen and recall.diverges and seen == longest and _is_avoidable(case, block, recall):
             losses["diverged"] = unseen
-    elif recall.rejoins and known == reach:
+    elif recall.rejoins and seen == longest:
         losses["diverged"] = unseen
     else:
         losses["new"] = unseen
     reason = max(losses, key=losses.__getitem__, default="hit" if case.cached else "new")
     if reason != "diverged":
         return {"reason": reason}
-    place = case.origin.place(case.tokens, block)
-    return {"reason": reason, "block": reach // size, **place._asdict()}
+    location = case.origin.locate(case.tokens, block)
+    return {"reason": reason, "block": longest // block_size, **location._asdict()}
 
 
 def _is_avoidable(case: Case, block: range, recall: Recall) -> bool:
-    """Every chat leaves the others somewhere. Doing so with a new question is no miss."""
-    part = case.origin.part(case.tokens, block)
-    # After an eviction, the marks lie in the part that was known anyway.
+    """Whether a divergence counts as a miss. Every chat diverges at its new question."""
+    region = case.origin.region(case.tokens, block)
+    # After an eviction the sketch covers text that was seen anyway, so a match means nothing.
     repeats = recall.repeats and block.start - case.cached <= TEMPLATE_TOKENS
-    much = case.reusable - block.start > max(_OWN_TOKENS, _OWN_SHARE * len(case.tokens))
-    return part == "earlier" or (much and (part == "inside" or repeats))
+    allowed_tail = max(_NEW_TAIL_TOKENS, _NEW_TAIL_SHARE * len(case.tokens))
+    long_tail = case.reusable - block.start > allowed_tail
+    return region == "history" or (long_tail and (region == "last_message_body" or repeats))

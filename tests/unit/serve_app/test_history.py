@@ -1,4 +1,4 @@
-"""The memory of prompts that the reasons for misses come from."""
+"""The prompt history from which miss reasons are derived."""
 
 import tracemalloc
 
@@ -25,8 +25,8 @@ def test_it_recalls_what_comparing_with_every_earlier_prompt_gives(prompts):
     for now, prompt in enumerate(prompts):
         starts = [old[:end] for old in prompts[:now] for end in range(len(old) + 1)]
         shared = max((len(start) for start in starts if prompt[: len(start)] == start), default=0)
-        left = any(old[:shared] == prompt[:shared] and old[shared:] for old in prompts[:now])
-        assert history.recall(trace(prompt, 1), now) == Recall(shared, bool(shared and left))
+        diverges = any(old[:shared] == prompt[:shared] and old[shared:] for old in prompts[:now])
+        assert history.recall(trace(prompt, 1), now) == Recall(shared, bool(shared and diverges))
         history.add(trace(prompt, 1), now)
 
 

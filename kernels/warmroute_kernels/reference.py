@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Draw, Heads, Layers, Pool, Weight
-from warmroute_kernels.plain_copies import PlainCopies
 from warmroute_kernels.quantized_kv import Format
+from warmroute_kernels.sync_transfers import PlainCopies
 
 
 @dataclass(frozen=True)

@@ -88,15 +88,15 @@ def _compile(triple):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     llvm.get_process_triple = lambda: triple  # before Numba asks
-    from warmroute_kernels.cpu import program
+    from warmroute_kernels.cpu import graph
 
-    pending, compiled, assembly = [], program._compiled, {}
+    pending, compiled, assembly = [], graph._compiled, {}
 
     def note(*arguments):
         pending.append(compiled(*arguments)._library)
         return compiled(*arguments)
 
-    with patch.object(program, "_compiled", note), patch.object(program.Program, "run"):
+    with patch.object(graph, "_compiled", note), patch.object(graph.Program, "run"):
         for kernel in _record_every_kernel():
             pending[0].codegen._tm.set_asm_verbosity(True)
             assembly[kernel] = [library.get_asm_str() for library in dict.fromkeys(pending)]

@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu import rowwise, sampling, step
+from warmroute_kernels.cpu import metadata, rowwise, sampling
 from warmroute_kernels.cpu.attention import paged, quantized_kv
+from warmroute_kernels.cpu.graph import Program
 from warmroute_kernels.cpu.linear import awq, int8, matmul
 from warmroute_kernels.cpu.memory import Arena, aligned
-from warmroute_kernels.cpu.program import Program
 from warmroute_kernels.cpu.simd.int8_tile import GROUP
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import padded
 from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Heads, Layers, Pool
-from warmroute_kernels.plain_copies import PlainCopies
 from warmroute_kernels.quantized_kv import Format
+from warmroute_kernels.sync_transfers import PlainCopies
 
 Floats: TypeAlias = NDArray[np.float32]
 Step: TypeAlias = NDArray[np.int32]
@@ -94,7 +94,7 @@ class CpuKernels(PlainCopies):
         return torch.from_numpy(array)
 
     def plan(self, batch: Batch) -> Step:
-        return step.of_batch(batch, self.heads)
+        return metadata.of_batch(batch, self.heads)
 
     def capture(self, layers: Layers) -> Layers:
         program, buffers = Program(), [np.empty(0, np.float32)]
@@ -194,4 +194,4 @@ class CpuKernels(PlainCopies):
         """The recording, or else a program that runs at once, on a step or a number of tokens."""
         yield (program := self._recording or Program())
         if not self._recording:
-            program.run(step.of_rows(work) if isinstance(work, int) else work, self.threads)
+            program.run(metadata.of_rows(work) if isinstance(work, int) else work, self.threads)

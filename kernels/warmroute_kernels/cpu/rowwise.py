@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from warmroute_kernels.cpu.metadata import TOKENS, parts
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import inline, routine, versioned
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, Vector, at, load, splat, store
-from warmroute_kernels.cpu.step import TOKENS, parts
 from warmroute_kernels.cpu.work_stealing import ITEM, take
 from warmroute_kernels.interface import PAGE
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from warmroute_kernels.cpu.metadata import TOKENS
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import routine, versioned
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load, load_some, splat, store
-from warmroute_kernels.cpu.step import TOKENS
 from warmroute_kernels.cpu.work_stealing import ITEM, take
 
 _BLOCK = 256  # weights that are summed in float32, before the sum goes on in float64

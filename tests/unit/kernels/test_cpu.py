@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of
-from warmroute_kernels.cpu.attention.tasks import split_into_tasks
+from warmroute_kernels.cpu.attention.query_tiles import split_into_tasks
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.interface import Draw, Heads

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 from warmroute_kernels.cpu.attention.pages import key_panel, stored, value_page
-from warmroute_kernels.cpu.attention.tasks import SPAN, task_tokens
+from warmroute_kernels.cpu.attention.query_tiles import SPAN, task_tokens
 from warmroute_kernels.cpu.linear.matmul import even_piece
+from warmroute_kernels.cpu.metadata import TASKS, parts
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import LANES, inline, routine, versioned
 from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load, padded, splat, store
-from warmroute_kernels.cpu.step import TASKS, parts
 from warmroute_kernels.cpu.work_stealing import ITEM, THREAD, take
 from warmroute_kernels.interface import PAGE, Heads
 

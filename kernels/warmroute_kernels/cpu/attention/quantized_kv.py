@@ -10,10 +10,10 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from warmroute_kernels.cpu.simd.nibbles import as_words, load_codes, load_halves
+from warmroute_kernels.cpu.metadata import TOKENS, parts
 from warmroute_kernels.cpu.simd.target import inline, routine, versioned
+from warmroute_kernels.cpu.simd.unpack import as_words, load_codes, load_halves
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, padded, store
-from warmroute_kernels.cpu.step import TOKENS, parts
 from warmroute_kernels.cpu.work_stealing import ITEM, take
 from warmroute_kernels.interface import PAGE
 from warmroute_kernels.quantized_kv import MIN_SCALE

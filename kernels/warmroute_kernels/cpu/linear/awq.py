@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from warmroute_kernels.cpu.linear import matmul as plain
 from warmroute_kernels.cpu.memory import Arena
-from warmroute_kernels.cpu.simd.nibbles import load_codes
 from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
 from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.simd.unpack import load_codes
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, load, store
 from warmroute_kernels.cpu.work_stealing import THREAD, keep, take
 from warmroute_kernels.interface import AWQWeight

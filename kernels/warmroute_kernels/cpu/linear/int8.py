@@ -19,12 +19,12 @@ from warmroute_kernels.cpu.linear.matmul import (
     store_panel,
 )
 from warmroute_kernels.cpu.memory import Arena
+from warmroute_kernels.cpu.metadata import TOKENS
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
 from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load_some, splat
-from warmroute_kernels.cpu.step import TOKENS
 from warmroute_kernels.cpu.work_stealing import ITEM, keep, take
 
 

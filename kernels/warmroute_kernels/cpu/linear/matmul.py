@@ -7,11 +7,11 @@ import torch
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu.memory import Arena
+from warmroute_kernels.cpu.metadata import TOKENS
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16, LANES, inline, routine, versioned
 from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load, store
-from warmroute_kernels.cpu.step import TOKENS
 from warmroute_kernels.cpu.work_stealing import ITEM, THREAD, keep, take
 
 BLOCK_ROWS = 96  # of activations, which stay in the cache while the weights stream past

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu.attention.tasks import split_into_tasks
+from warmroute_kernels.cpu.attention.query_tiles import split_into_tasks
 from warmroute_kernels.cpu.simd.target import inline
 from warmroute_kernels.cpu.simd.vector import Pointer, at
 from warmroute_kernels.interface import Batch, Heads

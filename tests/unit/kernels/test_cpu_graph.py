@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.batches import batch_of
 from tests.unit.kernels.test_cpu import cpu, random
-from warmroute_kernels.cpu import step, work_stealing
+from warmroute_kernels.cpu import metadata, work_stealing
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads
 
@@ -99,5 +99,5 @@ def test_it_ends_even_if_its_threads_do_not_run_at_once():
         board = np.zeros(work_stealing.board_size(20, 7), np.int64)
         patch.setattr(work_stealing, "run", lambda table, sizes, *_: run(table, sizes, board, 7))
         kernels._product_scratch = np.zeros((7, kernels._product_scratch.shape[1]), np.float32)
-        got = kernels.capture(layers)(random(40, 50).numpy(), step.of_rows(40))
+        got = kernels.capture(layers)(random(40, 50).numpy(), metadata.of_rows(40))
     assert np.array_equal(got, expected)

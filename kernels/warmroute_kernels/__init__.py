@@ -1,1 +1,1 @@
-"""Tensor operations, three times: `reference` (torch), `cpu` (Numba), `gpu` (Triton)."""
+"""The model's kernels, implemented in `reference` (torch), `cpu` (Numba) and `gpu` (Triton)."""

@@ -1,4 +1,4 @@
-"""What the model asks of a set of kernels."""
+"""The interface between the model and a kernel backend."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 
 PAGE = 16  # tokens in a page of the KV cache
 
-# Each implementation keeps these in the form that suits it, and the model only hands them back.
+# Opaque to the model: each backend picks its own types, and the model only passes them back.
 Array: TypeAlias = Any
 Weight: TypeAlias = Any
 LayerCache: TypeAlias = Any
 Plan: TypeAlias = Any
 Layers: TypeAlias = Callable[[Array, Plan], Array]
-Pool: TypeAlias = torch.Tensor  # int32 [runs, pages, words]: a page is a slice of the second axis
+# A page pool as raw int32 [planes, pages, words]. Page p is `pool[:, p]`. A plane is a layer, or on
+# a CPU one KV head of a layer.
+Pool: TypeAlias = torch.Tensor
 Pages: TypeAlias = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
 class Heads:
+    """The number of query heads, the number of KV heads, and the head dimension."""
+
     query: int
     kv: int
     size: int
@@ -34,19 +38,20 @@ class Heads:
 
 @dataclass(frozen=True)
 class Batch:
-    """A flat run of tokens with no padding. Each sequence's tokens have consecutive positions."""
+    """One step's tokens, flattened with no padding. A sequence's positions are consecutive."""
 
-    starts: NDArray[np.int32]  # [sequences + 1] where each sequence begins in the run
+    starts: NDArray[np.int32]  # [sequences + 1] offset of each sequence's first token
     positions: NDArray[np.int32]  # [tokens]
-    slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to leave the cache as it is
-    table_starts: NDArray[np.int32]  # [sequences + 1] where each one's table begins in `pages`
-    pages: NDArray[np.int32]  # each sequence's page table, as far as the step may read it
-    # [tokens] to add to the positions, where only the device knows how far a draft has held
+    slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to skip the KV write
+    table_starts: NDArray[np.int32]  # [sequences + 1] offset of each page table in `pages`
+    pages: NDArray[np.int32]  # the page tables, each cut to what this step may read
+    # [tokens] added to `positions` on the device, when the host does not yet know how many draft
+    # tokens were accepted
     shifts: torch.Tensor | None = None
 
 
 class AWQWeight(NamedTuple):
-    """A matrix of (code - zero) * scale, with a zero and a scale for each group of inputs."""
+    """A 4-bit weight matrix, (code - zero) * scale, with a zero and a scale per input group."""
 
     codes: torch.Tensor  # uint8 [outputs, inputs]
     zeros: torch.Tensor  # uint8 [outputs, groups]
@@ -54,70 +59,78 @@ class AWQWeight(NamedTuple):
 
     @property
     def group(self) -> int:
-        """A multiple of 32."""
+        """The quantization group size, a multiple of 32."""
         return self.codes.shape[1] // self.scales.shape[1]
 
 
 class Draw(NamedTuple):
-    """The filters apply in this order. Tokens that tie with the last one kept are kept too."""
+    """Sampling parameters for one row of logits.
+
+    The filters apply in field order. Tokens that tie with the last one kept are kept too.
+    """
 
     row: int  # of the logits
     temperature: float  # above 0
     top_k: int  # from 1 to the vocabulary's size
     top_p: float
     min_p: float
-    uniform: float  # in (0, 1): the token is where the kept probabilities add up to this share
+    uniform: float  # in (0, 1): picks the token by inverse CDF over the kept probabilities
 
 
 class Download(Protocol):
+    """A device-to-host copy, which may still be running."""
+
     def ready(self) -> bool:
-        """Whether `arrays` would return at once."""
+        """True once `arrays` would not block."""
 
     def arrays(self) -> list[NDArray[Any]]:
-        """Wait for the tensors' values, which come as float64 if there are several tensors."""
+        """Wait for the copy and return the values. Several tensors may all come as float64."""
 
 
 class Kernels(Protocol):
-    """Activations are [tokens, width]. A row of `qkv` holds queries, keys, then values."""
+    """A kernel backend.
+
+    Activations are [tokens, width]. A row of `qkv` holds queries, keys, then values.
+    """
 
     device: torch.device
     page_bytes: int  # of one page in one layer
-    overlaps: bool  # whether operations return before they have run
+    overlaps: bool  # True if operations are asynchronous: they return before they have run
 
     def new_cache(self, pages: int, layers: int = 1) -> Sequence[LayerCache]:
-        """Allocate each layer's pages, in one array."""
+        """Allocate the KV cache as one array, indexed by layer."""
 
     def as_pool(self, caches: Sequence[LayerCache]) -> Pool:
-        """View that array."""
+        """View the result of `new_cache` as a pool, for `copy_pages`."""
 
     def new_host_pool(self, shape: tuple[int, int, int]) -> Pool:
-        """Allocate a pool in the host's memory that `copy_pages` can reach."""
+        """Allocate a pool in host memory that `copy_pages` can read and write."""
 
     def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
-        """Copy in any order. No target may be listed twice."""
+        """Copy page `sources[i]` to page `targets[i]`, in any order. Targets must be distinct."""
 
     def pack(self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None) -> Weight:
         """Prepare an [outputs, inputs] matrix for `linear`."""
 
     def from_torch(self, tensor: torch.Tensor) -> Array:
-        """Convert to the type of the activations."""
+        """Convert to the backend's activation type."""
 
     def to_torch(self, array: Array) -> torch.Tensor:
         """Convert to a float32 tensor on `device`."""
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
-        """Put an array on `device`, without waiting for it."""
+        """Start copying an array to `device`, without blocking."""
 
     def download(self, tensors: list[torch.Tensor]) -> Download:
-        """Begin to bring tensors to the host."""
+        """Start copying tensors to the host."""
 
     def plan(self, batch: Batch) -> Plan:
-        """Do once what every layer of a step needs."""
+        """Build the step's attention metadata, once for all layers."""
 
     def capture(self, layers: Layers) -> Layers:
-        """Return a faster form of a function that does nothing but call the operations below.
+        """Capture `layers` as a graph, and return a function that replays it.
 
-        Its result holds until the next call.
+        `layers` may only call the operations below. A replay's output is valid until the next one.
         """
 
     def linear(self, x: Array, weight: Weight) -> Array:
@@ -136,23 +149,26 @@ class Kernels(Protocol):
         """
 
     def attend(self, qkv: Array, cache: LayerCache, plan: Plan, window: int) -> Array:
-        """Attend causally to the cache: to the last `window` tokens, or to all if it is 0."""
+        """Causal paged attention over the last `window` tokens, or over all if it is 0."""
 
     def silu_mul(self, gate_up: Array) -> Array:
         """Return silu(left half) * right half."""
 
     def argmax(self, rows: torch.Tensor) -> torch.Tensor:
-        """Return where each row's first largest value is."""
+        """Return the index of each row's maximum. Ties go to the first."""
 
     def edit_logits(
         self, logits: torch.Tensor, starts: NDArray[np.int32], edits: NDArray[np.float32]
     ) -> None:
-        """Change single logits in place. Row r has the lines from `starts[r]` to `starts[r + 1]`.
+        """Apply biases and penalties in place. Row r gets `edits[starts[r] : starts[r + 1]]`.
 
-        A line is (token, bias, penalty, offset), and a row lists a token once at most. The bias is
+        An edit is (token, bias, penalty, offset), and a row edits a token at most once. The bias is
         added first. A positive sum is divided by the penalty, and any other is multiplied by it.
         The offset is added last.
         """
 
     def draw(self, logits: torch.Tensor, draws: NDArray[np.float64]) -> torch.Tensor:
-        """Return a token for each line of `draws`, which is a `Draw`. It may change those rows."""
+        """Sample one token for each row of `draws`, which holds the fields of a `Draw`.
+
+        The sampled rows of `logits` may be overwritten.
+        """

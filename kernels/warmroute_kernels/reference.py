@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Draw, Heads, Layers, Pool, Weight
-from warmroute_kernels.quantized_kv import Format
-from warmroute_kernels.sync_transfers import PlainCopies
+from warmroute_kernels.quantized_kv import KVQuantFormat
+from warmroute_kernels.sync_transfers import SyncTransfers
 
 
 @dataclass(frozen=True)
@@ -24,9 +24,9 @@ class DeviceBatch:
 
 
 class TorchKernels:
-    """What the reference and the Triton kernels have in common.
+    """The code that the reference and Triton backends share.
 
-    A layer's cache is [pages, keys or values, PAGE, KV heads, head size], unless it is quantized.
+    A layer's cache is [pages, keys or values, PAGE, KV heads, head dim], unless it is quantized.
     """
 
     def __init__(
@@ -38,9 +38,9 @@ class TorchKernels:
     ) -> None:
         self.heads, self.dtype, self.kv_dtype = heads, dtype, kv_dtype
         self.device = torch.device(device)
-        self.format = Format.of(heads, kv_dtype)
-        plain = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
-        self.page_bytes = self.format.page_bytes(heads) if self.format else plain
+        self.format = KVQuantFormat.of(heads, kv_dtype)
+        unquantized_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
+        self.page_bytes = self.format.page_bytes(heads) if self.format else unquantized_bytes
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
         if self.format:
@@ -64,7 +64,7 @@ class TorchKernels:
         return rows.argmax(-1)
 
 
-class ReferenceKernels(TorchKernels, PlainCopies):
+class ReferenceKernels(TorchKernels, SyncTransfers):
     def plan(self, batch: Batch) -> DeviceBatch:
         return DeviceBatch(batch, *map(self.upload, (batch.positions, batch.slots, batch.pages)))
 
@@ -72,8 +72,8 @@ class ReferenceKernels(TorchKernels, PlainCopies):
         return layers
 
     def pack(self, weight: Tensor | AWQWeight, bias: Tensor | None = None) -> Weight:
-        kept = weight if isinstance(weight, AWQWeight) else self.from_torch(weight)
-        return kept, None if bias is None else self.from_torch(bias)
+        matrix = weight if isinstance(weight, AWQWeight) else self.from_torch(weight)
+        return matrix, None if bias is None else self.from_torch(bias)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         matrix, bias = weight
@@ -87,36 +87,36 @@ class ReferenceKernels(TorchKernels, PlainCopies):
         return _rms_norm(residual if delta is None else residual.add_(delta), eps) * scale
 
     def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
-        heads = self._by_head(qkv)[:, : len(scales)]
+        heads = self._split_heads(qkv)[:, : len(scales)]
         heads.copy_(_rms_norm(heads, eps) * scales)
 
     def rope_write(self, qkv: Tensor, rotations: Tensor, cache: Tensor, plan: DeviceBatch) -> None:
-        rotated = self._by_head(qkv)[:, : self.heads.query + self.heads.kv]
+        rotated = self._split_heads(qkv)[:, : self.heads.query + self.heads.kv]
         cos, sin = rotations[plan.positions, None].float().chunk(2, -1)
-        low, high = rotated.float().chunk(2, -1)
-        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], -1))
+        x1, x2 = rotated.float().chunk(2, -1)
+        rotated.copy_(torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1))
         slots = plan.slots[plan.slots >= 0]
-        new = self._by_head(qkv)[plan.slots >= 0, self.heads.query :].unflatten(1, (2, -1))
+        kv = self._split_heads(qkv)[plan.slots >= 0, self.heads.query :].unflatten(1, (2, -1))
         if self.format:
-            self.format.write(self.heads, cache, slots, new)
+            self.format.write(self.heads, cache, slots, kv)
         else:
-            cache[slots // PAGE, :, slots % PAGE] = new.to(cache.dtype)
+            cache[slots // PAGE, :, slots % PAGE] = kv.to(cache.dtype)
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
-        queries = self._by_head(qkv)[:, : self.heads.query].float()
+        queries = self._split_heads(qkv)[:, : self.heads.query].float()
         outputs = []
-        for at, (start, stop) in zip(
+        for table_start, (start, stop) in zip(
             plan.host.table_starts, pairwise(plan.host.starts), strict=False
         ):
             length = int(plan.host.positions[stop - 1]) + 1
-            pages = cache[plan.pages[at : at + -(-length // PAGE)]]
+            pages = cache[plan.pages[table_start : table_start + -(-length // PAGE)]]
             pages = self.format.read(self.heads, pages) if self.format else pages
-            stored = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
-            keys, values = stored.repeat_interleave(self.heads.group, 2)
+            kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
+            keys, values = kv.repeat_interleave(self.heads.group, 2)
             scores = torch.einsum("qhd,khd->hqk", queries[start:stop], keys) / self.heads.size**0.5
             distance = plan.positions[start:stop, None] - torch.arange(length, device=self.device)
-            hidden = (distance < 0) | (distance >= (window or length))
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            masked = (distance < 0) | (distance >= (window or length))
+            weights = scores.masked_fill(masked, -torch.inf).softmax(-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values))
         return torch.cat(outputs).flatten(1).to(qkv.dtype)
 
@@ -133,22 +133,24 @@ class ReferenceKernels(TorchKernels, PlainCopies):
         logits[rows, tokens.long()] = torch.where(x > 0, x / penalty, x * penalty) + offset
 
     def draw(self, logits: Tensor, draws: NDArray[np.float64]) -> Tensor:
-        vocab, rules, table = logits.shape[1], map(Draw._make, draws.tolist()), self.upload(draws)
+        vocab, params, table = logits.shape[1], map(Draw._make, draws.tolist()), self.upload(draws)
         logits = logits[table[:, 0].long()]
         temperature, top_k, top_p, min_p, uniform = table[:, 1:].split(1, 1)
         probs = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature.float()).softmax(-1)
 
-        # Each filter comes down to the least probability that it keeps.
-        floor = probs.amax(-1, keepdim=True) * min_p.float()
-        if rows := [row for row, rule in enumerate(rules) if rule.top_k < vocab or rule.top_p < 1]:
-            ranked = probs[rows].sort(-1, descending=True).values
-            mass, last = ranked.cumsum(-1, dtype=torch.float64), top_k[rows].long() - 1
-            enough = torch.searchsorted(mass, top_p[rows] * mass.gather(1, last))
-            floor[rows] = floor[rows].maximum(ranked.gather(1, enough.minimum(last)))
-        mass = probs.masked_fill_(probs < floor, 0).cumsum(-1, dtype=torch.float64)
-        return torch.searchsorted(mass, uniform * mass[:, -1:])[:, 0].clamp_(max=vocab - 1)
+        # Each filter reduces to a threshold: the smallest probability that it keeps.
+        threshold = probs.amax(-1, keepdim=True) * min_p.float()
+        if rows := [row for row, draw in enumerate(params) if draw.top_k < vocab or draw.top_p < 1]:
+            sorted_probs = probs[rows].sort(-1, descending=True).values
+            cdf, top_k_index = sorted_probs.cumsum(-1, dtype=torch.float64), top_k[rows].long() - 1
+            top_p_index = torch.searchsorted(cdf, top_p[rows] * cdf.gather(1, top_k_index))
+            threshold[rows] = threshold[rows].maximum(
+                sorted_probs.gather(1, top_p_index.minimum(top_k_index))
+            )
+        cdf = probs.masked_fill_(probs < threshold, 0).cumsum(-1, dtype=torch.float64)
+        return torch.searchsorted(cdf, uniform * cdf[:, -1:])[:, 0].clamp_(max=vocab - 1)
 
-    def _by_head(self, qkv: Tensor) -> Tensor:
+    def _split_heads(self, qkv: Tensor) -> Tensor:
         return qkv.view(len(qkv), -1, self.heads.size)
 
 

@@ -1,4 +1,4 @@
-"""Moving data, for kernels whose operations have run by the time that they return."""
+"""Data transfers for the synchronous backends: the reference and the CPU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from warmroute_kernels.interface import Download, Pages, Pool
 
 
 @dataclass(frozen=True)
-class _Arrived:
+class _CompletedDownload:
     tensors: list[torch.Tensor]
 
     def ready(self) -> bool:
@@ -20,7 +20,7 @@ class _Arrived:
         return [tensor.cpu().numpy() for tensor in self.tensors]
 
 
-class PlainCopies:
+class SyncTransfers:
     device: torch.device
     overlaps = False
 
@@ -28,11 +28,11 @@ class PlainCopies:
         return torch.from_numpy(array).to(self.device)
 
     def download(self, tensors: list[torch.Tensor]) -> Download:
-        return _Arrived(tensors)
+        return _CompletedDownload(tensors)
 
     def new_host_pool(self, shape: tuple[int, int, int]) -> Pool:
         return torch.empty(shape, dtype=torch.int32)
 
     def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
-        for origin, place in zip(sources.tolist(), targets.tolist(), strict=True):
-            target[:, place] = source[:, origin]
+        for source_page, target_page in zip(sources.tolist(), targets.tolist(), strict=True):
+            target[:, target_page] = source[:, source_page]

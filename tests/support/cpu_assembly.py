@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
 def assembly_for(target):
     """Return the assembly of each kernel's operations, with LLVM's comments."""
-    with tempfile.TemporaryDirectory() as cache:  # Numba keeps no IR of what it finds there
+    with tempfile.TemporaryDirectory() as cache:  # a cache hit would have no IR to print
         env = {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
         command = [sys.executable, "-m", __name__, target.triple]
         output = subprocess.check_output(
@@ -34,7 +34,7 @@ def assembly_for(target):
 
 
 def inner_loops(assembly):
-    """The instructions of each loop that has no other inside it, as LLVM's comments mark them."""
+    """The instructions of each innermost loop, found from LLVM's comments."""
     blocks, innermost = defaultdict(list), []
     for block in re.split(r"\n(?=\S+:|(?:#|//) %bb\.\d+:)", assembly):
         if "This Inner Loop Header" in block:
@@ -47,8 +47,8 @@ def inner_loops(assembly):
     return [blocks[header] for header in innermost]
 
 
-def _record_every_kernel():
-    """Call each operation once in each of its forms, on weights and pages of every type."""
+def _call_every_kernel():
+    """Call every operation with every weight and KV dtype. Yield a name after each kernel."""
     import numpy as np
     import torch
 
@@ -92,12 +92,12 @@ def _compile(triple):
 
     pending, compiled, assembly = [], graph._compiled, {}
 
-    def note(*arguments):
+    def compile_and_collect(*arguments):
         pending.append(compiled(*arguments)._library)
         return compiled(*arguments)
 
-    with patch.object(graph, "_compiled", note), patch.object(graph.Program, "run"):
-        for kernel in _record_every_kernel():
+    with patch.object(graph, "_compiled", compile_and_collect), patch.object(graph.Program, "run"):
+        for kernel in _call_every_kernel():
             pending[0].codegen._tm.set_asm_verbosity(True)
             assembly[kernel] = [library.get_asm_str() for library in dict.fromkeys(pending)]
             pending.clear()

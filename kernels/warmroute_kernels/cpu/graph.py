@@ -1,7 +1,7 @@
-"""Operations, recorded once and run on any batch, much as a CUDA graph is.
+"""The CPU counterpart of a CUDA graph: operations captured once and replayed on any batch.
 
 A call from Python into a parallel kernel costs about 10 microseconds, and a step of a small model
-would make 300 of them in under 10 milliseconds.
+would make 300 of them in under 10 milliseconds. A replay makes one.
 """
 
 import weakref
@@ -16,50 +16,57 @@ from numba import types
 from numpy.typing import DTypeLike, NDArray
 
 from warmroute_kernels.cpu import work_stealing
-from warmroute_kernels.cpu.memory import aligned
+from warmroute_kernels.cpu.memory import aligned_zeros
 
 Argument: TypeAlias = NDArray[Any] | int
 
 
-class Program:
+class CpuGraph:
     def __init__(self) -> None:
-        self._rows: list[list[int]] = []
-        self._table = self._board = np.empty(0, np.int64)
-        self._kept: list[object] = []  # the memory that the rows point to
-        self._spare: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+        self._ops: list[list[int]] = []
+        self._op_table = self._shared_state = np.empty(0, np.int64)
+        self._keep_alive: list[object] = []  # the arrays that `_ops` points to
+        self._free_buffers: dict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     def buffer(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
-        """Once the recording code has dropped the array, a later operation may use its memory."""
-        spare = self._spare[size := rows * width * np.dtype(dtype).itemsize]
-        memory = spare.pop() if spare else aligned(size)
+        """Allocate an activation. Once the caller drops it, a later operation may reuse it."""
+        free = self._free_buffers[size := rows * width * np.dtype(dtype).itemsize]
+        memory = free.pop() if free else aligned_zeros(size)
         array = memory.view(dtype).reshape(rows, width)
-        weakref.finalize(array, spare.append, memory).atexit = False
+        weakref.finalize(array, free.append, memory).atexit = False
         return array
 
     def add(self, operation: Callable[..., None], *arguments: Argument) -> None:
-        """`operation` takes a seat, the step, and the arguments, with pointers for the arrays."""
+        """Append a call of `operation(ctx, metadata, *arguments)`. Arrays pass as pointers."""
         arrays = [a for a in arguments if isinstance(a, np.ndarray)]
         if not all(array.flags.c_contiguous for array in arrays):
             raise ValueError("a kernel was given an array with gaps")
-        self._kept += [array if array.base is None else array.base for array in arrays]
-        kinds = tuple(a.dtype if isinstance(a, np.ndarray) else None for a in arguments)
+        self._keep_alive += [array if array.base is None else array.base for array in arrays]
+        dtypes = tuple(a.dtype if isinstance(a, np.ndarray) else None for a in arguments)
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
-        padding = [0] * (work_stealing.ARGUMENTS - len(words))
-        self._rows.append(
-            [_compiled(operation, *(k and k.char for k in kinds)).address, *words, *padding]
+        padding = [0] * (work_stealing.MAX_ARGUMENTS - len(words))
+        self._ops.append(
+            [_compiled(operation, *(k and k.char for k in dtypes)).address, *words, *padding]
         )
 
-    def run(self, step: NDArray[np.int32], threads: int) -> None:
-        if len(self._table) != len(self._rows):
-            self._table = np.array(self._rows, np.int64)
-        if len(self._board) < (size := work_stealing.board_size(len(self._rows), threads)):
-            self._board = aligned(8 * size).view(np.int64)
+    def run(self, metadata: NDArray[np.int32], threads: int) -> None:
+        if len(self._op_table) != len(self._ops):
+            self._op_table = np.array(self._ops, np.int64)
+        if len(self._shared_state) < (
+            size := work_stealing.shared_state_size(len(self._ops), threads)
+        ):
+            self._shared_state = aligned_zeros(8 * size).view(np.int64)
         numba.set_num_threads(threads)  # Numba keeps this for each calling thread
-        work_stealing.run(self._table, step, self._board, threads)
+        work_stealing.run(self._op_table, metadata, self._shared_state, threads)
 
 
 @cache
-def _compiled(operation: Callable[..., None], *kinds: str | None) -> Any:
-    own = (types.CPointer(numba.from_dtype(np.dtype(k))) if k else types.int64 for k in kinds)
-    signature = types.void(types.CPointer(types.int64), types.CPointer(types.int32), *own)
+def _compiled(operation: Callable[..., None], *dtypes: str | None) -> Any:
+    """Compile to a C function. Each of `dtypes` is an array's type code, or None for an int."""
+    argument_types = (
+        types.CPointer(numba.from_dtype(np.dtype(k))) if k else types.int64 for k in dtypes
+    )
+    signature = types.void(
+        types.CPointer(types.int64), types.CPointer(types.int32), *argument_types
+    )
     return numba.cfunc(signature, cache=True, error_model="numpy")(operation)

@@ -12,33 +12,33 @@ from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import metadata, rowwise, sampling
 from warmroute_kernels.cpu.attention import paged, quantized_kv
-from warmroute_kernels.cpu.graph import Program
+from warmroute_kernels.cpu.graph import CpuGraph
 from warmroute_kernels.cpu.linear import awq, int8, matmul
-from warmroute_kernels.cpu.memory import Arena, aligned
-from warmroute_kernels.cpu.simd.int8_tile import GROUP
+from warmroute_kernels.cpu.memory import Arena, aligned_zeros
+from warmroute_kernels.cpu.simd.int8_tile import GROUP_SIZE
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.cpu.simd.tile import PANEL
-from warmroute_kernels.cpu.simd.vector import padded
+from warmroute_kernels.cpu.simd.vector import padded_head_dim
 from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Heads, Layers, Pool
-from warmroute_kernels.quantized_kv import Format
-from warmroute_kernels.sync_transfers import PlainCopies
+from warmroute_kernels.quantized_kv import KVQuantFormat
+from warmroute_kernels.sync_transfers import SyncTransfers
 
 Floats: TypeAlias = NDArray[np.float32]
-Step: TypeAlias = NDArray[np.int32]
+Metadata: TypeAlias = NDArray[np.int32]
 
-_FIRST_CAPACITY = 128  # tokens that a recording has buffers for
+_MIN_GRAPH_TOKENS = 128  # the smallest batch that a graph's buffers are sized for
 
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     panels: NDArray[Any]
-    outputs: int
+    out_features: int
     bias: Floats
-    factors: Floats | None = None  # of 4-bit weights
+    qparams: Floats | None = None  # scales and offsets, for AWQ weights only
 
 
-class CpuKernels(PlainCopies):
-    """Activations are float32 NumPy arrays, which cost far less per call than tensors."""
+class CpuKernels(SyncTransfers):
+    """The CPU backend. Activations are float32 NumPy arrays: far cheaper per call than tensors."""
 
     device = torch.device("cpu")
 
@@ -48,29 +48,33 @@ class CpuKernels(PlainCopies):
         """`threads` may be lowered between steps. With `quantized`, weights are packed as int8."""
         self.heads, self._quantized = heads, quantized
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        # This starts Numba's threads, which would undo a later limit on torch's: they share OpenMP.
+        # Start Numba's threads now. They share OpenMP with torch, so starting them later would undo
+        # any limit set on torch's threads meanwhile.
         numba.set_num_threads(self.threads)
-        self._kv = np.dtype(np.uint16 if kv_dtype == torch.float16 and HAS_FLOAT16 else np.float32)
-        page_values = PAGE * (heads.size + padded.py_func(heads.size))
-        self.page_bytes = heads.kv * page_values * self._kv.itemsize
-        self._format = Format.of(heads, kv_dtype)
+        self._cache_dtype = np.dtype(
+            np.uint16 if kv_dtype == torch.float16 and HAS_FLOAT16 else np.float32
+        )
+        page_values = PAGE * (heads.size + padded_head_dim.py_func(heads.size))
+        self.page_bytes = heads.kv * page_values * self._cache_dtype.itemsize
+        self._format = KVQuantFormat.of(heads, kv_dtype)
         if self._format:
-            self._kv = np.dtype(quantized_kv.STORED[self._format.bits])
+            self._cache_dtype = np.dtype(quantized_kv.CACHE_DTYPES[self._format.bits])
             self.page_bytes = heads.kv * quantized_kv.page_bytes(heads.size, *self._format)
         self._arena = Arena()
-        # Apart, because a thread that was put aside in a product may go on with it at any time.
-        self._product_scratch, self._widened, self._attention_scratch = (
-            aligned(4 * self.threads * own).view(np.float32).reshape(-1, own)
+        # Separate buffers: a thread that was descheduled in a matmul may resume and write its
+        # scratch while the others are already in a later operation.
+        self._matmul_scratch, self._dequant_scratch, self._attention_scratch = (
+            aligned_zeros(4 * self.threads * own).view(np.float32).reshape(-1, own)
             for own in (
                 matmul.BLOCK_ROWS * PANEL,
-                awq.MAX_ROWS * PANEL,
-                paged.scratch_values(heads),
+                awq.MAX_BLOCK_K * PANEL,
+                paged.scratch_size(heads),
             )
         )
-        self._recording: Program | None = None
+        self._capturing: CpuGraph | None = None
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
-        memory = aligned(layers * pages * self.page_bytes).view(self._kv)
+        memory = aligned_zeros(layers * pages * self.page_bytes).view(self._cache_dtype)
         return memory.reshape(layers, self.heads.kv, pages, -1)
 
     def as_pool(self, caches: Any) -> Pool:
@@ -79,13 +83,13 @@ class CpuKernels(PlainCopies):
     def pack(
         self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None
     ) -> PackedWeight:
-        outputs = len(weight.codes if isinstance(weight, AWQWeight) else weight)
-        offsets = self.from_torch(torch.zeros(outputs) if bias is None else bias)
+        out_features = len(weight.codes if isinstance(weight, AWQWeight) else weight)
+        float_bias = self.from_torch(torch.zeros(out_features) if bias is None else bias)
         if isinstance(weight, AWQWeight):
-            codes, factors = awq.pack(weight, self._arena)
-            return PackedWeight(codes, outputs, offsets, factors)
+            codes, qparams = awq.pack(weight, self._arena)
+            return PackedWeight(codes, out_features, float_bias, qparams)
         panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
-        return PackedWeight(panels, outputs, offsets)
+        return PackedWeight(panels, out_features, float_bias)
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
         return tensor.float().contiguous().numpy()
@@ -93,84 +97,99 @@ class CpuKernels(PlainCopies):
     def to_torch(self, array: Floats) -> torch.Tensor:
         return torch.from_numpy(array)
 
-    def plan(self, batch: Batch) -> Step:
-        return metadata.of_batch(batch, self.heads)
+    def plan(self, batch: Batch) -> Metadata:
+        return metadata.for_batch(batch, self.heads)
 
     def capture(self, layers: Layers) -> Layers:
-        program, buffers = Program(), [np.empty(0, np.float32)]
+        graph, buffers = CpuGraph(), [np.empty(0, np.float32)]
 
-        def replay(x: Floats, plan: Step) -> Floats:
-            nonlocal program, buffers
+        def replay(x: Floats, plan: Metadata) -> Floats:
+            nonlocal graph, buffers
             if len(x) > len(buffers[0]):
-                self._recording = larger = Program()
+                self._capturing = larger = CpuGraph()
                 try:
-                    source = larger.buffer(max(_FIRST_CAPACITY, 2 * len(x)), x.shape[1])
-                    program, buffers = larger, [source, layers(source, plan)]
+                    source = larger.buffer(max(_MIN_GRAPH_TOKENS, 2 * len(x)), x.shape[1])
+                    graph, buffers = larger, [source, layers(source, plan)]
                 finally:
-                    self._recording = None
+                    self._capturing = None
             buffers[0][: len(x)] = x
-            program.run(plan, self.threads)
+            graph.run(plan, self.threads)
             return buffers[1][: len(x)]
 
         return replay
 
     def linear(self, x: Floats, weight: PackedWeight) -> Floats:
-        (rows, depth), panels = x.shape, weight.panels
-        with self._program(rows) as program:
-            out = program.buffer(rows, weight.outputs)
-            ending = weight.bias, out, weight.outputs, self._product_scratch
-            if (factors := weight.factors) is not None:
-                group = depth // factors.shape[1]
-                program.add(awq.matmul, x, depth, panels, factors, group, self._widened, *ending)
+        (rows, in_features), panels = x.shape, weight.panels
+        with self._graph(rows) as graph:
+            out = graph.buffer(rows, weight.out_features)
+            output_args = weight.bias, out, weight.out_features, self._matmul_scratch
+            if (qparams := weight.qparams) is not None:
+                group_size = in_features // qparams.shape[1]
+                graph.add(
+                    awq.matmul,
+                    x,
+                    in_features,
+                    panels,
+                    qparams,
+                    group_size,
+                    self._dequant_scratch,
+                    *output_args,
+                )
                 return out
             if not self._quantized:
-                program.add(matmul.matmul, x, depth, panels, panels.shape[2], *ending)
+                graph.add(matmul.matmul, x, in_features, panels, panels.shape[2], *output_args)
                 return out
             groups = panels.shape[1]
             quantized = (
-                program.buffer(rows, groups * GROUP, np.int8),
-                program.buffer(rows, groups),
-                program.buffer(rows, groups, np.int32),
+                graph.buffer(rows, groups * GROUP_SIZE, np.int8),
+                graph.buffer(rows, groups),
+                graph.buffer(rows, groups, np.int32),
             )
-            program.add(int8.quantize, x, depth, *quantized)
-            program.add(int8.matmul, *quantized, groups, panels, *ending)
+            graph.add(int8.quantize, x, in_features, *quantized)
+            graph.add(int8.matmul, *quantized, groups, panels, *output_args)
             return out
 
     def add_norm(self, residual: Floats, delta: Floats | None, scale: Floats, eps: float) -> Floats:
-        with self._program(len(residual)) as program:
-            out = program.buffer(*residual.shape)
-            adding = (residual, 0) if delta is None else (delta, 1)
-            program.add(
-                rowwise.add_norm, residual, *adding, scale, np.array([eps]), out, len(scale)
+        with self._graph(len(residual)) as graph:
+            out = graph.buffer(*residual.shape)
+            delta_args = (residual, 0) if delta is None else (delta, 1)
+            graph.add(
+                rowwise.add_norm, residual, *delta_args, scale, np.array([eps]), out, len(scale)
             )
             return out
 
     def norm_heads(self, qkv: Floats, scales: Floats, eps: float) -> None:
-        with self._program(len(qkv)) as program:
+        with self._graph(len(qkv)) as graph:
             arguments = qkv, qkv.shape[1], scales, *scales.shape, np.array([eps])
-            program.add(rowwise.norm_heads, *arguments)
+            graph.add(rowwise.norm_heads, *arguments)
 
-    def rope_write(self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: Step) -> None:
-        with self._program(plan) as program:
-            heads, rows, pages = self.heads, (qkv, qkv.shape[1]), (cache, np.array(cache.shape))
+    def rope_write(
+        self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: Metadata
+    ) -> None:
+        with self._graph(plan) as graph:
+            heads, qkv_args, cache_args = (
+                self.heads,
+                (qkv, qkv.shape[1]),
+                (cache, np.array(cache.shape)),
+            )
             if self._format:
-                program.add(rowwise.rope, *rows, rotations, heads.size, heads.query + heads.kv)
-                program.add(quantized_kv.write, *rows, heads.size, *pages)
+                graph.add(rowwise.rope, *qkv_args, rotations, heads.size, heads.query + heads.kv)
+                graph.add(quantized_kv.write, *qkv_args, heads.size, *cache_args)
             else:
-                program.add(rowwise.rope_write, *rows, rotations, heads.size, *pages)
+                graph.add(rowwise.rope_write, *qkv_args, rotations, heads.size, *cache_args)
 
-    def attend(self, qkv: Floats, cache: NDArray[Any], plan: Step, window: int) -> Floats:
+    def attend(self, qkv: Floats, cache: NDArray[Any], plan: Metadata, window: int) -> Floats:
         heads, scratch = self.heads, self._attention_scratch
-        with self._program(plan) as program:
-            out = program.buffer(len(qkv), heads.query * heads.size)
+        with self._graph(plan) as graph:
+            out = graph.buffer(len(qkv), heads.query * heads.size)
             arguments = qkv, cache, np.array(cache.shape), heads.group, heads.size, window
-            program.add(paged.attend, *arguments, scratch, scratch.shape[1], out)
+            graph.add(paged.attend, *arguments, scratch, scratch.shape[1], out)
             return out
 
     def silu_mul(self, gate_up: Floats) -> Floats:
-        with self._program(len(gate_up)) as program:
-            out = program.buffer(len(gate_up), gate_up.shape[1] // 2)
-            program.add(rowwise.silu_mul, gate_up, out, out.shape[1])
+        with self._graph(len(gate_up)) as graph:
+            out = graph.buffer(len(gate_up), gate_up.shape[1] // 2)
+            graph.add(rowwise.silu_mul, gate_up, out, out.shape[1])
             return out
 
     def argmax(self, rows: torch.Tensor) -> torch.Tensor:
@@ -178,20 +197,25 @@ class CpuKernels(PlainCopies):
 
     def edit_logits(self, logits: torch.Tensor, starts: NDArray[np.int32], edits: Floats) -> None:
         values, (tokens, bias, penalty, offset) = logits.numpy(), edits.T
-        places = np.repeat(np.arange(len(values)), np.diff(starts)), tokens.astype(np.int64)
+        index = np.repeat(np.arange(len(values)), np.diff(starts)), tokens.astype(np.int64)
         with np.errstate(all="ignore"):  # the sampler finds logits that are not finite
-            x = values[places] + bias
-            values[places] = np.where(x > 0, x / penalty, x * penalty) + offset
+            x = values[index] + bias
+            values[index] = np.where(x > 0, x / penalty, x * penalty) + offset
 
     def draw(self, logits: torch.Tensor, draws: NDArray[np.float64]) -> torch.Tensor:
         out = np.empty(len(draws), np.int64)
-        with self._program(len(draws)) as program:
-            program.add(sampling.draw, logits.numpy(), logits.shape[1], draws, out)
+        with self._graph(len(draws)) as graph:
+            graph.add(sampling.draw, logits.numpy(), logits.shape[1], draws, out)
         return torch.from_numpy(out)
 
     @contextmanager
-    def _program(self, work: Step | int) -> Iterator[Program]:
-        """The recording, or else a program that runs at once, on a step or a number of tokens."""
-        yield (program := self._recording or Program())
-        if not self._recording:
-            program.run(metadata.of_rows(work) if isinstance(work, int) else work, self.threads)
+    def _graph(self, work: Metadata | int) -> Iterator[CpuGraph]:
+        """Yield the graph being captured, or else a temporary one that runs on exit.
+
+        `work` is the step's metadata, or just a token count if the operation needs no more.
+        """
+        yield (graph := self._capturing or CpuGraph())
+        if not self._capturing:
+            graph.run(
+                metadata.for_num_tokens(work) if isinstance(work, int) else work, self.threads
+            )

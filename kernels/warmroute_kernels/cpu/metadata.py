@@ -1,37 +1,47 @@
-"""A batch as one array of int32, which every operation of a step is given."""
+"""A step's metadata as one int32 array, which every operation receives.
+
+The array holds, in order:
+
+    header       the number of tokens, and of query tiles
+    positions    one per token
+    slots        one per token
+    queries      (token, page table offset, position) per token, in tile order
+    query tiles  (first query, number of queries, shared prefix length) per tile
+    pages        the page tables
+"""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute_kernels.cpu.attention.query_tiles import split_into_tasks
+from warmroute_kernels.cpu.attention.query_tiles import split_into_query_tiles
 from warmroute_kernels.cpu.simd.target import inline
 from warmroute_kernels.cpu.simd.vector import Pointer, at
 from warmroute_kernels.interface import Batch, Heads
 
-TOKENS, TASKS = range(2)  # it begins with these sizes
+NUM_TOKENS, NUM_QUERY_TILES = range(2)  # indices in the header
 
 
-def of_batch(batch: Batch, heads: Heads) -> NDArray[np.int32]:
-    members, bounds = split_into_tasks(batch, heads)
-    sizes = len(batch.positions), len(bounds) // 3
-    parts = sizes, batch.positions, batch.slots, members, bounds, batch.pages
-    return np.concatenate(parts, dtype=np.int32)
+def for_batch(batch: Batch, heads: Heads) -> NDArray[np.int32]:
+    queries, query_tiles = split_into_query_tiles(batch, heads)
+    header = len(batch.positions), len(query_tiles) // 3
+    arrays = header, batch.positions, batch.slots, queries, query_tiles, batch.pages
+    return np.concatenate(arrays, dtype=np.int32)
 
 
-def of_rows(tokens: int) -> NDArray[np.int32]:
-    """For an operation that does not touch the cache."""
+def for_num_tokens(tokens: int) -> NDArray[np.int32]:
+    """Header-only metadata, for an operation that does not touch the KV cache."""
     return np.array([tokens, 0], np.int32)
 
 
 @inline
-def parts(step: Pointer) -> Any:
-    """Pointers to the positions, the slots, the tasks' members and bounds, and the pages."""
-    positions, tokens = at(step, 2), step[TOKENS]
-    slots, members, bounds = (
+def sections(metadata: Pointer) -> Any:
+    """Pointers to the positions, slots, queries, query tiles and pages."""
+    positions, tokens = at(metadata, 2), metadata[NUM_TOKENS]
+    slots, queries, query_tiles = (
         at(positions, tokens),
         at(positions, 2 * tokens),
         at(positions, 5 * tokens),
     )
-    return positions, slots, members, bounds, at(bounds, 3 * step[TASKS])
+    return positions, slots, queries, query_tiles, at(query_tiles, 3 * metadata[NUM_QUERY_TILES])

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of
-from warmroute_kernels.cpu.attention.query_tiles import split_into_tasks
+from warmroute_kernels.cpu.attention.query_tiles import split_into_query_tiles
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.interface import Draw, Heads
@@ -36,31 +36,31 @@ def linear(kernels, x, weight, bias=None):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
-def test_linear_matches_the_reference(dtype, outputs, depth):
-    weight, bias = random(outputs, depth).to(dtype), random(outputs).to(dtype)
+def test_linear_matches_the_reference(dtype, out_features, in_features):
+    weight, bias = random(out_features, in_features).to(dtype), random(out_features).to(dtype)
     for rows in *range(1, 10), 17, 211:
-        x = random(rows, depth)
+        x = random(rows, in_features)
         expected = linear(reference(), x, weight, bias)
         assert_close(linear(cpu(), x, weight, bias), expected, atol=5e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
-def test_int8_is_close_to_the_reference(outputs, depth):
-    weight, bias = random(outputs, depth), random(outputs)
+def test_int8_is_close_to_the_reference(out_features, in_features):
+    weight, bias = random(out_features, in_features), random(out_features)
     for rows in *range(1, 10), 211:
-        x = random(rows, depth) * torch.logspace(-3, 3, rows)[:, None]
+        x = random(rows, in_features) * torch.logspace(-3, 3, rows)[:, None]
         error = linear(cpu(quantized=True), x, weight, bias) - linear(reference(), x, weight, bias)
         assert (error.abs() < 0.05 * x.norm(dim=1, keepdim=True)).all()
 
 
-def test_int8_is_exact_for_the_values_that_it_can_hold():
-    """With the largest products that there are, which a 16-bit sum must not clip."""
+def test_int8_is_exact_for_representable_values():
+    """Uses the largest possible products, which must not saturate a 16-bit sum."""
     weight, x = random(40, 128).sign() * 127, random(9, 128).sign() * 127
     weight[0], x[0], x[1] = 127, 127, -127
     assert_close(linear(cpu(quantized=True), x, weight), x @ weight.T, rtol=1e-6, atol=0)
 
 
-def test_int8_passes_on_what_is_not_finite_to_that_row_alone():
+def test_int8_propagates_nan_and_inf_to_their_own_row_only():
     x = random(3, 100)
     x[0, 70], x[1, 3] = float("nan"), float("inf")
     finite = linear(cpu(quantized=True), x, random(5, 100)).isfinite()
@@ -68,7 +68,7 @@ def test_int8_passes_on_what_is_not_finite_to_that_row_alone():
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_a_row_of_a_product_has_the_same_bits_in_any_batch(quantized):
+def test_linear_is_batch_invariant(quantized):
     weight, x = random(200, 1900).bfloat16(), random(211, 1900)
     whole = linear(cpu(quantized=quantized), x, weight)
     for rows, threads in (1, 1), (2, 2), (3, 1), (7, 2), (100, 1):
@@ -98,7 +98,7 @@ def test_attention_has_the_same_bits_however_it_is_chunked(window):
 
 
 @pytest.mark.parametrize("window", [0, 20, 300])
-def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(window):
+def test_a_shared_prefix_is_read_together_and_changes_no_bits(window):
     spans = [(600, 601), (530, 533), (700, 701), (300, 301), (256, 257), (100, 101), (900, 907)]
     spans += [(640 + n, 641 + n) for n in range(9)]
     tables = np.arange(len(spans) * 57).reshape(-1, 57)
@@ -111,7 +111,7 @@ def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(windo
     cache, qkv = kernels.new_cache(tables.size)[0], random(len(batch.slots), 960).numpy()
     cache[:] = random(*cache.shape)
     plan = kernels.plan(batch)
-    assert {256, 512} <= set(split_into_tasks(batch, HEADS)[1][2::3])
+    assert {256, 512} <= set(split_into_query_tiles(batch, HEADS)[1][2::3])
     together = kernels.attend(qkv, cache, plan, window)
     for span, table, start, end in zip(spans, tables, batch.starts, batch.starts[1:], strict=False):
         alone = kernels.attend(
@@ -120,7 +120,7 @@ def test_sequences_that_share_pages_read_them_together_and_keep_their_bits(windo
         assert np.array_equal(together[start:end], alone)
 
 
-def test_attention_ignores_what_a_page_held_before():
+def test_attention_ignores_stale_page_contents():
     class Dirty(CpuKernels):
         def new_cache(self, pages, layers=1):
             return np.full_like(super().new_cache(pages), np.nan)
@@ -167,15 +167,18 @@ def test_argmax_matches_the_reference():
 
 @pytest.mark.parametrize("vocab", [1, 7, 256, 3001])
 @pytest.mark.parametrize("ties", [False, True])
-def test_draws_match_the_reference(vocab, ties):
-    rules = list(product((1e-4, 0.7, 2), (1, 5, 300, vocab), (0, 0.43, 0.91, 1), (0, 0.1, 1)))
-    logits, numbers = 3 * random(2 * len(rules), vocab), np.random.default_rng(0).random(len(rules))
+def test_sampling_matches_the_reference(vocab, ties):
+    params = list(product((1e-4, 0.7, 2), (1, 5, 300, vocab), (0, 0.43, 0.91, 1), (0, 0.1, 1)))
+    logits, uniforms = (
+        3 * random(2 * len(params), vocab),
+        np.random.default_rng(0).random(len(params)),
+    )
     logits[:, 1::3] = -torch.inf
     logits = logits.round() if ties else logits
     draws = np.array(
         [
-            Draw(2 * row, temperature, min(k, vocab), p, min_p, numbers[row])
-            for row, (temperature, k, p, min_p) in enumerate(rules)
+            Draw(2 * row, temperature, min(k, vocab), p, min_p, uniforms[row])
+            for row, (temperature, k, p, min_p) in enumerate(params)
         ]
     )
     assert torch.equal(cpu().draw(logits.clone(), draws), reference().draw(logits, draws))

@@ -37,7 +37,7 @@ def loops_of(texts):
     return [loop for text in texts for loop in inner_loops(text)]
 
 
-def test_tiles_keep_their_vectors_in_registers(compiled):
+def test_microkernels_keep_their_vectors_in_registers(compiled):
     kernels, floats, integers = compiled
     for name in kernels.keys() - {"rowwise"}:
         tiles = [loop for loop in loops_of(kernels[name]) if matching(loop, "^(prefetch|prfm)")]
@@ -47,14 +47,14 @@ def test_tiles_keep_their_vectors_in_registers(compiled):
 
 
 def test_no_loop_of_vector_arithmetic_spills(compiled):
-    """It may read from the stack: `exp` has more constants than AVX2 has registers."""
+    """Reloads from the stack are allowed: `exp` has more constants than AVX2 has registers."""
     for name, texts in compiled[0].items():
         loops = [loop for loop in loops_of(texts) if matching(loop, MULTIPLY_ADD)]
         assert loops, name
         assert not [line for loop in loops for line in matching(loop, "Spill")], name
 
 
-def test_float16_is_converted_by_instructions(compiled):
+def test_float16_is_converted_in_hardware(compiled):
     kernels = compiled[0]
     assert re.search(r"\t(vcvtph2ps|fcvtl)", "".join(kernels["attention float16"]))
     assert re.search(r"\t(vcvtps2ph|fcvtn)", "".join(kernels["rowwise"]))

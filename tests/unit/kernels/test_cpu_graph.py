@@ -1,4 +1,4 @@
-"""A recorded program against the same operations run one at a time."""
+"""A captured CPU graph gives the same results as running its operations eagerly."""
 
 import os
 import subprocess
@@ -32,7 +32,7 @@ def mlp(kernels):
 
 
 @pytest.mark.parametrize("quantized", [False, True])
-def test_a_recording_serves_batches_of_any_size(quantized):
+def test_a_graph_replays_on_batches_of_any_size(quantized):
     kernels = cpu(quantized=quantized)
     layers = mlp(kernels)
     captured = kernels.capture(layers)
@@ -44,7 +44,7 @@ def test_a_recording_serves_batches_of_any_size(quantized):
 
 @contextmanager
 def one_core():
-    """Every switch between the two threads leaves an item for the other to take over."""
+    """Pin all threads to one core, so each context switch leaves a task to be taken over."""
     cores, threads = os.sched_getaffinity(0), [thread.id for thread in psutil.Process().threads()]
     try:
         for thread in threads:
@@ -57,9 +57,11 @@ def one_core():
 
 @contextmanager
 def brief_interruptions():
-    """A thread then goes on with its item while the other is in the next operations."""
-    fidget = "import time\nfor _ in range(5000): time.sleep(2e-3); sum(range(200_000))"  # bounded
-    with subprocess.Popen([sys.executable, "-c", fidget]) as child:
+    """Compete for the CPU in bursts, so a thread resumes its task during a later operation."""
+    cpu_bursts = (
+        "import time\nfor _ in range(5000): time.sleep(2e-3); sum(range(200_000))"  # bounded
+    )
+    with subprocess.Popen([sys.executable, "-c", cpu_bursts]) as child:
         try:
             yield
         finally:
@@ -69,7 +71,7 @@ def brief_interruptions():
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
 @pytest.mark.parametrize("disturbance", [one_core, brief_interruptions])
 @pytest.mark.parametrize("quantized", [False, True])
-def test_threads_that_are_put_aside_in_an_item_change_nothing(quantized, disturbance):
+def test_a_thread_descheduled_in_a_task_changes_no_bits(quantized, disturbance):
     kernels = CpuKernels(Heads(12, 2, 64), torch.float32, 2, quantized)
     weight, scale = kernels.pack(random(1024, 768)), random(768).numpy()
     cache, rotations = kernels.new_cache(40)[0], random(640, 64).numpy()
@@ -90,14 +92,16 @@ def test_threads_that_are_put_aside_in_an_item_change_nothing(quantized, disturb
             assert np.array_equal(captured(x, plan), expected)
 
 
-def test_it_ends_even_if_its_threads_do_not_run_at_once():
-    """Numba runs these 7 shares on 2 threads, so most of them start after the end."""
+def test_a_graph_finishes_when_its_threads_do_not_run_concurrently():
+    """Numba runs these 7 logical threads on 2 real ones, so most start after the work is done."""
     kernels = cpu()
     layers, run = mlp(kernels), work_stealing.run
     expected = layers(random(40, 50).numpy(), None)
     with pytest.MonkeyPatch.context() as patch:
-        board = np.zeros(work_stealing.board_size(20, 7), np.int64)
-        patch.setattr(work_stealing, "run", lambda table, sizes, *_: run(table, sizes, board, 7))
-        kernels._product_scratch = np.zeros((7, kernels._product_scratch.shape[1]), np.float32)
-        got = kernels.capture(layers)(random(40, 50).numpy(), metadata.of_rows(40))
+        shared_state = np.zeros(work_stealing.shared_state_size(20, 7), np.int64)
+        patch.setattr(
+            work_stealing, "run", lambda table, sizes, *_: run(table, sizes, shared_state, 7)
+        )
+        kernels._matmul_scratch = np.zeros((7, kernels._matmul_scratch.shape[1]), np.float32)
+        got = kernels.capture(layers)(random(40, 50).numpy(), metadata.for_num_tokens(40))
     assert np.array_equal(got, expected)

@@ -1,191 +1,225 @@
 """Paged attention for prefill and decode, reading pages in place.
 
-A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head size, PAGE], so
-that a vector spans tokens, and its values are [PAGE, padded head size].
+A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head dim, PAGE], so that
+a vector spans tokens, and its values are [PAGE, padded head dim].
 
-The softmax runs over spans that start at multiples of SPAN, and a hidden key adds an exact zero.
-So a query's result does not depend on which other queries are computed with it.
+The online softmax runs over blocks that start at multiples of KV_BLOCK, and a masked key adds an
+exact zero. So a query's result does not depend on which other queries are computed with it.
 """
 
 from typing import Any
 
 import numpy as np
 
-from warmroute_kernels.cpu.attention.pages import key_panel, stored, value_page
-from warmroute_kernels.cpu.attention.query_tiles import SPAN, task_tokens
-from warmroute_kernels.cpu.linear.matmul import even_piece
-from warmroute_kernels.cpu.metadata import TASKS, parts
+from warmroute_kernels.cpu.attention.pages import key_panel, key_pointer, value_page
+from warmroute_kernels.cpu.attention.query_tiles import KV_BLOCK, max_tile_tokens
+from warmroute_kernels.cpu.linear.matmul import balanced_size
+from warmroute_kernels.cpu.metadata import NUM_QUERY_TILES, sections
 from warmroute_kernels.cpu.simd import vector
-from warmroute_kernels.cpu.simd.target import LANES, inline, routine, versioned
+from warmroute_kernels.cpu.simd.target import LANES, entry_point, inline, jit
 from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
-from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load, padded, splat, store
-from warmroute_kernels.cpu.work_stealing import ITEM, THREAD, take
+from warmroute_kernels.cpu.simd.vector import (
+    WIDTH,
+    Pointer,
+    at,
+    load,
+    padded_head_dim,
+    splat,
+    store,
+)
+from warmroute_kernels.cpu.work_stealing import TASK_ID, THREAD_ID, next_task
 from warmroute_kernels.interface import PAGE, Heads
 
 _NO_WINDOW = 1 << 30
 
 
-def scratch_values(heads: Heads) -> int:
-    """The float32 values that one thread works in."""
-    stride: int = padded.py_func(heads.size)
-    return 2 * PAGE * stride + task_tokens(heads) * heads.group * (SPAN + 2 * WIDTH + 2 * stride)
+def scratch_size(heads: Heads) -> int:
+    """The number of float32 values of scratch that one thread needs."""
+    stride: int = padded_head_dim.py_func(heads.size)
+    return 2 * PAGE * stride + max_tile_tokens(heads) * heads.group * (
+        KV_BLOCK + 2 * WIDTH + 2 * stride
+    )
 
 
-@versioned
+@entry_point
 def attend(
-    seat: Any,
-    step: Any,
+    ctx: Any,
+    metadata: Any,
     qkv: Any,
     cache: Any,
-    shape: Any,
-    group: int,
-    size: int,
+    cache_shape: Any,
+    gqa_size: int,
+    head_dim: int,
     window: int,
     scratch: Any,
-    scratch_width: int,
+    scratch_stride: int,
     out: Any,
 ) -> None:
-    """An item is one task for one KV head. `shape` is the cache's."""
-    kv_heads, pages, page_size, tasks = shape[0], shape[1], shape[2], step[TASKS]
-    members, bounds, tables = parts(step)[2:]
-    while take(seat, kv_heads * tasks):
-        item = seat[ITEM]
-        head, task = item // tasks, at(bounds, item % tasks * 3)
-        own = at(scratch, seat[THREAD] * scratch_width)  # two widened pages, then the rest
-        _attend_task(
-            (at(qkv, head * group * size), kv_heads * (group + 2) * size),
-            (at(out, head * group * size), kv_heads * group * size),
-            (at(cache, head * pages * page_size), page_size, size, own),
+    """A task is one query tile for one KV head. `gqa_size` is the query heads per KV head."""
+    kv_heads, num_pages, page_size, num_tiles = (
+        cache_shape[0],
+        cache_shape[1],
+        cache_shape[2],
+        metadata[NUM_QUERY_TILES],
+    )
+    queries, tiles, tables = sections(metadata)[2:]
+    while next_task(ctx, kv_heads * num_tiles):
+        task = ctx[TASK_ID]
+        head, tile = task // num_tiles, at(tiles, task % num_tiles * 3)
+        # The scratch starts with room for two dequantized pages.
+        thread_scratch = at(scratch, ctx[THREAD_ID] * scratch_stride)
+        _attend_tile(
+            (at(qkv, head * gqa_size * head_dim), kv_heads * (gqa_size + 2) * head_dim),
+            (at(out, head * gqa_size * head_dim), kv_heads * gqa_size * head_dim),
+            (at(cache, head * num_pages * page_size), page_size, head_dim, thread_scratch),
             tables,
-            (at(members, 3 * task[0]), np.intp(task[1]), np.intp(task[2])),
-            (group, size, window or _NO_WINDOW),
-            at(own, 2 * PAGE * padded(size)),
+            (at(queries, 3 * tile[0]), np.intp(tile[1]), np.intp(tile[2])),
+            (gqa_size, head_dim, window or _NO_WINDOW),
+            at(thread_scratch, 2 * PAGE * padded_head_dim(head_dim)),
         )
 
 
-@routine
-def _attend_task(
-    source: Any, target: Any, pages: Any, tables: Any, task: Any, shape: Any, scratch: Pointer
+@jit
+def _attend_tile(
+    qkv: Any, out: Any, pages: Any, tables: Any, tile: Any, shape: Any, scratch: Pointer
 ) -> None:
-    """Attend for the query heads of one KV head. A row is one head of one token."""
-    (members, tokens, shared), (group, size, _) = task, shape
-    rows, stride = tokens * group, padded(size)
+    """Attention for one query tile and one KV head. A row is one query head of one token.
+
+    `qkv` and `out` are (pointer, token stride). `queries` holds a (token, page table offset,
+    position) triple per token.
+    """
+    (queries, tokens, prefix_length), (gqa_size, head_dim, _) = tile, shape
+    rows, stride = tokens * gqa_size, padded_head_dim(head_dim)
+    # Scratch layout: scores, then the online softmax's state, then the scaled queries.
     scores = scratch
-    peaks = at(scores, rows * SPAN)
-    totals = at(peaks, rows * WIDTH)
-    sums = at(totals, rows * WIDTH)
-    queries = at(sums, rows * stride)
+    row_max = at(scores, rows * KV_BLOCK)
+    row_sum = at(row_max, rows * WIDTH)
+    acc = at(row_sum, rows * WIDTH)
+    q = at(acc, rows * stride)
 
-    scale = np.float32(1 / np.sqrt(size))
+    scale = np.float32(1 / np.sqrt(head_dim))
     for row in range(rows):
-        query = at(source[0], members[row // group * 3] * source[1] + row % group * size)
-        for d in range(size):
-            queries[row * stride + d] = query[d] * scale
+        query = at(qkv[0], queries[row // gqa_size * 3] * qkv[1] + row % gqa_size * head_dim)
+        for d in range(head_dim):
+            q[row * stride + d] = query[d] * scale
         for d in range(stride):
-            sums[row * stride + d] = 0
-        store(at(peaks, row * WIDTH), splat(-1e30))
-        store(at(totals, row * WIDTH), splat(0.0))
+            acc[row * stride + d] = 0
+        store(at(row_max, row * WIDTH), splat(-1e30))
+        store(at(row_sum, row * WIDTH), splat(0.0))
 
-    # All rows pass over the shared keys together, and then each sequence's over its own.
-    first, last, begin, end = 0, tokens, 0, shared
+    # The first pass takes all rows over the shared prefix. Each later pass takes one sequence's
+    # rows over the rest of its keys.
+    first, last, begin, end = 0, tokens, 0, prefix_length
     while first < tokens:
-        row = first * group
-        _sweep(
+        row = first * gqa_size
+        _attend_range(
             pages,
-            at(tables, members[3 * first + 1]),
-            (at(members, 3 * first), last - first, begin, end),
+            at(tables, queries[3 * first + 1]),
+            (at(queries, 3 * first), last - first, begin, end),
             shape,
-            (at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)),
-            at(queries, row * stride),
+            (at(row_max, row * WIDTH), at(row_sum, row * WIDTH), at(acc, row * stride)),
+            at(q, row * stride),
             scores,
         )
-        first = last = last if end > shared else 0
-        while last < tokens and members[3 * last + 1] == members[3 * first + 1]:
+        first = last = last if end > prefix_length else 0
+        while last < tokens and queries[3 * last + 1] == queries[3 * first + 1]:
             last += 1
-        begin, end = shared, members[3 * last - 1] + 1
+        begin, end = prefix_length, queries[3 * last - 1] + 1
 
     for row in range(rows):
-        result = at(target[0], members[row // group * 3] * target[1] + row % group * size)
-        share = np.float32(1) / vector.first(vector.sum_across(load(at(totals, row * WIDTH))))
-        for d in range(size):
-            result[d] = sums[row * stride + d] * share
+        result = at(out[0], queries[row // gqa_size * 3] * out[1] + row % gqa_size * head_dim)
+        inverse_sum = np.float32(1) / vector.first(
+            vector.reduce_sum(load(at(row_sum, row * WIDTH)))
+        )
+        for d in range(head_dim):
+            result[d] = acc[row * stride + d] * inverse_sum
 
 
-@routine
-def _sweep(
-    pages: Any, table: Pointer, part: Any, shape: Any, state: Any, queries: Pointer, scores: Pointer
+@jit
+def _attend_range(
+    pages: Any, table: Pointer, work: Any, shape: Any, state: Any, q: Pointer, scores: Pointer
 ) -> None:
-    """Add the keys from `start` to `length` to the softmax of some members' rows."""
-    (members, tokens, start, length), (group, size, window) = part, shape
-    (peaks, totals, sums), itemsize = state, vector.item_size(pages[0])
-    rows, stride = tokens * group, padded(size)
-    height = even_piece(rows, ROWS)
-    oldest = length
+    """Fold the keys from `start` to `length` into the online softmax of some queries' rows."""
+    (queries, tokens, start, length), (gqa_size, head_dim, window) = work, shape
+    (row_max, row_sum, acc), itemsize = state, vector.itemsize(pages[0])
+    rows, stride = tokens * gqa_size, padded_head_dim(head_dim)
+    tile_rows = balanced_size(rows, ROWS)
+    first_key = length
     for token in range(tokens):
-        oldest = min(oldest, max(start, members[3 * token + 2] + 1 - window))
-    oldest = oldest // PAGE * PAGE
-    for span in range(oldest // SPAN * SPAN, length, SPAN):
-        begin, end = max(span, oldest), min(span + SPAN, length)
+        first_key = min(first_key, max(start, queries[3 * token + 2] + 1 - window))
+    first_key = first_key // PAGE * PAGE
+    for block in range(first_key // KV_BLOCK * KV_BLOCK, length, KV_BLOCK):
+        begin, end = max(block, first_key), min(block + KV_BLOCK, length)
         for key in range(begin, end, PANEL):
             keys = key_panel(pages, table, key, length)
-            upcoming = (
-                stored(pages, table, key + 32, length),
-                stored(pages, table, key + 32 + LANES, length),
+            prefetch_keys = (
+                key_pointer(pages, table, key + 32, length),
+                key_pointer(pages, table, key + 32 + LANES, length),
             )
-            for row in range(0, rows, height):
+            for row in range(0, rows, tile_rows):
                 multiply(
-                    min(height, rows - row),
-                    size,
-                    (at(queries, row * stride), stride),
+                    min(tile_rows, rows - row),
+                    head_dim,
+                    (at(q, row * stride), stride),
                     keys,
-                    (at(scores, row * SPAN + key - begin), SPAN),
+                    (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
                     False,
-                    (upcoming, PAGE * itemsize),
+                    (prefetch_keys, PAGE * itemsize),
                 )
         for row in range(rows):
-            newest = members[row // group * 3 + 2] - begin
-            own = at(peaks, row * WIDTH), at(totals, row * WIDTH), at(sums, row * stride)
-            _weigh(at(scores, row * SPAN), end - begin, newest - window, newest, own, stride)
+            last_visible = queries[row // gqa_size * 3 + 2] - begin
+            row_state = at(row_max, row * WIDTH), at(row_sum, row * WIDTH), at(acc, row * stride)
+            _online_softmax(
+                at(scores, row * KV_BLOCK),
+                end - begin,
+                last_visible - window,
+                last_visible,
+                row_state,
+                stride,
+            )
         for key in range(begin, end, PAGE):
             values = value_page(pages, table, key, length)
-            following = at(stored(pages, table, key + 2 * PAGE, length), size * PAGE)
-            for row in range(0, rows, height):
+            prefetch_values = at(key_pointer(pages, table, key + 2 * PAGE, length), head_dim * PAGE)
+            for row in range(0, rows, tile_rows):
                 for d in range(0, stride, PANEL):
                     multiply(
-                        min(height, rows - row),
+                        min(tile_rows, rows - row),
                         min(PAGE, end - key),
-                        (at(scores, row * SPAN + key - begin), SPAN),
+                        (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
                         (at(values, d), stride, LANES),
-                        (at(sums, row * stride + d), stride),
+                        (at(acc, row * stride + d), stride),
                         True,
-                        ((at(following, d * PAGE),), PANEL * itemsize),
+                        ((at(prefetch_values, d * PAGE),), PANEL * itemsize),
                     )
 
 
 @inline
-def _weigh(scores: Pointer, count: int, expired: int, newest: int, state: Any, stride: int) -> None:
-    """Turn a row's scores into weights, and rescale what it has summed so far to the new peak.
+def _online_softmax(
+    scores: Pointer, count: int, last_expired: int, last_visible: int, state: Any, stride: int
+) -> None:
+    """Exponentiate one row's scores in place, and rescale its sum and accumulator to the new max.
 
-    Only the scores after index `expired`, up to index `newest`, are visible to the row.
+    Scores up to index `last_expired` (outside the sliding window) and after index `last_visible`
+    (causal) are masked.
     """
-    peak, total, sums = state
+    row_max, row_sum, acc = state
     count += -count % WIDTH
-    for key in range(min(expired + 1, count)):
+    for key in range(min(last_expired + 1, count)):
         scores[key] = -np.inf
-    for key in range(max(newest + 1, 0), count):
+    for key in range(max(last_visible + 1, 0), count):
         scores[key] = -np.inf
 
-    top = load(peak)
+    new_max = load(row_max)
     for key in range(0, count, WIDTH):
-        top = vector.maximum(top, load(at(scores, key)))
-    top = vector.max_across(top)
-    decay = vector.exp(load(peak) - top)
-    running = load(total) * decay
+        new_max = vector.maximum(new_max, load(at(scores, key)))
+    new_max = vector.reduce_max(new_max)
+    rescale = vector.exp(load(row_max) - new_max)
+    new_sum = load(row_sum) * rescale
     for key in range(0, count, WIDTH):
-        weights = vector.exp(load(at(scores, key)) - top)
-        store(at(scores, key), weights)
-        running = running + weights
-    store(peak, top)
-    store(total, running)
+        probs = vector.exp(load(at(scores, key)) - new_max)
+        store(at(scores, key), probs)
+        new_sum = new_sum + probs
+    store(row_max, new_max)
+    store(row_sum, new_sum)
     for d in range(0, stride, WIDTH):
-        store(at(sums, d), load(at(sums, d)) * decay)
+        store(at(acc, d), load(at(acc, d)) * rescale)

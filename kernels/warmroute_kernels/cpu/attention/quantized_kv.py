@@ -1,7 +1,8 @@
-"""Pages of 8-bit and 4-bit codes. Attention widens one at a time, into the plain page's layout.
+"""8-bit and 4-bit KV pages. Attention dequantizes one at a time, into the unquantized layout.
 
-A page's codes are in that layout's order, in rows of 16. With 4 bits, two rows share their bytes.
-Its words follow: [keys or values, groups, PAGE]. The cache's type is int8, or uint8 for 4 bits.
+A page's codes are in that layout's order, in rows of 16. With 4 bits, two rows are packed into the
+low and high halves of the same bytes. The qparams follow: [keys or values, groups, PAGE]. The
+cache's dtype is int8, or uint8 for 4 bits.
 """
 
 from typing import Any
@@ -10,19 +11,19 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from warmroute_kernels.cpu.metadata import TOKENS, parts
-from warmroute_kernels.cpu.simd.target import inline, routine, versioned
-from warmroute_kernels.cpu.simd.unpack import as_words, load_codes, load_halves
-from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, padded, store
-from warmroute_kernels.cpu.work_stealing import ITEM, take
+from warmroute_kernels.cpu.metadata import NUM_TOKENS, sections
+from warmroute_kernels.cpu.simd.target import entry_point, inline, jit
+from warmroute_kernels.cpu.simd.unpack import as_uint32_pointer, load_bfloat16_pairs, load_codes
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, padded_head_dim, store
+from warmroute_kernels.cpu.work_stealing import TASK_ID, next_task
 from warmroute_kernels.interface import PAGE
 from warmroute_kernels.quantized_kv import MIN_SCALE
 
-STORED = {8: np.int8, 4: np.uint8}
+CACHE_DTYPES = {8: np.int8, 4: np.uint8}
 
 
-def page_bytes(size: int, bits: int, groups: int) -> int:
-    return PAGE * ((size + int(padded.py_func(size))) * bits // 8 + 8 * groups)
+def page_bytes(head_dim: int, bits: int, groups: int) -> int:
+    return PAGE * ((head_dim + int(padded_head_dim.py_func(head_dim))) * bits // 8 + 8 * groups)
 
 
 @intrinsic
@@ -32,86 +33,97 @@ def _bits(_: Any, page: Any) -> Any:
 
 
 @inline
-def _words(page: Pointer, page_size: int, size: int) -> Any:
-    """Return where they are, and the groups in a head."""
-    codes = PAGE * (size + padded(size)) * _bits(page) // 8
-    return as_words(at(page, codes)), (page_size - codes) // (8 * PAGE)
+def _qparams(page: Pointer, page_size: int, head_dim: int) -> Any:
+    """Return a pointer to the page's qparams, and the number of groups per head."""
+    code_bytes = PAGE * (head_dim + padded_head_dim(head_dim)) * _bits(page) // 8
+    return as_uint32_pointer(at(page, code_bytes)), (page_size - code_bytes) // (8 * PAGE)
 
 
 @inline
-def _widen(page: Pointer, rows: Any, scale: Any, zero: Any, target: Pointer) -> None:
-    """`rows` is an even first row and an even count."""
+def _dequantize_rows(page: Pointer, rows: Any, scale: Any, zero: Any, target: Pointer) -> None:
+    """`rows` is (first row, number of rows). Both must be even."""
     first, count = rows
     for row in range(0, count, 2):
         if _bits(page) == 8:
             low = load_codes(at(page, (first + row) * WIDTH), 0, 255)
             high = load_codes(at(page, (first + row + 1) * WIDTH), 0, 255)
         else:
-            both = at(page, (first + row) * (WIDTH // 2))
-            low, high = load_codes(both, 0, 15), load_codes(both, 4, 15)
+            packed = at(page, (first + row) * (WIDTH // 2))
+            low, high = load_codes(packed, 0, 15), load_codes(packed, 4, 15)
         store(at(target, row * WIDTH), fma(low, scale, zero))
         store(at(target, (row + 1) * WIDTH), fma(high, scale, zero))
 
 
-@routine
-def widen_keys(page: Pointer, page_size: int, size: int, target: Pointer) -> None:
-    words, groups = _words(page, page_size, size)
-    rows = size // groups
+@jit
+def dequantize_keys(page: Pointer, page_size: int, head_dim: int, target: Pointer) -> None:
+    qparams, groups = _qparams(page, page_size, head_dim)
+    rows = head_dim // groups
     for group in range(groups):
-        scale, zero = load_halves(at(words, group * PAGE), 1)
-        _widen(page, (group * rows, rows), scale, zero, at(target, group * rows * WIDTH))
+        scale, zero = load_bfloat16_pairs(at(qparams, group * PAGE), 1)
+        _dequantize_rows(page, (group * rows, rows), scale, zero, at(target, group * rows * WIDTH))
 
 
-@routine
-def widen_values(page: Pointer, page_size: int, size: int, tokens: int, target: Pointer) -> None:
-    words, groups = _words(page, page_size, size)
-    rows = padded(size) // WIDTH // groups
+@jit
+def dequantize_values(
+    page: Pointer, page_size: int, head_dim: int, tokens: int, target: Pointer
+) -> None:
+    qparams, groups = _qparams(page, page_size, head_dim)
+    rows = padded_head_dim(head_dim) // WIDTH // groups
     for token in range(tokens):
         for group in range(groups):
-            scale, zero = load_halves(at(words, (groups + group) * PAGE + token), 0)
+            scale, zero = load_bfloat16_pairs(at(qparams, (groups + group) * PAGE + token), 0)
             row = (token * groups + group) * rows
-            _widen(page, (size + row, rows), scale, zero, at(target, row * WIDTH))
+            _dequantize_rows(page, (head_dim + row, rows), scale, zero, at(target, row * WIDTH))
 
 
-@versioned
-def write(seat: Any, step: Any, qkv: Any, width: int, size: int, cache: Any, shape: Any) -> None:
-    """Store keys that are already rotated, and values."""
-    kv_heads, pages, page_size = shape[0], shape[1], shape[2]
-    slots = parts(step)[1]
-    while take(seat, step[TOKENS]):
-        keys, slot = at(qkv, (seat[ITEM] + 1) * width - 2 * kv_heads * size), slots[seat[ITEM]]
+@entry_point
+def write(
+    ctx: Any, metadata: Any, qkv: Any, width: int, head_dim: int, cache: Any, cache_shape: Any
+) -> None:
+    """Quantize and store keys and values. RoPE must already be applied. A task is one token."""
+    kv_heads, num_pages, page_size = cache_shape[0], cache_shape[1], cache_shape[2]
+    slots = sections(metadata)[1]
+    while next_task(ctx, metadata[NUM_TOKENS]):
+        keys, slot = (
+            at(qkv, (ctx[TASK_ID] + 1) * width - 2 * kv_heads * head_dim),
+            slots[ctx[TASK_ID]],
+        )
         for head in range(kv_heads if slot >= 0 else 0):
-            page, token = at(cache, (head * pages + slot // PAGE) * page_size), slot % PAGE
-            words, groups = _words(page, page_size, size)
-            key, value, count = (
-                at(keys, head * size),
-                at(keys, (kv_heads + head) * size),
-                size // groups,
+            page, token = at(cache, (head * num_pages + slot // PAGE) * page_size), slot % PAGE
+            qparams, groups = _qparams(page, page_size, head_dim)
+            key, value, group_size = (
+                at(keys, head * head_dim),
+                at(keys, (kv_heads + head) * head_dim),
+                head_dim // groups,
             )
             for group in range(groups):
-                d = group * count
-                place = d * PAGE + token
-                words[group * PAGE + token] = _store(at(key, d), count, page, place, PAGE)
-                place = size * PAGE + token * padded(size) + d
-                words[(groups + group) * PAGE + token] = _store(at(value, d), count, page, place, 1)
+                d = group * group_size
+                offset = d * PAGE + token
+                qparams[group * PAGE + token] = _quantize_group(
+                    at(key, d), group_size, page, offset, PAGE
+                )
+                offset = head_dim * PAGE + token * padded_head_dim(head_dim) + d
+                qparams[(groups + group) * PAGE + token] = _quantize_group(
+                    at(value, d), group_size, page, offset, 1
+                )
 
 
-@routine
-def _store(x: Pointer, count: int, page: Pointer, place: int, stride: int) -> Any:
-    """Quantize a group into the places that a plain page would give it. Return its word."""
+@jit
+def _quantize_group(x: Pointer, count: int, page: Pointer, offset: int, stride: int) -> Any:
+    """Store a group's codes from element `offset` on, `stride` apart. Return its qparams."""
     low = high = x[0]
     for d in range(count):
         low, high = min(low, x[d]), max(high, x[d])
-    top = np.float32((1 << _bits(page)) - 1)
+    max_code = np.float32((1 << _bits(page)) - 1)
     zero_bits = np.uint32((np.float32(low).view(np.uint32) + (low < 0) * 0xFFFF) & 0xFFFF0000)
     zero = zero_bits.view(np.float32)
-    least = np.float32(max((high - zero) / top, np.float32(MIN_SCALE)))
-    scale_bits = np.uint32((least.view(np.uint32) + 0xFFFF) & 0xFFFF0000)
+    exact_scale = np.float32(max((high - zero) / max_code, np.float32(MIN_SCALE)))
+    scale_bits = np.uint32((exact_scale.view(np.uint32) + 0xFFFF) & 0xFFFF0000)
     scale = scale_bits.view(np.float32)
     for d in range(count):
         code, index = (
-            np.int32(min((x[d] - zero) / scale + np.float32(0.5), top)),
-            place + d * stride,
+            np.int32(min((x[d] - zero) / scale + np.float32(0.5), max_code)),
+            offset + d * stride,
         )
         if _bits(page) == 8:
             page[index] = code

@@ -1,4 +1,4 @@
-"""Cuts a batch into tasks: tokens whose queries share one pass over a KV head's pages."""
+"""Splits a batch into query tiles: tokens that share one pass over a KV head's pages."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -7,44 +7,57 @@ import numpy as np
 
 from warmroute_kernels.interface import PAGE, Batch, Heads
 
-SPAN = 256  # keys whose scores are held at once
-_TASK_ROWS = 24  # query heads, over all of a task's tokens
+KV_BLOCK = 256  # keys per block of the online softmax
+_TILE_ROWS = 24  # a row is one query head of one token
 
 
-def task_tokens(heads: Heads) -> int:
-    return max(1, _TASK_ROWS // heads.group)
+def max_tile_tokens(heads: Heads) -> int:
+    return max(1, _TILE_ROWS // heads.group)
 
 
-def split_into_tasks(batch: Batch, heads: Heads) -> tuple[list[int], list[int]]:
-    """A prefill is cut into pieces. Decodes that share their first span of pages are joined.
+def split_into_query_tiles(batch: Batch, heads: Heads) -> tuple[list[int], list[int]]:
+    """Split prefills into tiles, and put decodes that share their first KV block in one tile.
 
-    Return two flat lists of triples. The members, task by task: (token, where its
-    sequence's table begins, position).
-    The tasks: (first member, members, leading keys that all of them read from the same pages).
+    Return two flat lists of triples. The queries, in tile order: (token, page table offset,
+    position). The tiles: (first query, number of queries, shared prefix length).
     """
-    most, starts, positions = task_tokens(heads), batch.starts.tolist(), batch.positions.tolist()
-    tasks: list[list[tuple[int, int, int]]] = []
-    joinable: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-    for table, (start, end) in zip(batch.table_starts.tolist(), pairwise(starts), strict=False):
-        own = [(token, table, positions[token]) for token in range(start, end)]
-        if len(own) < most and own[0][2] >= SPAN:
-            joinable[batch.pages[table + SPAN // PAGE - 1]] += own
+    max_tokens, starts, positions = (
+        max_tile_tokens(heads),
+        batch.starts.tolist(),
+        batch.positions.tolist(),
+    )
+    tiles: list[list[tuple[int, int, int]]] = []
+    by_prefix: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
+    for table_start, (start, end) in zip(
+        batch.table_starts.tolist(), pairwise(starts), strict=False
+    ):
+        queries = [(token, table_start, positions[token]) for token in range(start, end)]
+        if len(queries) < max_tokens and queries[0][2] >= KV_BLOCK:
+            by_prefix[batch.pages[table_start + KV_BLOCK // PAGE - 1]] += queries
         else:
-            tasks += (own[first : first + most] for first in range(0, len(own), most))
-    for group in joinable.values():
-        tasks += (group[first : first + most] for first in range(0, len(group), most))
-    bounds, first = list[int](), 0
-    for task in tasks:
-        bounds += first, len(task), _shared_keys(batch, task)
-        first += len(task)
-    return [number for task in tasks for member in task for number in member], bounds
+            tiles += (
+                queries[first : first + max_tokens] for first in range(0, len(queries), max_tokens)
+            )
+    for group in by_prefix.values():
+        tiles += (group[first : first + max_tokens] for first in range(0, len(group), max_tokens))
+    tile_fields, first = list[int](), 0
+    for tile in tiles:
+        tile_fields += first, len(tile), _shared_prefix_length(batch, tile)
+        first += len(tile)
+    return [field for tile in tiles for query in tile for field in query], tile_fields
 
 
-def _shared_keys(batch: Batch, task: list[tuple[int, int, int]]) -> int:
-    """In whole spans, so that each query sums in the same order as it would alone."""
-    if task[0][1] == task[-1][1]:
+def _shared_prefix_length(batch: Batch, tile: list[tuple[int, int, int]]) -> int:
+    """The number of leading keys that a tile's sequences read from the same pages.
+
+    It is rounded down to whole KV blocks, so each query sums in the same order as it would alone. A
+    tile of one sequence has no shared prefix.
+    """
+    if tile[0][1] == tile[-1][1]:
         return 0
-    _, firsts, positions = zip(*task, strict=True)
-    tables = np.stack([batch.pages[first : first + min(positions) // PAGE] for first in firsts])
+    _, table_starts, positions = zip(*tile, strict=True)
+    tables = np.stack(
+        [batch.pages[first : first + min(positions) // PAGE] for first in table_starts]
+    )
     same = np.append((tables == tables[0]).all(0), False)
-    return int(same.argmin()) * PAGE // SPAN * SPAN
+    return int(same.argmin()) * PAGE // KV_BLOCK * KV_BLOCK

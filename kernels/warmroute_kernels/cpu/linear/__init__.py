@@ -1,1 +1,1 @@
-"""Matrix products, for each type of weight."""
+"""Matmul kernels, one for each weight format."""

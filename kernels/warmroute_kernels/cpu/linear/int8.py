@@ -1,6 +1,6 @@
-"""A matrix product in 8-bit integers.
+"""W8A8 matmul: int8 weights times dynamically quantized int8 activations.
 
-Weights and activations each have a scale for every GROUP values of a row. A group's sum is exact,
+Weights and activations each have a scale per GROUP_SIZE values of a row. A group's sum is exact,
 and groups are added in order, so an output has the same bits in any batch.
 """
 
@@ -11,107 +11,122 @@ import torch
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu.linear.matmul import (
-    even_piece,
-    own_scratch,
-    panel_item,
-    panel_items,
-    patience,
+    balanced_size,
+    num_tasks,
     store_panel,
+    straggler_timeout,
+    task_block,
+    thread_scratch,
 )
 from warmroute_kernels.cpu.memory import Arena
-from warmroute_kernels.cpu.metadata import TOKENS
+from warmroute_kernels.cpu.metadata import NUM_TOKENS
 from warmroute_kernels.cpu.simd import vector
-from warmroute_kernels.cpu.simd.int8_tile import GROUP, GROUP_WORDS, ROWS, WEIGHT_OFFSET, multiply
-from warmroute_kernels.cpu.simd.target import LANES, inline, versioned
+from warmroute_kernels.cpu.simd.int8_tile import (
+    GROUP_SIZE,
+    GROUP_WORDS,
+    TILE_ROWS,
+    WEIGHT_OFFSET,
+    microkernel,
+)
+from warmroute_kernels.cpu.simd.target import LANES, entry_point, inline
 from warmroute_kernels.cpu.simd.tile import PANEL
-from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load_some, splat
-from warmroute_kernels.cpu.work_stealing import ITEM, keep, take
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load_masked, splat
+from warmroute_kernels.cpu.work_stealing import TASK_ID, next_task, try_commit
 
 
 def pack(weight: torch.Tensor, arena: Arena) -> NDArray[np.int32]:
-    """Quantize [outputs, depth] into [panels, groups, GROUP_WORDS]."""
-    outputs, depth = weight.shape
-    panels, groups = -(-outputs // PANEL), -(-depth // GROUP)
-    packed = arena.take(4 * panels * groups * GROUP_WORDS).reshape(panels, groups, -1)
-    piece = max(1, (1 << 22) // (PANEL * depth))  # panels, so that the float copies stay small
-    for first in range(0, panels, piece):
-        part = weight[first * PANEL : (first + piece) * PANEL].float()
-        part = torch.nn.functional.pad(part, (0, -depth % GROUP, 0, -len(part) % PANEL))
-        part = part.view(-1, PANEL, groups, GROUP)
+    """Quantize [out_features, in_features] into [panels, groups, GROUP_WORDS]."""
+    out_features, in_features = weight.shape
+    panels, groups = -(-out_features // PANEL), -(-in_features // GROUP_SIZE)
+    packed = arena.allocate(4 * panels * groups * GROUP_WORDS).reshape(panels, groups, -1)
+    chunk_panels = max(1, (1 << 22) // (PANEL * in_features))  # keeps the float copies small
+    for first in range(0, panels, chunk_panels):
+        part = weight[first * PANEL : (first + chunk_panels) * PANEL].float()
+        part = torch.nn.functional.pad(part, (0, -in_features % GROUP_SIZE, 0, -len(part) % PANEL))
+        part = part.view(-1, PANEL, groups, GROUP_SIZE)
         # A little above the exact scale, since bfloat16 may round it down.
         scales = (part.abs().amax(-1, keepdim=True) * ((1 + 2**-8) / 127)).bfloat16()
-        levels = (part / scales.float().clamp(min=1e-30)).round_().clamp_(-127, 127)
-        levels = levels.add_(WEIGHT_OFFSET).short().to(torch.uint8)
-        fours = levels.view(-1, PANEL, groups, GROUP // 4, 4).permute(0, 2, 3, 1, 4)
-        pairs = scales.view(-1, 2, LANES, groups).permute(0, 3, 2, 1).contiguous()
-        both = torch.cat([fours.flatten(2), pairs.flatten(2).view(torch.uint8)], 2)
-        packed[first : first + piece] = both.numpy()
+        codes = (part / scales.float().clamp(min=1e-30)).round_().clamp_(-127, 127)
+        codes = codes.add_(WEIGHT_OFFSET).short().to(torch.uint8)
+        packed_codes = codes.view(-1, PANEL, groups, GROUP_SIZE // 4, 4).permute(0, 2, 3, 1, 4)
+        packed_scales = scales.view(-1, 2, LANES, groups).permute(0, 3, 2, 1).contiguous()
+        both = torch.cat([packed_codes.flatten(2), packed_scales.flatten(2).view(torch.uint8)], 2)
+        packed[first : first + chunk_panels] = both.numpy()
     return packed.view(np.int32)
 
 
-@versioned
+@entry_point
 def quantize(
-    seat: Any, step: Any, x: Any, depth: int, levels: Any, scales: Any, starts: Any
+    ctx: Any, metadata: Any, x: Any, in_features: int, codes: Any, scales: Any, compensation: Any
 ) -> None:
-    """Fill `levels` in whole groups, and give each group a scale and the sum to start from."""
-    groups = -(-depth // GROUP)
-    while take(seat, step[TOKENS]):
-        token = seat[ITEM]
+    """Quantize activations into whole, zero-padded groups. A task is one token.
+
+    Each group gets a scale and a compensation term. Its accumulator starts from that term, which
+    cancels the WEIGHT_OFFSET added to the weights.
+    """
+    groups = -(-in_features // GROUP_SIZE)
+    while next_task(ctx, metadata[NUM_TOKENS]):
+        token = ctx[TASK_ID]
         for group in range(groups):
-            source, place = at(x, token * depth + group * GROUP), token * groups + group
-            count = depth - group * GROUP
+            source, index = at(x, token * in_features + group * GROUP_SIZE), token * groups + group
+            count = in_features - group * GROUP_SIZE
             values = (
-                load_some(source, count),
-                load_some(at(source, WIDTH), count - WIDTH),
-                load_some(at(source, 2 * WIDTH), count - 2 * WIDTH),
-                load_some(at(source, 3 * WIDTH), count - 3 * WIDTH),
+                load_masked(source, count),
+                load_masked(at(source, WIDTH), count - WIDTH),
+                load_masked(at(source, 2 * WIDTH), count - 2 * WIDTH),
+                load_masked(at(source, 3 * WIDTH), count - 3 * WIDTH),
             )
-            scales[place], total = _quantize_group(values, at(levels, place * GROUP))
-            starts[place] = -WEIGHT_OFFSET * total  # which takes the weights' offset out again
+            scales[index], total = _quantize_group(values, at(codes, index * GROUP_SIZE))
+            compensation[index] = -WEIGHT_OFFSET * total
 
 
 @inline
-def _quantize_group(values: Any, levels: Pointer) -> Any:
-    zero = peak = poison = total = splat(0.0)
+def _quantize_group(values: Any, codes: Pointer) -> Any:
+    """Store a group's codes. Return its scale and the sum of its codes."""
+    zero = abs_max = nan_flag = total = splat(0.0)
     for part in values:
-        peak = vector.maximum(peak, vector.maximum(part, zero - part))
-        poison = vector.fma(part, zero, poison)  # NaN if any value is not finite
-    scale = vector.maximum(vector.max_across(peak), splat(1e-30)) / splat(127.0)
+        abs_max = vector.maximum(abs_max, vector.maximum(part, zero - part))
+        nan_flag = vector.fma(part, zero, nan_flag)  # NaN if any value is not finite
+    scale = vector.maximum(vector.reduce_max(abs_max), splat(1e-30)) / splat(127.0)
     inverse = splat(1.0) / scale
     for index in range(len(values)):
-        rounded = vector.fma(values[index], inverse, splat(vector.ROUNDER))
-        vector.store_low_bytes(at(levels, index * WIDTH), rounded)
-        total = total + (rounded - splat(vector.ROUNDER))
-    total = vector.maximum(vector.sum_across(total), splat(-127.0 * GROUP))
-    return vector.first(scale + vector.sum_across(poison)), np.int32(vector.first(total))
+        rounded = vector.fma(values[index], inverse, splat(vector.ROUNDING_MAGIC))
+        vector.store_low_bytes(at(codes, index * WIDTH), rounded)
+        total = total + (rounded - splat(vector.ROUNDING_MAGIC))
+    total = vector.maximum(vector.reduce_sum(total), splat(-127.0 * GROUP_SIZE))
+    return vector.first(scale + vector.reduce_sum(nan_flag)), np.int32(vector.first(total))
 
 
-@versioned
+@entry_point
 def matmul(
-    seat: Any,
-    step: Any,
-    levels: Any,
+    ctx: Any,
+    metadata: Any,
+    codes: Any,
     scales: Any,
-    starts: Any,
+    compensation: Any,
     groups: int,
     panels: Any,
     bias: Any,
     out: Any,
-    width: int,
+    out_features: int,
     scratch: Any,
 ) -> None:
-    """out[tokens, width] = x @ weight.T + bias, for a quantized x and panels = pack(weight)."""
-    while take(seat, panel_items(step, width), patience(step, groups * GROUP // 2)):
-        panel, top, rows = work = panel_item(seat, step, width)
-        height, target = even_piece(rows, ROWS), own_scratch(seat, scratch)
-        for row in range(0, rows, height):
-            place = (top + row) * groups
-            multiply(
-                min(height, rows - row),
+    """out = x @ weight.T + bias, for the outputs of `quantize(x)` and `pack(weight)`."""
+    while next_task(
+        ctx,
+        num_tasks(metadata, out_features),
+        straggler_timeout(metadata, groups * GROUP_SIZE // 2),
+    ):
+        panel, first_row, rows = block = task_block(ctx, metadata, out_features)
+        tile_rows, acc = balanced_size(rows, TILE_ROWS), thread_scratch(ctx, scratch)
+        for row in range(0, rows, tile_rows):
+            index = (first_row + row) * groups
+            microkernel(
+                min(tile_rows, rows - row),
                 groups,
-                (at(levels, place * GROUP), at(scales, place), at(starts, place)),
+                (at(codes, index * GROUP_SIZE), at(scales, index), at(compensation, index)),
                 at(panels, panel * groups * GROUP_WORDS),
-                (at(target, row * PANEL), PANEL),
+                (at(acc, row * PANEL), PANEL),
             )
-        if keep(seat):
-            store_panel(work, target, bias, out, width)
+        if try_commit(ctx):
+            store_panel(block, acc, bias, out, out_features)

@@ -1,1 +1,1 @@
-"""The processor's features, and the vector types and inner loops that are written for them."""
+"""CPU feature detection, SIMD vector types, and the matmul microkernels."""

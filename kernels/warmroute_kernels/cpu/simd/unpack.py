@@ -1,4 +1,4 @@
-"""Vectors from 8-bit and 4-bit codes, and from words that hold two bfloat16 values."""
+"""Intrinsics that unpack 8-bit and 4-bit codes, and bfloat16 pairs, into float32 vectors."""
 
 from typing import Any
 
@@ -13,23 +13,26 @@ _FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
 
 @intrinsic
 def load_codes(_: Any, pointer: Any, shift: Any, mask: Any) -> Any:
-    """`(byte >> shift) & mask`, for WIDTH bytes."""
+    """Load WIDTH bytes, and return `(byte >> shift) & mask` for each as float32."""
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         source, *numbers = arguments
-        by, bits = (emit_splat(builder, builder.trunc(n, INT), WIDTH) for n in numbers)
-        kind = ir.VectorType(ir.IntType(8), WIDTH)
+        shifts, masks = (emit_splat(builder, builder.trunc(n, INT), WIDTH) for n in numbers)
+        byte_vector = ir.VectorType(ir.IntType(8), WIDTH)
         codes = builder.zext(
-            builder.load(builder.bitcast(source, kind.as_pointer()), align=1), _INTS
+            builder.load(builder.bitcast(source, byte_vector.as_pointer()), align=1), _INTS
         )
-        return builder.sitofp(builder.and_(builder.lshr(codes, by), bits), _FLOATS)
+        return builder.sitofp(builder.and_(builder.lshr(codes, shifts), masks), _FLOATS)
 
     return VECTOR(pointer, types.intp, types.intp), generate
 
 
 @intrinsic
-def load_halves(_: Any, pointer: Any, stride: Any) -> Any:
-    """The high and the low halves of WIDTH words or, with a stride of 0, of one."""
+def load_bfloat16_pairs(_: Any, pointer: Any, stride: Any) -> Any:
+    """Load WIDTH uint32 words, and return their high and low bfloat16 halves as two vectors.
+
+    `stride` must be a literal: 1, or 0 to broadcast a single word.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         if stride.literal_value:
@@ -47,7 +50,7 @@ def load_halves(_: Any, pointer: Any, stride: Any) -> Any:
 
 
 @intrinsic
-def as_words(_: Any, pointer: Any) -> Any:
+def as_uint32_pointer(_: Any, pointer: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
         return builder.bitcast(arguments[0], INT.as_pointer())
 

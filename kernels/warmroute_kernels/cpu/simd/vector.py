@@ -22,7 +22,7 @@ Vector: TypeAlias = Any
 WIDTH = 16
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(FLOAT, WIDTH), ir.VectorType(INT, WIDTH)
-ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, which the low bits then hold
+ROUNDING_MAGIC = 1.5 * 2**23  # adding it rounds a float32 to an integer, held in the low bits
 _FLOAT16_MAX = 65504.0
 _EXP_FLOOR = -60.0  # far enough from the subnormal numbers, which are slow
 
@@ -31,9 +31,9 @@ register_model(type(VECTOR))(lambda manager, kind: models.PrimitiveModel(manager
 
 
 @inline
-def padded(size: int) -> int:
-    """The length of a stored value: whole panels on any processor."""
-    return size + -size % 32
+def padded_head_dim(head_dim: int) -> int:
+    """The stored length of a value vector: a whole number of panels on any CPU."""
+    return head_dim + -head_dim % 32
 
 
 def emit_call(builder: Any, name: str, result: Any, *values: Any) -> Any:
@@ -57,7 +57,7 @@ def emit_store(builder: Any, pointer: Any, values: Any) -> None:
     builder.store(values, builder.bitcast(pointer, values.type.as_pointer()), align=4)
 
 
-def _emits(signature: Any, emit: Callable[..., Any]) -> Any:
+def _intrinsic_impl(signature: Any, emit: Callable[..., Any]) -> Any:
     """The return value of an intrinsic whose code is `emit(builder, *arguments)`."""
     return signature, lambda context, builder, _, arguments: emit(builder, *arguments)
 
@@ -78,31 +78,33 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
-def item_size(_: Any, pointer: Any) -> Any:
-    return _emits(types.intp(pointer), lambda *_: cgutils.intp_t(pointer.dtype.bitwidth // 8))
+def itemsize(_: Any, pointer: Any) -> Any:
+    return _intrinsic_impl(
+        types.intp(pointer), lambda *_: cgutils.intp_t(pointer.dtype.bitwidth // 8)
+    )
 
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Any:
-    return _emits(VECTOR(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
+    return _intrinsic_impl(VECTOR(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
 
 
 @intrinsic
-def load_some(_: Any, pointer: Any, count: Any) -> Any:
-    """The first `count` float32 values, and zeros after them."""
+def load_masked(_: Any, pointer: Any, count: Any) -> Any:
+    """Load the first `count` float32 values, and fill the other lanes with zeros."""
 
-    def emit(builder: Any, source: Any, most: Any) -> Any:
-        limit = emit_splat(builder, builder.trunc(most, INT), WIDTH)
-        wanted = builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
+    def emit(builder: Any, source: Any, lanes: Any) -> Any:
+        limit = emit_splat(builder, builder.trunc(lanes, INT), WIDTH)
+        mask = builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
         name = f"llvm.masked.load.v{WIDTH}f32.p0"
-        return emit_call(builder, name, _FLOATS, source, INT(4), wanted, _FLOATS(0.0))
+        return emit_call(builder, name, _FLOATS, source, INT(4), mask, _FLOATS(0.0))
 
-    return _emits(VECTOR(pointer, types.intp), emit)
+    return _intrinsic_impl(VECTOR(pointer, types.intp), emit)
 
 
 @intrinsic
 def store(_: Any, pointer: Any, values: Any) -> Any:
-    return _emits(types.void(types.CPointer(types.float32), VECTOR), emit_store)
+    return _intrinsic_impl(types.void(types.CPointer(types.float32), VECTOR), emit_store)
 
 
 @intrinsic
@@ -111,7 +113,7 @@ def store_low_bytes(_: Any, pointer: Any, values: Any) -> Any:
         low = builder.trunc(builder.bitcast(x, _INTS), ir.VectorType(ir.IntType(8), WIDTH))
         emit_store(builder, target, low)
 
-    return _emits(types.void(types.CPointer(types.int8), VECTOR), emit)
+    return _intrinsic_impl(types.void(types.CPointer(types.int8), VECTOR), emit)
 
 
 @intrinsic
@@ -125,26 +127,26 @@ def scatter(_: Any, pointer: Any, stride: Any, values: Any) -> Any:
             x = builder.fptrunc(x, ir.VectorType(ir.HalfType(), WIDTH))
             x = builder.bitcast(x, ir.VectorType(ir.IntType(16), WIDTH))
         for lane in range(WIDTH):
-            place = builder.gep(target, [builder.mul(gap, gap.type(lane))])
-            builder.store(builder.extract_element(x, INT(lane)), place)
+            address = builder.gep(target, [builder.mul(gap, gap.type(lane))])
+            builder.store(builder.extract_element(x, INT(lane)), address)
 
-    return _emits(types.void(pointer, types.intp, VECTOR), emit)
+    return _intrinsic_impl(types.void(pointer, types.intp, VECTOR), emit)
 
 
 @intrinsic
 def splat(_: Any, value: Any) -> Any:
-    return _emits(VECTOR(types.float32), lambda b, x: emit_splat(b, x, WIDTH))
+    return _intrinsic_impl(VECTOR(types.float32), lambda b, x: emit_splat(b, x, WIDTH))
 
 
 @intrinsic
 def first(_: Any, values: Any) -> Any:
-    return _emits(types.float32(VECTOR), lambda b, x: b.extract_element(x, INT(0)))
+    return _intrinsic_impl(types.float32(VECTOR), lambda b, x: b.extract_element(x, INT(0)))
 
 
 @intrinsic
 def fma(_: Any, x: Any, y: Any, z: Any) -> Any:
     """x * y + z."""
-    return _emits(
+    return _intrinsic_impl(
         VECTOR(VECTOR, VECTOR, VECTOR),
         lambda b, *values: emit_call(b, f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *values),
     )
@@ -156,13 +158,13 @@ def _emit_max(builder: Any, x: Any, y: Any) -> Any:
 
 @intrinsic
 def maximum(_: Any, x: Any, y: Any) -> Any:
-    return _emits(VECTOR(VECTOR, VECTOR), _emit_max)
+    return _intrinsic_impl(VECTOR(VECTOR, VECTOR), _emit_max)
 
 
 @intrinsic
-def if_at_least(_: Any, x: Any, limit: Any, values: Any) -> Any:
-    """`values` in the lanes where x reaches the limit, and 0 in the others."""
-    return _emits(
+def mask_below(_: Any, x: Any, limit: Any, values: Any) -> Any:
+    """Return `values`, with 0 in the lanes where x is not at least `limit`."""
+    return _intrinsic_impl(
         VECTOR(VECTOR, VECTOR, VECTOR),
         lambda b, x, limit, y: b.select(b.fcmp_ordered(">=", x, limit), y, _FLOATS(0.0)),
     )
@@ -177,24 +179,24 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
             x = combine(builder, x, builder.shuffle_vector(x, x, partners))
         return x
 
-    return intrinsic(lambda _, values: _emits(VECTOR(VECTOR), emit))
+    return intrinsic(lambda _, values: _intrinsic_impl(VECTOR(VECTOR), emit))
 
 
-sum_across = _reduction(ir.IRBuilder.fadd)
-max_across = _reduction(_emit_max)
+reduce_sum = _reduction(ir.IRBuilder.fadd)
+reduce_max = _reduction(_emit_max)
 
 
-def _define(symbol: Callable[[Any, Any], Any], emit: Callable[..., Any]) -> None:
-    apply = intrinsic(lambda _, x, y: _emits(VECTOR(VECTOR, VECTOR), emit))
+def _overload_operator(symbol: Callable[[Any, Any], Any], emit: Callable[..., Any]) -> None:
+    apply = intrinsic(lambda _, x, y: _intrinsic_impl(VECTOR(VECTOR, VECTOR), emit))
     overload(symbol, jit_options={"forceinline": True})(
         lambda x, y: (lambda x, y: apply(x, y)) if x == y == VECTOR else None
     )
 
 
-_define(operator.add, ir.IRBuilder.fadd)
-_define(operator.sub, ir.IRBuilder.fsub)
-_define(operator.mul, ir.IRBuilder.fmul)
-_define(operator.truediv, ir.IRBuilder.fdiv)
+_overload_operator(operator.add, ir.IRBuilder.fadd)
+_overload_operator(operator.sub, ir.IRBuilder.fsub)
+_overload_operator(operator.mul, ir.IRBuilder.fmul)
+_overload_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 @intrinsic
@@ -207,18 +209,18 @@ def _finish_exp(_: Any, x: Any, fraction: Any, rounded: Any) -> Any:
         tiny = builder.fcmp_ordered("<", x, _FLOATS(_EXP_FLOOR))
         return builder.select(tiny, _FLOATS(0.0), builder.fmul(fraction, scale))
 
-    return _emits(VECTOR(VECTOR, VECTOR, VECTOR), emit)
+    return _intrinsic_impl(VECTOR(VECTOR, VECTOR, VECTOR), emit)
 
 
 @inline
 def exp(x: Vector) -> Vector:
     """e ** x for x up to 80, to about one rounding error. It is exactly 1 at 0, and 0 at -inf."""
-    shifter = splat(ROUNDER)
-    rounded = fma(x, splat(1 / np.log(2.0)), shifter)
-    whole = rounded - shifter
+    magic = splat(ROUNDING_MAGIC)
+    rounded = fma(x, splat(1 / np.log(2.0)), magic)
+    exponent = rounded - magic
     # ln 2 in two parts, so that the product with the first is exact.
-    rest = fma(whole, splat(2.12194440e-4), fma(whole, splat(-0.693359375), x))
-    series = fma(rest, splat(1 / 720), splat(1 / 120))
-    series = fma(fma(series, rest, splat(1 / 24)), rest, splat(1 / 6))
-    series = fma(fma(series, rest, splat(1 / 2)), rest, splat(1.0))
-    return _finish_exp(x, fma(series, rest, splat(1.0)), rounded)
+    remainder = fma(exponent, splat(2.12194440e-4), fma(exponent, splat(-0.693359375), x))
+    series = fma(remainder, splat(1 / 720), splat(1 / 120))
+    series = fma(fma(series, remainder, splat(1 / 24)), remainder, splat(1 / 6))
+    series = fma(fma(series, remainder, splat(1 / 2)), remainder, splat(1.0))
+    return _finish_exp(x, fma(series, remainder, splat(1.0)), rounded)

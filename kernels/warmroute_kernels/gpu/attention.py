@@ -1,4 +1,7 @@
-"""Paged attention, for the tasks that `schedule` lays out. Scores are in units of log2."""
+"""Paged FlashAttention with split-KV, for the tasks that `schedule` builds.
+
+Scores are scaled by log2(e), so the softmax uses exp2 and a log-sum-exp (LSE) is in base 2.
+"""
 
 import triton
 import triton.language as tl
@@ -7,181 +10,227 @@ from warmroute_kernels import interface
 from warmroute_kernels.gpu import quantized_kv, schedule
 
 PAGE = tl.constexpr(interface.PAGE)
-HEADER, MERGES = tl.constexpr(schedule.HEADER), tl.constexpr(schedule.MERGES)
-_LOWEST = tl.constexpr(-1e30)  # finite, because a row may see nothing of a block, or of a part
+HEADER_SIZE, MERGES = tl.constexpr(schedule.HEADER_SIZE), tl.constexpr(schedule.MERGES)
+_INITIAL_MAX = tl.constexpr(-1e30)  # finite, since a whole block or split may be masked for a row
 
 
 @triton.jit
 def attend(
     qkv: tl.tensor,
     cache: tl.tensor,
-    step: tl.tensor,
+    metadata: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
-    TASKS: tl.constexpr,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
+    TASK_LIST: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    PADDED: tl.constexpr,
+    GQA_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     BITS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    QUANT_GROUPS: tl.constexpr,
 ) -> None:
-    """A program takes tasks for one KV head, which it reads once for all of its query heads."""
-    head, tasks = tl.program_id(0), step + tl.load(step + TASKS + 1)
-    row, d = tl.arange(0, ROWS), tl.arange(0, PADDED)
-    query_head = head * GROUP + row % GROUP
-    for index in range(tl.program_id(1), tl.load(step + TASKS), tl.num_programs(1)):
+    """Each program loops over tasks for one KV head, and loads K and V once for all query heads.
+
+    TASK_LIST is the header field of the task list to run: `schedule.NARROW` or `schedule.WIDE`. A
+    row is one query head of one token.
+    """
+    head, tasks = tl.program_id(0), metadata + tl.load(metadata + TASK_LIST + 1)
+    row, d = tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)
+    query_head = head * GQA_SIZE + row % GQA_SIZE
+    for index in range(tl.program_id(1), tl.load(metadata + TASK_LIST), tl.num_programs(1)):
+        # A task is (queries offset, count, table offset, begin, end, split, num_splits).
         task = tasks + 7 * index
-        members, count, table = step + tl.load(task), tl.load(task + 1), step + tl.load(task + 2)
-        # Spare rows repeat the last token's position, so that they widen no range.
-        member = members + 2 * tl.minimum(row // GROUP, count - 1)
-        token = tl.load(member)
-        position = tl.load(step + HEADER + 2 * token)
-        live = (row < count * GROUP)[:, None] & (d < SIZE)[None, :]
-        query = token.to(tl.int64) * (GROUP + 2) * KV_HEADS + query_head
-        q = tl.load(qkv + query[:, None] * SIZE + d[None, :], mask=live, other=0.0)
+        queries, count, table = (
+            metadata + tl.load(task),
+            tl.load(task + 1),
+            metadata + tl.load(task + 2),
+        )
+        # Padding rows repeat the last token's position, so they do not extend the key range.
+        entry = queries + 2 * tl.minimum(row // GQA_SIZE, count - 1)
+        token = tl.load(entry)
+        position = tl.load(metadata + HEADER_SIZE + 2 * token)
+        mask = (row < count * GQA_SIZE)[:, None] & (d < HEAD_DIM)[None, :]
+        q_row = token.to(tl.int64) * (GQA_SIZE + 2) * KV_HEADS + query_head
+        q = tl.load(qkv + q_row[:, None] * HEAD_DIM + d[None, :], mask=mask, other=0.0)
 
-        earliest, latest = tl.min(position), tl.max(position)
-        begin, end = tl.load(task + 3), tl.minimum(tl.load(task + 4), latest + 1)
-        common = begin  # from where every row sees
+        min_position, max_position = tl.min(position), tl.max(position)
+        begin, end = tl.load(task + 3), tl.minimum(tl.load(task + 4), max_position + 1)
+        common_begin = begin  # the first key that is in every row's window
         if WINDOW:
-            common = tl.maximum(begin, latest + 1 - WINDOW)
-            begin = tl.maximum(begin, earliest + 1 - WINDOW)
-        part, parts = tl.load(task + 5), tl.load(task + 6)
-        blocks = tl.maximum(tl.cdiv(end, KEYS) - begin // KEYS, 0)
-        first = begin // KEYS + blocks * part // parts
-        last = begin // KEYS + blocks * (part + 1) // parts
+            common_begin = tl.maximum(begin, max_position + 1 - WINDOW)
+            begin = tl.maximum(begin, min_position + 1 - WINDOW)
+        split, num_splits = tl.load(task + 5), tl.load(task + 6)
+        blocks = tl.maximum(tl.cdiv(end, BLOCK_N) - begin // BLOCK_N, 0)
+        first = begin // BLOCK_N + blocks * split // num_splits
+        last = begin // BLOCK_N + blocks * (split + 1) // num_splits
 
-        peak = tl.full([ROWS], _LOWEST, tl.float32)
-        total = tl.zeros([ROWS], tl.float32)
-        sums = tl.zeros([ROWS, PADDED], tl.float32)
-        # Blocks that every row sees whole need no mask. That pays where arithmetic is the limit.
-        inner, skipped = last, 0
-        if ROWS >= 64:
-            inner = tl.minimum(tl.maximum(tl.cdiv(common, KEYS), first), last)
-            outer = tl.maximum(tl.minimum(tl.minimum(end, earliest + 1) // KEYS, last), inner)
-            skipped = outer - inner
-            for block in range(inner, outer):
-                n = block * KEYS + tl.arange(0, KEYS)
-                k, v = _load(
-                    cache, table, n, n >= 0, head, KV_HEADS, SIZE, PADDED, BITS, GROUPS, False
+        row_max = tl.full([BLOCK_M], _INITIAL_MAX, tl.float32)
+        row_sum = tl.zeros([BLOCK_M], tl.float32)
+        acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+        # Blocks that are fully visible to every row skip masking. Only compute-bound tiles gain.
+        unmasked_begin, num_unmasked = last, 0
+        if BLOCK_M >= 64:
+            unmasked_begin = tl.minimum(tl.maximum(tl.cdiv(common_begin, BLOCK_N), first), last)
+            unmasked_end = tl.maximum(
+                tl.minimum(tl.minimum(end, min_position + 1) // BLOCK_N, last), unmasked_begin
+            )
+            num_unmasked = unmasked_end - unmasked_begin
+            for block in range(unmasked_begin, unmasked_end):
+                n = block * BLOCK_N + tl.arange(0, BLOCK_N)
+                k, v = _load_kv(
+                    cache,
+                    table,
+                    n,
+                    n >= 0,
+                    head,
+                    KV_HEADS,
+                    HEAD_DIM,
+                    BLOCK_D,
+                    BITS,
+                    QUANT_GROUPS,
+                    False,
                 )
                 scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
-                peak, total, sums = _add(scores, v.to(q.dtype), peak, total, sums, SCALE)
-        for edge in range(first, last - skipped):
-            n = tl.where(edge < inner, edge, edge + skipped) * KEYS + tl.arange(0, KEYS)
-            stored = (n >= begin) & (n < end)
-            k, v = _load(cache, table, n, stored, head, KV_HEADS, SIZE, PADDED, BITS, GROUPS, True)
-            seen = stored[None, :] & (n[None, :] <= position[:, None])
+                row_max, row_sum, acc = _online_softmax(
+                    scores, v.to(q.dtype), row_max, row_sum, acc, SCALE
+                )
+        # The remaining blocks, before and after those, are masked.
+        for i in range(first, last - num_unmasked):
+            n = tl.where(i < unmasked_begin, i, i + num_unmasked) * BLOCK_N + tl.arange(0, BLOCK_N)
+            key_mask = (n >= begin) & (n < end)
+            k, v = _load_kv(
+                cache,
+                table,
+                n,
+                key_mask,
+                head,
+                KV_HEADS,
+                HEAD_DIM,
+                BLOCK_D,
+                BITS,
+                QUANT_GROUPS,
+                True,
+            )
+            visible = key_mask[None, :] & (n[None, :] <= position[:, None])
             if WINDOW:
-                seen &= n[None, :] > position[:, None] - WINDOW
+                visible &= n[None, :] > position[:, None] - WINDOW
             scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee")
-            scores = tl.where(seen, scores, float("-inf"))
-            peak, total, sums = _add(scores, v.to(q.dtype), peak, total, sums, SCALE)
+            scores = tl.where(visible, scores, float("-inf"))
+            row_max, row_sum, acc = _online_softmax(
+                scores, v.to(q.dtype), row_max, row_sum, acc, SCALE
+            )
 
-        total = tl.where(total > 0, total, 1.0)
-        sums *= tl.div_rn(1.0, total)[:, None]
-        # Worked out again, so that the loops have these registers.
+        row_sum = tl.where(row_sum > 0, row_sum, 1.0)
+        acc *= tl.div_rn(1.0, row_sum)[:, None]
+        # Recomputed here, so that these do not occupy registers during the loops.
         count = tl.load(task + 1, volatile=True)
-        member = members + 2 * tl.minimum(row // GROUP, count - 1)
-        live = (row < count * GROUP)[:, None] & (d < SIZE)[None, :]
-        if tl.load(members + 1) < 0:
-            at = tl.load(member).to(tl.int64) * GROUP * KV_HEADS + query_head
-            tl.store(out + at[:, None] * SIZE + d[None, :], sums.to(q.dtype), mask=live)
+        entry = queries + 2 * tl.minimum(row // GQA_SIZE, count - 1)
+        mask = (row < count * GQA_SIZE)[:, None] & (d < HEAD_DIM)[None, :]
+        if tl.load(queries + 1) < 0:
+            offset = tl.load(entry).to(tl.int64) * GQA_SIZE * KV_HEADS + query_head
+            tl.store(out + offset[:, None] * HEAD_DIM + d[None, :], acc.to(q.dtype), mask=mask)
         else:
-            at = (tl.load(member + 1) + part).to(tl.int64) * GROUP * KV_HEADS + query_head
-            tl.store(partials + at[:, None] * SIZE + d[None, :], sums, mask=live)
-            tl.store(log_totals + at, peak + tl.log2(total), mask=row < count * GROUP)
+            offset = (tl.load(entry + 1) + split).to(tl.int64) * GQA_SIZE * KV_HEADS + query_head
+            tl.store(partial_out + offset[:, None] * HEAD_DIM + d[None, :], acc, mask=mask)
+            tl.store(partial_lse + offset, row_max + tl.log2(row_sum), mask=row < count * GQA_SIZE)
 
 
 @triton.jit
-def _load(
+def _load_kv(
     cache: tl.tensor,
     table: tl.tensor,
     n: tl.tensor,
-    stored: tl.tensor,
+    key_mask: tl.tensor,
     head: tl.tensor,
     KV_HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     BITS: tl.constexpr,
-    GROUPS: tl.constexpr,
+    QUANT_GROUPS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The keys and values at positions `n`."""
-    d = tl.arange(0, PADDED)
-    mask = (d < SIZE)[None, :]
+    """Load the keys and values at positions `n`, dequantizing them if BITS is set."""
+    d = tl.arange(0, BLOCK_D)
+    mask = (d < HEAD_DIM)[None, :]
     if MASKED:
-        page = tl.load(table + n // PAGE, mask=stored, other=0)
-        mask &= stored[:, None]
+        page = tl.load(table + n // PAGE, mask=key_mask, other=0)
+        mask &= key_mask[:, None]
     else:
         page = tl.load(table + n // PAGE)
     if BITS:
         vector = n % PAGE * KV_HEADS + head
-        k = quantized_kv.read(cache, page, vector, stored, KV_HEADS, SIZE, PADDED, BITS, GROUPS)
+        k = quantized_kv.read(
+            cache, page, vector, key_mask, KV_HEADS, HEAD_DIM, BLOCK_D, BITS, QUANT_GROUPS
+        )
         vector += PAGE * KV_HEADS
-        v = quantized_kv.read(cache, page, vector, stored, KV_HEADS, SIZE, PADDED, BITS, GROUPS)
+        v = quantized_kv.read(
+            cache, page, vector, key_mask, KV_HEADS, HEAD_DIM, BLOCK_D, BITS, QUANT_GROUPS
+        )
     else:
-        # Widen before multiplying: a cache can exceed 2**31 elements.
+        # Cast to int64 before multiplying: a cache can exceed 2**31 elements.
         slot = page.to(tl.int64) * 2 * PAGE + n % PAGE
-        keys = cache + (slot * KV_HEADS + head)[:, None] * SIZE + d[None, :]
-        if MASKED or SIZE < PADDED:
+        keys = cache + (slot * KV_HEADS + head)[:, None] * HEAD_DIM + d[None, :]
+        if MASKED or HEAD_DIM < BLOCK_D:
             k = tl.load(keys, mask=mask, other=0.0)
-            v = tl.load(keys + PAGE * KV_HEADS * SIZE, mask=mask, other=0.0)
+            v = tl.load(keys + PAGE * KV_HEADS * HEAD_DIM, mask=mask, other=0.0)
         else:
-            k, v = tl.load(keys), tl.load(keys + PAGE * KV_HEADS * SIZE)
+            k, v = tl.load(keys), tl.load(keys + PAGE * KV_HEADS * HEAD_DIM)
     return k, v
 
 
 @triton.jit
-def _add(
+def _online_softmax(
     scores: tl.tensor,
     v: tl.tensor,
-    peak: tl.tensor,
-    total: tl.tensor,
-    sums: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    acc: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Add a block to a softmax that is kept relative to the largest score so far."""
-    top = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-    weights, decay = tl.exp2(scores * SCALE - top[:, None]), tl.exp2(peak - top)
-    sums = tl.dot(weights.to(v.dtype), v, sums * decay[:, None], input_precision="ieee")
-    return top, total * decay + tl.sum(weights, 1), sums
+    """Fold one block of scores and values into the running max, sum and accumulator."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+    probs, rescale = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+    acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return new_max, row_sum * rescale + tl.sum(probs, 1), acc
 
 
 @triton.jit
 def merge(
-    step: tl.tensor,
+    metadata: tl.tensor,
     out: tl.tensor,
-    partials: tl.tensor,
-    log_totals: tl.tensor,
+    partial_out: tl.tensor,
+    partial_lse: tl.tensor,
     HEADS: tl.constexpr,
-    SIZE: tl.constexpr,
-    PARTS: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """A program joins tokens' partial results for one query head, weighted by their totals."""
-    head, merges = tl.program_id(0), step + tl.load(step + MERGES + 1)
-    d = tl.arange(0, PADDED)
-    for index in range(tl.program_id(1), tl.load(step + MERGES), tl.num_programs(1)):
+    """Merge each token's partial outputs, weighted by their LSEs. A program does one query head."""
+    head, merges = tl.program_id(0), metadata + tl.load(metadata + MERGES + 1)
+    d = tl.arange(0, BLOCK_D)
+    for index in range(tl.program_id(1), tl.load(metadata + MERGES), tl.num_programs(1)):
         entry = merges + 3 * index
         token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-        peak, total = tl.full([], _LOWEST, tl.float32), tl.zeros([], tl.float32)
-        sums = tl.zeros([PADDED], tl.float32)
-        for start in range(0, count, PARTS):
-            part = start + tl.arange(0, PARTS)
-            at = (first + part).to(tl.int64) * HEADS + head
-            logs = tl.load(log_totals + at, mask=part < count, other=float("-inf"))
-            live = (part < count)[:, None] & (d < SIZE)[None, :]
-            values = tl.load(partials + at[:, None] * SIZE + d[None, :], mask=live, other=0.0)
-            top = tl.maximum(peak, tl.max(logs))
-            weights, decay = tl.exp2(logs - top), tl.exp2(peak - top)
-            sums = sums * decay + tl.sum(weights[:, None] * values, 0)
-            peak, total = top, total * decay + tl.sum(weights)
-        result = tl.div_rn(sums, total).to(out.dtype.element_ty)
-        tl.store(out + (token.to(tl.int64) * HEADS + head) * SIZE + d, result, mask=d < SIZE)
+        row_max, row_sum = tl.full([], _INITIAL_MAX, tl.float32), tl.zeros([], tl.float32)
+        acc = tl.zeros([BLOCK_D], tl.float32)
+        for start in range(0, count, BLOCK_SPLITS):
+            split = start + tl.arange(0, BLOCK_SPLITS)
+            offset = (first + split).to(tl.int64) * HEADS + head
+            lse = tl.load(partial_lse + offset, mask=split < count, other=float("-inf"))
+            mask = (split < count)[:, None] & (d < HEAD_DIM)[None, :]
+            values = tl.load(
+                partial_out + offset[:, None] * HEAD_DIM + d[None, :], mask=mask, other=0.0
+            )
+            new_max = tl.maximum(row_max, tl.max(lse))
+            weights, rescale = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+            acc = acc * rescale + tl.sum(weights[:, None] * values, 0)
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights)
+        result = tl.div_rn(acc, row_sum).to(out.dtype.element_ty)
+        tl.store(
+            out + (token.to(tl.int64) * HEADS + head) * HEAD_DIM + d, result, mask=d < HEAD_DIM
+        )

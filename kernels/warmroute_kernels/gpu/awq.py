@@ -1,4 +1,4 @@
-"""A matrix product that widens 4-bit weights in registers."""
+"""Matmul with 4-bit AWQ weights, which are dequantized in registers."""
 
 import math
 from typing import NamedTuple
@@ -11,38 +11,38 @@ from torch import Tensor
 from warmroute_kernels.gpu.tiles import AwqCase, AwqShape, awq_shape, card_of
 from warmroute_kernels.interface import AWQWeight
 
-_MAX_DEPTH = 128  # inputs in one turn of the loop
-_FEW_TOKENS = 32
+_MAX_BLOCK_K = 128  # input features per loop iteration
+_MAX_NARROW_TOKENS = 32
 
 
-class Packed(NamedTuple):
-    """The first and the second half of a turn's inputs share their bytes."""
+class PackedAWQWeight(NamedTuple):
+    """Within each block of input features, the first half is in the low 4 bits, the rest high."""
 
     codes: Tensor  # uint8 [inputs / 2, outputs]
     zeros: Tensor  # uint8 [groups, outputs]
     scales: Tensor  # float16 [groups, outputs]
     bias: Tensor | None
-    narrow: AwqCase  # for few tokens
+    narrow: AwqCase  # the tile table's key for up to _MAX_NARROW_TOKENS tokens
     wide: AwqCase
 
 
-def pack(weight: AWQWeight, bias: Tensor | None, device: torch.device) -> Packed:
+def pack(weight: AWQWeight, bias: Tensor | None, device: torch.device) -> PackedAWQWeight:
     codes, zeros, scales = (part.to(device).T.contiguous() for part in weight)
-    depth = math.gcd(weight.group, _MAX_DEPTH)
-    halves = codes.view(-1, 2, depth // 2, codes.shape[1])
+    block_k = math.gcd(weight.group, _MAX_BLOCK_K)
+    halves = codes.view(-1, 2, block_k // 2, codes.shape[1])
     codes = (halves[:, 0] | halves[:, 1] << 4).flatten(0, 1)
-    narrow, wide = (AwqCase(kind, card_of(device), depth) for kind in ("narrow", "wide"))
-    return Packed(codes, zeros, scales.half(), bias, narrow, wide)
+    narrow, wide = (AwqCase(kind, card_of(device), block_k) for kind in ("narrow", "wide"))
+    return PackedAWQWeight(codes, zeros, scales.half(), bias, narrow, wide)
 
 
-def linear(x: Tensor, weight: Packed, tile: AwqShape | None = None) -> Tensor:
-    (tokens, inputs), (groups, outputs) = x.shape, weight.scales.shape
-    out, group = x.new_empty(tokens, outputs), inputs // groups
-    case = weight.narrow if tokens <= _FEW_TOKENS else weight.wide
+def linear(x: Tensor, weight: PackedAWQWeight, tile: AwqShape | None = None) -> Tensor:
+    (tokens, in_features), (groups, out_features) = x.shape, weight.scales.shape
+    out, group_size = x.new_empty(tokens, out_features), in_features // groups
+    case = weight.narrow if tokens <= _MAX_NARROW_TOKENS else weight.wide
     tile = tile or awq_shape(case, x.dtype.itemsize)
-    _multiply[triton.cdiv(tokens, tile.rows), triton.cdiv(outputs, tile.columns)](
+    _multiply[triton.cdiv(tokens, tile.rows), triton.cdiv(out_features, tile.columns)](
         *(x, weight.codes, weight.zeros, weight.scales, weight.bias, out),
-        *(tokens, inputs, outputs, group),
+        *(tokens, in_features, out_features, group_size),
         *(tile.rows, tile.columns, case.depth // 2),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -60,29 +60,33 @@ def _multiply(
     bias: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    HALF: tl.constexpr,
+    IN_FEATURES: tl.constexpr,
+    OUT_FEATURES: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    HALF_K: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    column, k = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, HALF)
-    real = column < OUTPUTS
-    sums = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for first in range(0, INPUTS, 2 * HALF):
-        both = tl.load(codes + (first // 2 + k)[:, None] * OUTPUTS + column, mask=real, other=0)
-        at = first // GROUP * OUTPUTS + column
-        zero = tl.load(zeros + at, mask=real, other=0).to(tl.float32)
-        scale = tl.load(scales + at, mask=real, other=0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    column, k = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :], tl.arange(0, HALF_K)
+    column_mask = column < OUT_FEATURES
+    acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+    for k_start in range(0, IN_FEATURES, 2 * HALF_K):
+        packed = tl.load(
+            codes + (k_start // 2 + k)[:, None] * OUT_FEATURES + column, mask=column_mask, other=0
+        )
+        offset = k_start // GROUP_SIZE * OUT_FEATURES + column
+        zero = tl.load(zeros + offset, mask=column_mask, other=0).to(tl.float32)
+        scale = tl.load(scales + offset, mask=column_mask, other=0.0).to(tl.float32)
         for half in tl.static_range(2):
-            inputs = x + row * INPUTS + (first + half * HALF + k)[None, :]
-            a = tl.load(inputs, mask=row < tokens, other=0.0)
-            b = (((both >> 4 * half) & 15).to(tl.float32) - zero) * scale
-            sums = tl.dot(a, b.to(a.dtype), sums, input_precision="ieee")
+            a_pointers = x + row * IN_FEATURES + (k_start + half * HALF_K + k)[None, :]
+            a = tl.load(a_pointers, mask=row < tokens, other=0.0)
+            b = (((packed >> 4 * half) & 15).to(tl.float32) - zero) * scale
+            acc = tl.dot(a, b.to(a.dtype), acc, input_precision="ieee")
     if bias is not None:
-        sums += tl.load(bias + column, mask=real, other=0.0).to(tl.float32)
+        acc += tl.load(bias + column, mask=column_mask, other=0.0).to(tl.float32)
     tl.store(
-        out + row * OUTPUTS + column, sums.to(out.dtype.element_ty), mask=(row < tokens) & real
+        out + row * OUT_FEATURES + column,
+        acc.to(out.dtype.element_ty),
+        mask=(row < tokens) & column_mask,
     )

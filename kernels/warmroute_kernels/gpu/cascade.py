@@ -1,4 +1,4 @@
-"""Finds the leading pages that sequences share, where reading them once is worth a merge."""
+"""Cascade attention: finds shared prefixes that are worth reading once and merging afterwards."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -10,66 +10,75 @@ from warmroute_kernels.interface import PAGE, Batch
 
 Integers: TypeAlias = NDArray[np.int64]
 
-LEVELS = 2  # of nesting: a tenant's prompt, say, and then the choices of one request
+MAX_LEVELS = 2  # of nested prefixes: a tenant's prompt, say, then one request's parallel samples
 
-# Costs are in keys read by a narrow tile.
-_WIDE_COST = 1.5
-_ROW_COST = 4  # writing two partial results and reading them back
+# The unit of cost is one key read by a narrow tile.
+_WIDE_TILE_COST = 1.5
+_MERGE_COST_PER_ROW = 4  # writing two partial results and reading them back
 _MIN_SAVING = 512
 
 
-class Group(NamedTuple):
+class SharedPrefix(NamedTuple):
+    """Positions `begin` to `end`, which these sequences all read from the same pages."""
+
     sequences: list[int]
-    begin: int  # positions
+    begin: int
     end: int
-    tokens: int  # of all its sequences in this step
+    tokens: int  # query tokens in this step, over all the sequences
 
 
-def find_groups(batch: Batch, tiles: Tiles, group_size: int) -> list[Group]:
-    """A group comes before those that are nested in it."""
+def find_shared_prefixes(batch: Batch, tiles: Tiles, gqa_size: int) -> list[SharedPrefix]:
+    """Return the prefixes worth sharing. Each comes before those that are nested in it."""
     counts = batch.starts[1:] - batch.starts[:-1]
     if len(counts) < 2:
         return []
     first_pages = batch.pages[batch.table_starts[:-1]]
-    ranked = np.sort(first_pages)
-    sharing = ranked.searchsorted(first_pages, "right") - ranked.searchsorted(first_pages) > 1
-    # A longer run fills a tile by itself.
-    (short,) = (sharing & (2 * counts <= tiles.wide.tokens)).nonzero()
-    if len(short) < 2:
+    sorted_pages = np.sort(first_pages)
+    sharing = (
+        sorted_pages.searchsorted(first_pages, "right") - sorted_pages.searchsorted(first_pages) > 1
+    )
+    # A sequence with more query tokens than this fills a tile by itself.
+    (candidates,) = (sharing & (2 * counts <= tiles.wide.tokens)).nonzero()
+    if len(candidates) < 2:
         return []
-    sequences, shared = _in_page_order(batch, short)
+    sequences, common_lengths = _sort_by_page_table(batch, candidates)
     order = sequences.tolist()
     tokens = counts[sequences].tolist()
-    alone = [1 if count <= tiles.narrow.tokens else _WIDE_COST for count in tokens]
+    unshared_cost = [1 if count <= tiles.narrow.tokens else _WIDE_TILE_COST for count in tokens]
 
-    groups, ranges = [], [(0, len(order), 0, 0)]
+    prefixes, ranges = [], [(0, len(order), 0, 0)]
     while ranges:
         first, last, begin, level = ranges.pop()
-        end, count = min(shared[first : last - 1]), sum(tokens[first:last])
-        reads_saved = sum(alone[first:last]) - _WIDE_COST * -(-count // tiles.wide.tokens)
-        if reads_saved * (end - begin) - _ROW_COST * group_size * count >= _MIN_SAVING:
-            groups.append(Group(order[first:last], begin, end, count))
+        end, count = min(common_lengths[first : last - 1]), sum(tokens[first:last])
+        reads_saved = sum(unshared_cost[first:last]) - _WIDE_TILE_COST * -(
+            -count // tiles.wide.tokens
+        )
+        if reads_saved * (end - begin) - _MERGE_COST_PER_ROW * gqa_size * count >= _MIN_SAVING:
+            prefixes.append(SharedPrefix(order[first:last], begin, end, count))
             begin, level = end, level + 1
-        # Runs of neighbours that share more than all of these do.
-        for index in range(first, last) if level < LEVELS else ():
-            if index == last - 1 or shared[index] == end:
+        # Recurse into each run of neighbours that shares a longer prefix than the whole range.
+        for index in range(first, last) if level < MAX_LEVELS else ():
+            if index == last - 1 or common_lengths[index] == end:
                 if index > first:
                     ranges.append((first, index + 1, begin, level))
                 first = index + 1
-    return groups
+    return prefixes
 
 
-def _in_page_order(batch: Batch, sequences: Integers) -> tuple[Integers, list[int]]:
-    """Sort sequences by their tables. Also return the tokens that each shares with the next."""
-    stored = batch.positions[batch.starts[sequences]] // PAGE
-    width = int(np.sort(stored)[-2]) + 1  # sharing takes two
-    firsts = batch.table_starts[sequences]
-    ends, pages = np.minimum(batch.table_starts[sequences + 1], firsts + width), batch.pages.data
-    keys = [pages[a:b].tobytes() for a, b in zip(firsts.tolist(), ends.tolist(), strict=True)]
+def _sort_by_page_table(batch: Batch, sequences: Integers) -> tuple[Integers, list[int]]:
+    """Sort sequences by page table. Also return each one's common prefix length with the next."""
+    full_pages = batch.positions[batch.starts[sequences]] // PAGE
+    width = int(np.sort(full_pages)[-2]) + 1  # no common prefix exceeds the second longest
+    table_starts = batch.table_starts[sequences]
+    ends, pages = (
+        np.minimum(batch.table_starts[sequences + 1], table_starts + width),
+        batch.pages.data,
+    )
+    keys = [pages[a:b].tobytes() for a, b in zip(table_starts.tolist(), ends.tolist(), strict=True)]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     padded = np.array([keys[index] for index in order], f"S{width * pages.itemsize}")
     tables, indices = padded.view(np.int32).reshape(-1, width), np.array(order)
-    differs, stored = tables[1:] != tables[:-1], stored[indices]
+    differs, full_pages = tables[1:] != tables[:-1], full_pages[indices]
     equal = np.where(differs.any(1), differs.argmax(1), width)
-    shared = PAGE * np.minimum(equal, np.minimum(stored[1:], stored[:-1]))
-    return sequences[indices], shared.tolist()
+    common_lengths = PAGE * np.minimum(equal, np.minimum(full_pages[1:], full_pages[:-1]))
+    return sequences[indices], common_lengths.tolist()

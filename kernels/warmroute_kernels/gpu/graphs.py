@@ -1,4 +1,4 @@
-"""CUDA graphs of the layers, one for each size in a table. A smaller step is padded."""
+"""CUDA graphs of the layers, one per capture size. A step is padded up to the next size."""
 
 import gc
 from collections.abc import Callable
@@ -9,52 +9,61 @@ from torch import Tensor
 
 from warmroute_kernels.interface import Layers
 
-# Beyond the last, Python launches kernels faster than they run.
-_SIZES = 1, 2, 4, 8, *range(16, 256, 16), *range(256, 1025, 64)
-_STEP_VALUES = 1 << 22  # 256 page tables of 256k tokens; a larger step runs without a graph
+# Above the largest size, Python launches kernels faster than they run, so a graph gains nothing.
+_CAPTURE_SIZES = 1, 2, 4, 8, *range(16, 256, 16), *range(256, 1025, 64)
+# Room for 256 page tables of 256k tokens. A step with more metadata runs eagerly.
+_MAX_METADATA_SIZE = 1 << 22
 
 
 class GpuPlan(NamedTuple):
-    step: Tensor  # as `schedule` lays it out
+    metadata: Tensor  # see `schedule` for the layout
     size: int  # tokens, with the padding
-    programs: tuple[int, ...]  # to launch for the narrow tasks, the wide tasks and the merges
+    programs: tuple[int, ...]  # grid sizes for the narrow tasks, the wide tasks and the merges
 
 
 def graph_sizes(max_tokens: int) -> list[int]:
-    """The table, as far as the first size that holds `max_tokens`."""
-    return [*_SIZES[: sum(size < max_tokens for size in _SIZES) + 1]] if max_tokens else []
+    """The capture sizes, up to and including the first that holds `max_tokens`."""
+    return (
+        [*_CAPTURE_SIZES[: sum(size < max_tokens for size in _CAPTURE_SIZES) + 1]]
+        if max_tokens
+        else []
+    )
 
 
 class Graphs:
-    """The first call compiles every kernel and records every size."""
+    """Runs the layers as CUDA graphs. The first call compiles kernels and captures every size."""
 
-    def __init__(self, layers: Layers, sizes: list[int], idle: Callable[[int], GpuPlan]) -> None:
-        """`idle` plans a step of padding, with programs enough for any step of its size."""
-        self._layers, self._sizes, self._idle = layers, sizes, idle
+    def __init__(
+        self, layers: Layers, sizes: list[int], dummy_plan: Callable[[int], GpuPlan]
+    ) -> None:
+        """`dummy_plan(size)` plans only padding, on grids big enough for any step of that size."""
+        self._layers, self._sizes, self._dummy_plan = layers, sizes, dummy_plan
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
         self._buffers: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, plan: GpuPlan) -> Tensor:
-        self._buffers = hidden, step = self._buffers or self._record(x)
-        if plan.size not in self._graphs or len(plan.step) > len(step):
+        self._buffers = hidden, metadata = self._buffers or self._record(x)
+        if plan.size not in self._graphs or len(plan.metadata) > len(metadata):
             result: Tensor = self._layers(x, plan)
             return result
         hidden[: len(x)].copy_(x)
-        step[: len(plan.step)].copy_(plan.step)
+        metadata[: len(plan.metadata)].copy_(plan.metadata)
         self._graphs[plan.size].replay()
         return hidden[: len(x)]
 
     def _record(self, like: Tensor) -> tuple[Tensor, Tensor]:
         hidden = like.new_zeros(max(self._sizes, default=1), like.shape[1])
-        plan = self._idle(len(hidden))
-        step = plan.step.new_zeros(_STEP_VALUES if self._sizes else len(plan.step))
-        step[: len(plan.step)].copy_(plan.step)
-        self._layers(hidden[:1], self._idle(1))
+        plan = self._dummy_plan(len(hidden))
+        metadata = plan.metadata.new_zeros(
+            _MAX_METADATA_SIZE if self._sizes else len(plan.metadata)
+        )
+        metadata[: len(plan.metadata)].copy_(plan.metadata)
+        self._layers(hidden[:1], self._dummy_plan(1))
 
-        gc.collect()  # an older graph must not be freed in the middle of a recording
+        gc.collect()  # an older graph must not be freed during a capture
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        for size in reversed(self._sizes):  # the others then fit in the memory of the largest
-            x, plan = hidden[:size], self._idle(size)._replace(step=step)
+        for size in reversed(self._sizes):  # smaller graphs reuse the largest one's memory
+            x, plan = hidden[:size], self._dummy_plan(size)._replace(metadata=metadata)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
                 self._layers(x, plan)  # cuBLAS and NCCL set themselves up on first use
@@ -62,4 +71,4 @@ class Graphs:
             # NCCL's watchdog thread may call CUDA meanwhile.
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 x.copy_(self._layers(x, plan))
-        return hidden, step
+        return hidden, metadata

@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-_PROGRAMS = 32  # enough to fill PCIe, and few enough to leave the card to the step
-_WORDS = 4096
+_PROGRAMS = 32  # enough to saturate PCIe, and few enough to leave the GPU to the forward pass
+_BLOCK_WORDS = 4096
 
 
 def pin(pool: Tensor) -> None:
@@ -20,9 +20,10 @@ def pin(pool: Tensor) -> None:
 
 
 def copy_pages(source: Tensor, target: Tensor, pairs: Tensor) -> None:
-    runs, _, words = source.shape
+    """Each row of `pairs` is (source page, target page)."""
+    planes, _, words = source.shape
     sizes = len(pairs), source.shape[1], target.shape[1]
-    _copy[(_PROGRAMS,)](source, target, pairs, *sizes, runs, words, _WORDS, num_warps=8)
+    _copy[(_PROGRAMS,)](source, target, pairs, *sizes, planes, words, _BLOCK_WORDS, num_warps=8)
 
 
 @triton.jit(do_not_specialize=["count", "source_pages", "target_pages"])
@@ -33,14 +34,18 @@ def _copy(
     count: tl.tensor,
     source_pages: tl.tensor,
     target_pages: tl.tensor,
-    RUNS: tl.constexpr,
+    PLANES: tl.constexpr,
     WORDS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    for item in range(tl.program_id(0), count * RUNS, tl.num_programs(0)):
-        pair, run = pairs + 2 * (item // RUNS), tl.cast(item % RUNS, tl.int64)
-        origin = source + (run * source_pages + tl.load(pair)) * WORDS
-        place = target + (run * target_pages + tl.load(pair + 1)) * WORDS
+    for task in range(tl.program_id(0), count * PLANES, tl.num_programs(0)):
+        pair, plane = pairs + 2 * (task // PLANES), tl.cast(task % PLANES, tl.int64)
+        source_page = source + (plane * source_pages + tl.load(pair)) * WORDS
+        target_page = target + (plane * target_pages + tl.load(pair + 1)) * WORDS
         for start in range(0, WORDS, BLOCK):
             word = start + tl.arange(0, BLOCK)
-            tl.store(place + word, tl.load(origin + word, mask=word < WORDS), mask=word < WORDS)
+            tl.store(
+                target_page + word,
+                tl.load(source_page + word, mask=word < WORDS),
+                mask=word < WORDS,
+            )

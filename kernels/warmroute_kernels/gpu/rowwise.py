@@ -1,23 +1,21 @@
-"""The fused operations on each token's row. A program takes ROWS rows, and computes in float32."""
+"""The fused row-wise operations. A program handles BLOCK_M rows, and computes in float32."""
 
 import triton
 import triton.language as tl
 
-from warmroute_kernels.gpu.attention import HEADER, PAGE
+from warmroute_kernels.gpu.attention import HEADER_SIZE, PAGE
 
 
 @triton.jit
-def _rows(ROWS: tl.constexpr) -> tl.tensor:
-    return tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+def _row_indices(BLOCK_M: tl.constexpr) -> tl.tensor:
+    return tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
 
 
 @triton.jit
-def _normalized(
-    x: tl.tensor, scale: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr
-) -> tl.tensor:
-    wide = x.to(tl.float32)
-    wide *= tl.rsqrt(tl.div_rn(tl.sum(wide * wide, 1), 1.0 * WIDTH) + EPS)[:, None]
-    return (wide.to(x.dtype).to(tl.float32) * scale.to(tl.float32)).to(x.dtype)
+def _rms_norm(x: tl.tensor, scale: tl.tensor, EPS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    x32 = x.to(tl.float32)
+    x32 *= tl.rsqrt(tl.div_rn(tl.sum(x32 * x32, 1), 1.0 * WIDTH) + EPS)[:, None]
+    return (x32.to(x.dtype).to(tl.float32) * scale.to(tl.float32)).to(x.dtype)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -29,18 +27,18 @@ def add_norm(
     rows: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    PADDED: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    row, d = _rows(ROWS), tl.arange(0, PADDED)[None, :]
-    at, live = row * WIDTH + d, (row < rows) & (d < WIDTH)
-    x = tl.load(residual + at, mask=live, other=0.0)
+    row, d = _row_indices(BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    offset, mask = row * WIDTH + d, (row < rows) & (d < WIDTH)
+    x = tl.load(residual + offset, mask=mask, other=0.0)
     if delta is not None:
-        more = tl.load(delta + at, mask=live, other=0.0)
-        x = (x.to(tl.float32) + more.to(tl.float32)).to(x.dtype)
-        tl.store(residual + at, x, mask=live)
+        delta_row = tl.load(delta + offset, mask=mask, other=0.0)
+        x = (x.to(tl.float32) + delta_row.to(tl.float32)).to(x.dtype)
+        tl.store(residual + offset, x, mask=mask)
     scales = tl.load(scale + d, mask=d < WIDTH, other=0.0)
-    tl.store(out + at, _normalized(x, scales, EPS, WIDTH), mask=live)
+    tl.store(out + offset, _rms_norm(x, scales, EPS, WIDTH), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -50,17 +48,17 @@ def norm_heads(
     rows: tl.tensor,
     EPS: tl.constexpr,
     HEADS: tl.constexpr,
-    NORMED: tl.constexpr,
-    SIZE: tl.constexpr,
-    ROWS: tl.constexpr,
-    PADDED: tl.constexpr,
+    QK_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """A row is one of a token's HEADS heads, of which the first NORMED are changed."""
-    row, d = _rows(ROWS), tl.arange(0, PADDED)[None, :]
-    live = (row < rows) & (row % HEADS < NORMED) & (d < SIZE)
-    x = tl.load(qkv + row * SIZE + d, mask=live, other=0.0)
-    scale = tl.load(scales + row % HEADS * SIZE + d, mask=live, other=0.0)
-    tl.store(qkv + row * SIZE + d, _normalized(x, scale, EPS, SIZE), mask=live)
+    """A row is one of a token's HEADS heads. Only the first QK_HEADS are normalized."""
+    row, d = _row_indices(BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    mask = (row < rows) & (row % HEADS < QK_HEADS) & (d < HEAD_DIM)
+    x = tl.load(qkv + row * HEAD_DIM + d, mask=mask, other=0.0)
+    scale = tl.load(scales + row % HEADS * HEAD_DIM + d, mask=mask, other=0.0)
+    tl.store(qkv + row * HEAD_DIM + d, _rms_norm(x, scale, EPS, HEAD_DIM), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -68,39 +66,39 @@ def rope_write(
     qkv: tl.tensor,
     rotations: tl.tensor,
     cache: tl.tensor,
-    step: tl.tensor,
+    metadata: tl.tensor,
     rows: tl.tensor,
-    QUERIES: tl.constexpr,
+    Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
-    ROWS: tl.constexpr,
-    PADDED: tl.constexpr,
+    HALF_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
-    """A row is one head of one token. Its two halves are the pairs that rotate."""
-    row, d = _rows(ROWS), tl.arange(0, PADDED)[None, :]
-    token, head = row // (QUERIES + 2 * KV_HEADS), row % (QUERIES + 2 * KV_HEADS)
-    position = tl.load(step + HEADER + 2 * token, mask=row < rows, other=0)
-    table = tl.load(step + HEADER + 2 * token + 1, mask=row < rows, other=-1)
-    live, at = (row < rows) & (d < HALF), qkv + row * 2 * HALF + d
-    low = tl.load(at, mask=live, other=0.0).to(tl.float32)
-    high = tl.load(at + HALF, mask=live, other=0.0).to(tl.float32)
+    """NeoX-style RoPE, fused with the KV cache write. A row is one head of one token."""
+    row, d = _row_indices(BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    token, head = row // (Q_HEADS + 2 * KV_HEADS), row % (Q_HEADS + 2 * KV_HEADS)
+    position = tl.load(metadata + HEADER_SIZE + 2 * token, mask=row < rows, other=0)
+    table = tl.load(metadata + HEADER_SIZE + 2 * token + 1, mask=row < rows, other=-1)
+    mask, pointer = (row < rows) & (d < HALF_DIM), qkv + row * 2 * HALF_DIM + d
+    x1 = tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+    x2 = tl.load(pointer + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
 
-    turns, angles = live & (head < QUERIES + KV_HEADS), rotations + position * 2 * HALF + d
-    cos = tl.load(angles, mask=turns, other=1.0).to(tl.float32)
-    sin = tl.load(angles + HALF, mask=turns, other=0.0).to(tl.float32)
-    new_low = (low * cos - high * sin).to(qkv.dtype.element_ty)
-    new_high = (high * cos + low * sin).to(qkv.dtype.element_ty)
-    tl.store(at, new_low, mask=turns)
-    tl.store(at + HALF, new_high, mask=turns)
+    rope_mask, cos_sin = mask & (head < Q_HEADS + KV_HEADS), rotations + position * 2 * HALF_DIM + d
+    cos = tl.load(cos_sin, mask=rope_mask, other=1.0).to(tl.float32)
+    sin = tl.load(cos_sin + HALF_DIM, mask=rope_mask, other=0.0).to(tl.float32)
+    y1 = (x1 * cos - x2 * sin).to(qkv.dtype.element_ty)
+    y2 = (x2 * cos + x1 * sin).to(qkv.dtype.element_ty)
+    tl.store(pointer, y1, mask=rope_mask)
+    tl.store(pointer + HALF_DIM, y2, mask=rope_mask)
 
     if cache is not None:
-        stored = (table >= 0) & (head >= QUERIES)
-        page = tl.load(step + table + position // PAGE, mask=stored, other=0).to(tl.int64)
-        slot = (2 * page + (head >= QUERIES + KV_HEADS)) * PAGE + position % PAGE
-        # The KV heads divide the query heads, so the remainder numbers them.
-        place = cache + (slot * KV_HEADS + head % KV_HEADS) * 2 * HALF
-        tl.store(place + d, new_low.to(cache.dtype.element_ty), mask=live & stored)
-        tl.store(place + HALF + d, new_high.to(cache.dtype.element_ty), mask=live & stored)
+        write_cache = (table >= 0) & (head >= Q_HEADS)
+        page = tl.load(metadata + table + position // PAGE, mask=write_cache, other=0).to(tl.int64)
+        slot = (2 * page + (head >= Q_HEADS + KV_HEADS)) * PAGE + position % PAGE
+        # KV_HEADS divides Q_HEADS, so `head % KV_HEADS` is the KV head's index.
+        target = cache + (slot * KV_HEADS + head % KV_HEADS) * 2 * HALF_DIM
+        tl.store(target + d, y1.to(cache.dtype.element_ty), mask=mask & write_cache)
+        tl.store(target + HALF_DIM + d, y2.to(cache.dtype.element_ty), mask=mask & write_cache)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -109,12 +107,12 @@ def silu_mul(
     out: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    row, d = _rows(ROWS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    at, live = gate_up + row * 2 * WIDTH + d, (row < rows) & (d < WIDTH)
-    gate = tl.load(at, mask=live, other=0.0).to(tl.float32)
-    up = tl.load(at + WIDTH, mask=live, other=0.0).to(tl.float32)
+    row, d = _row_indices(BLOCK_M), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    pointer, mask = gate_up + row * 2 * WIDTH + d, (row < rows) & (d < WIDTH)
+    gate = tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
+    up = tl.load(pointer + WIDTH, mask=mask, other=0.0).to(tl.float32)
     result = tl.div_rn(gate, 1 + tl.exp(-gate)) * up
-    tl.store(out + row * WIDTH + d, result.to(out.dtype.element_ty), mask=live)
+    tl.store(out + row * WIDTH + d, result.to(out.dtype.element_ty), mask=mask)

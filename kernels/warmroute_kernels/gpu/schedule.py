@@ -1,15 +1,16 @@
-"""Cuts a batch's attention into tasks, and lays the step out as one array of int32.
+"""Splits a batch's attention into tasks, and packs the step's metadata into one int32 array.
 
-The kernels learn all that varies from this array, so one CUDA graph serves any batch of its size.
+The kernels read all that varies from this array, so one CUDA graph serves any batch of its size.
 
     header   (count, offset) of the narrow tasks, of the wide tasks and of the merges
-    tokens   (position, offset of its page table, or -1 if it is not to be stored)
-    members  (token, its first partial result, or -1 if the task's result is whole)
+    tokens   (position, page table offset, or -1 to skip the KV write)
+    queries  (token, its first partial output, or -1 if the task writes the final output)
     tables   page numbers
-    tasks    (offset of its members, members, offset of the table, begin, end, part, parts)
-    merges   (token, its first partial result, partial results)
+    tasks    (queries offset, number of queries, page table offset, begin, end, split, splits)
+    merges   (token, its first partial output, number of partial outputs)
 
-A task attends for a tile of tokens to one part of the positions from begin to end.
+A task is attention for one query tile over one KV split of the positions from begin to end. A token
+has one query entry for its own keys, and another for each shared prefix that it is part of.
 """
 
 from typing import NamedTuple
@@ -17,21 +18,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from warmroute_kernels.gpu.cascade import LEVELS, Group, Integers
+from warmroute_kernels.gpu.cascade import MAX_LEVELS, Integers, SharedPrefix
 from warmroute_kernels.gpu.tiles import Tile, Tiles
 from warmroute_kernels.interface import Batch
 
-HEADER = 8
-NARROW, WIDE, MERGES = 0, 2, 4  # places in the header
-WAVES = 3  # of programs, so that the last of them leave little of the card idle
+HEADER_SIZE = 8
+NARROW, WIDE, MERGES = 0, 2, 4  # header fields
+WAVES = 3  # waves of programs to aim for, so that the last wave leaves few SMs idle
 _NO_END = 1 << 30
-_PART = 5  # the place of that field in a task
+_SPLIT_FIELD = 5  # index of `split` in a task
 
 
-class _Spans(NamedTuple):
-    """Tiles of tokens, each with the positions that it reads. Their members follow each other."""
+class _QueryTiles(NamedTuple):
+    """Query tiles and the KV range of each, as parallel arrays. Their queries are consecutive."""
 
-    members: Integers
+    num_queries: Integers
     sequence: Integers
     begin: Integers
     end: Integers
@@ -40,105 +41,126 @@ class _Spans(NamedTuple):
 
 
 def max_partials(tokens: int, tiles: Tiles) -> int:
-    return (1 + LEVELS) * tokens + WAVES * sum(
+    """An upper bound on the partial outputs of any step of `tokens` tokens."""
+    return (1 + MAX_LEVELS) * tokens + WAVES * sum(
         tile.programs * min(tile.tokens, tokens) for tile in tiles
     )
 
 
-def empty_step(size: int) -> NDArray[np.int32]:
-    """`size` tokens of padding."""
-    step = np.zeros(HEADER + 2 * size, np.int32)
-    step[HEADER + 1 :: 2] = -1
-    return step
+def padding_metadata(size: int) -> NDArray[np.int32]:
+    """Metadata for `size` padding tokens and no tasks."""
+    metadata = np.zeros(HEADER_SIZE + 2 * size, np.int32)
+    metadata[HEADER_SIZE + 1 :: 2] = -1
+    return metadata
 
 
-def lay_out(batch: Batch, groups: list[Group], tiles: Tiles, size: int) -> NDArray[np.int32]:
-    """The step, padded to `size` tokens. The host does this for every step, so calls are few."""
+def build_metadata(
+    batch: Batch, prefixes: list[SharedPrefix], tiles: Tiles, size: int
+) -> NDArray[np.int32]:
+    """Build the metadata, padded to `size` tokens. It runs every step, so NumPy calls are few."""
     tokens, counts = len(batch.positions), batch.starts[1:] - batch.starts[:-1]
-    member_tokens, spans = _spans(batch, counts, groups, tiles)
-    parts, wide = np.ones_like(spans.length), spans.wide > 0
-    for own, tile in (~wide, tiles.narrow), (wide, tiles.wide):
-        if len(lengths := spans.length[own]):
-            parts[own] = _parts(lengths, tile)
-    targets, merges = _partials(member_tokens, parts.repeat(spans.members))
+    query_tokens, q_tiles = _query_tiles(batch, counts, prefixes, tiles)
+    splits, wide = np.ones_like(q_tiles.length), q_tiles.wide > 0
+    for selected, tile in (~wide, tiles.narrow), (wide, tiles.wide):
+        if len(lengths := q_tiles.length[selected]):
+            splits[selected] = _num_splits(lengths, tile)
+    first_partials, merges = _assign_partials(query_tokens, splits.repeat(q_tiles.num_queries))
 
-    head = empty_step(size)
-    tables_at = batch.table_starts + (len(head) + 2 * len(member_tokens))
-    head[HEADER : HEADER + 2 * tokens : 2] = batch.positions
-    stored_at = np.where(batch.slots < 0, -1, tables_at[:-1].repeat(counts))
-    head[HEADER + 1 : HEADER + 2 * tokens : 2] = stored_at
+    head = padding_metadata(size)
+    table_offsets = batch.table_starts + (len(head) + 2 * len(query_tokens))
+    head[HEADER_SIZE : HEADER_SIZE + 2 * tokens : 2] = batch.positions
+    write_tables = np.where(batch.slots < 0, -1, table_offsets[:-1].repeat(counts))
+    head[HEADER_SIZE + 1 : HEADER_SIZE + 2 * tokens : 2] = write_tables
 
     # Narrow tasks, then wide ones, and the longest of each first.
-    order = (spans.wide * _NO_END - spans.length // parts).argsort()
-    members_at = len(head) + 2 * _offsets(spans.members)
-    fields = members_at, spans.members, tables_at[spans.sequence], spans.begin, spans.end
-    tasks = np.array([*fields, parts, parts]).T[order.repeat(parts[order])]
-    tasks[:, _PART] = _counting(parts[order])
-    narrow = len(tasks) - int(parts[wide].sum())
-    at = int(tables_at[-1])
-    for place, entries in (NARROW, tasks[:narrow]), (WIDE, tasks[narrow:]), (MERGES, merges):
-        head[place], head[place + 1] = len(entries), at
-        at += entries.size
-    members = np.array([member_tokens, targets]).T
-    return np.concatenate([head, members, batch.pages, tasks, merges], axis=None, dtype=np.int32)
+    order = (q_tiles.wide * _NO_END - q_tiles.length // splits).argsort()
+    query_offsets = len(head) + 2 * _exclusive_cumsum(q_tiles.num_queries)
+    fields = (
+        query_offsets,
+        q_tiles.num_queries,
+        table_offsets[q_tiles.sequence],
+        q_tiles.begin,
+        q_tiles.end,
+    )
+    tasks = np.array([*fields, splits, splits]).T[order.repeat(splits[order])]
+    tasks[:, _SPLIT_FIELD] = _concat_aranges(splits[order])
+    num_narrow = len(tasks) - int(splits[wide].sum())
+    offset = int(table_offsets[-1])
+    for field, entries in (
+        (NARROW, tasks[:num_narrow]),
+        (WIDE, tasks[num_narrow:]),
+        (MERGES, merges),
+    ):
+        head[field], head[field + 1] = len(entries), offset
+        offset += entries.size
+    queries = np.array([query_tokens, first_partials]).T
+    return np.concatenate([head, queries, batch.pages, tasks, merges], axis=None, dtype=np.int32)
 
 
-def _spans(
-    batch: Batch, counts: NDArray[np.int32], groups: list[Group], tiles: Tiles
-) -> tuple[Integers, _Spans]:
-    """Each sequence's own tiles, then the groups'. Also return the token of each member."""
-    tokens, covered, shared = [np.arange(batch.starts[-1])], np.zeros(len(counts), np.int64), []
-    if groups:
-        for sequences, begin, end, count in groups:
-            covered[sequences] = end
+def _query_tiles(
+    batch: Batch, counts: NDArray[np.int32], prefixes: list[SharedPrefix], tiles: Tiles
+) -> tuple[Integers, _QueryTiles]:
+    """Return each query's token, and the tiles: each sequence's own, then the shared prefixes'."""
+    tokens, prefix_end, prefix_tiles = (
+        [np.arange(batch.starts[-1])],
+        np.zeros(len(counts), np.int64),
+        [],
+    )
+    if prefixes:
+        for sequences, begin, end, count in prefixes:
+            prefix_end[sequences] = end
             for left in range(count, 0, -tiles.wide.tokens):
-                members = min(left, tiles.wide.tokens)
-                shared.append((members, sequences[0], begin, end, end - begin, 1))
-        grouped = np.array([sequence for group in groups for sequence in group.sequences])
-        tokens.append(batch.starts[grouped].repeat(counts[grouped]) + _counting(counts[grouped]))
+                num_queries = min(left, tiles.wide.tokens)
+                prefix_tiles.append((num_queries, sequences[0], begin, end, end - begin, 1))
+        sharing = np.array([sequence for prefix in prefixes for sequence in prefix.sequences])
+        tokens.append(
+            batch.starts[sharing].repeat(counts[sharing]) + _concat_aranges(counts[sharing])
+        )
 
     sequence, sizes = np.arange(len(counts)), counts
     if counts.max() > tiles.wide.tokens:  # a prefill that takes several tiles
         repeats = -(-counts // tiles.wide.tokens)
         sequence = sequence.repeat(repeats)
-        left_over = counts[sequence] - _counting(repeats) * tiles.wide.tokens
+        left_over = counts[sequence] - _concat_aranges(repeats) * tiles.wide.tokens
         sizes = np.minimum(left_over, tiles.wide.tokens)
-    first, wide = covered[sequence], counts[sequence] > tiles.narrow.tokens
+    first, wide = prefix_end[sequence], counts[sequence] > tiles.narrow.tokens
     length = batch.positions[sizes.cumsum() - 1] + 1 - first
-    spans = np.array([sizes, sequence, first, np.full(len(first), _NO_END), length, wide])
-    if shared:
-        spans = np.concatenate([spans, np.array(shared).T], 1)
-    return np.concatenate(tokens), _Spans(*spans)
+    query_tiles = np.array([sizes, sequence, first, np.full(len(first), _NO_END), length, wide])
+    if prefix_tiles:
+        query_tiles = np.concatenate([query_tiles, np.array(prefix_tiles).T], 1)
+    return np.concatenate(tokens), _QueryTiles(*query_tiles)
 
 
-def _parts(lengths: Integers, tile: Tile) -> Integers:
-    """Split long reads until there are enough to fill the card."""
-    waves = 1 if 4 * len(lengths) <= tile.programs else WAVES  # a few reads fill one wave well
+def _num_splits(lengths: Integers, tile: Tile) -> Integers:
+    """KV splits per query tile: long ranges are split until there is work for the whole GPU."""
+    waves = 1 if 4 * len(lengths) <= tile.programs else WAVES  # enough when tiles are few
     shares = lengths * (waves * tile.programs) // max(1, int(lengths.sum()))
-    return np.maximum(1, np.minimum(shares, lengths // tile.min_part))
+    return np.maximum(1, np.minimum(shares, lengths // tile.min_split_keys))
 
 
-def _partials(member_tokens: Integers, member_parts: Integers) -> tuple[Integers, Integers]:
-    """Each member's first partial result or -1, and the merges.
+def _assign_partials(query_tokens: Integers, query_splits: Integers) -> tuple[Integers, Integers]:
+    """Return each query's first partial output (or -1), and the merges.
 
-    A token's partial results lie together, in the order of its members.
+    A token's partial outputs are contiguous, in the order of its queries.
     """
-    results = np.bincount(member_tokens, member_parts).astype(np.int64)
-    (merged,), targets = (results > 1).nonzero(), np.full(len(member_tokens), -1)
+    num_partials = np.bincount(query_tokens, query_splits).astype(np.int64)
+    (merged,), first_partials = (num_partials > 1).nonzero(), np.full(len(query_tokens), -1)
     if not len(merged):
-        return targets, merged.reshape(0, 3)
-    order = member_tokens.argsort(kind="stable")
-    order = order[results[member_tokens[order]] > 1]
-    targets[order] = _offsets(member_parts[order])
-    return targets, np.array([merged, _offsets(results[merged]), results[merged]]).T
+        return first_partials, merged.reshape(0, 3)
+    order = query_tokens.argsort(kind="stable")
+    order = order[num_partials[query_tokens[order]] > 1]
+    first_partials[order] = _exclusive_cumsum(query_splits[order])
+    return first_partials, np.array(
+        [merged, _exclusive_cumsum(num_partials[merged]), num_partials[merged]]
+    ).T
 
 
-def _offsets(counts: NDArray[np.integer]) -> Integers:
+def _exclusive_cumsum(counts: NDArray[np.integer]) -> Integers:
     ends: Integers = counts.cumsum(dtype=np.int64)
     return ends - counts
 
 
-def _counting(counts: NDArray[np.integer]) -> Integers:
-    """0 to count - 1, for each count in turn."""
-    firsts = _offsets(counts).repeat(counts)
+def _concat_aranges(counts: NDArray[np.integer]) -> Integers:
+    """Concatenate `arange(count)` for each count."""
+    firsts = _exclusive_cumsum(counts).repeat(counts)
     return np.arange(len(firsts)) - firsts

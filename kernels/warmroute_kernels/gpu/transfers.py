@@ -1,4 +1,4 @@
-"""Copies between host and device that make neither wait."""
+"""Asynchronous copies between host and device."""
 
 from itertools import accumulate, pairwise
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def upload(array: NDArray[Any], device: torch.device, stream: torch.cuda.Stream) -> Tensor:
-    """Copy on `stream`, beside the step that is running. torch recycles the pinned buffers."""
+    """Copy on `stream`, overlapping the running step. torch recycles the pinned buffers."""
     pinned, compute = torch.from_numpy(array).pin_memory(), torch.cuda.current_stream()
     with torch.cuda.stream(stream):
         tensor = pinned.to(device, non_blocking=True)
@@ -19,7 +19,7 @@ def upload(array: NDArray[Any], device: torch.device, stream: torch.cuda.Stream)
 
 
 class PinnedDownload:
-    """Several tensors in one copy. float64 holds every token id and logprob exactly."""
+    """Downloads several tensors in one copy. float64 holds every token id and logprob exactly."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._shapes = [tensor.shape for tensor in tensors]

@@ -20,26 +20,26 @@ from triton.runtime.interpreter import interpreter_builder as builder
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
-def _real_arithmetic():
-    """The interpreter treats bfloat16 as raw bits. This mends casts, dot and binary operations.
+def _gpu_arithmetic():
+    """Patch the interpreter's casts, dot and binary operations, which treat bfloat16 as raw bits.
 
     It also makes `/` multiply by a reciprocal, as a GPU does.
     """
     cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
 
-    def wide(x):
+    def upcast(x):
         if x.dtype.scalar != tl.bfloat16:
             return x
         return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def convert(x, to):
         if to.scalar != tl.bfloat16:
-            return cast(wide(x), to)
-        rounded = torch.tensor(wide(x).data.astype(np.float32)).bfloat16()
+            return cast(upcast(x), to)
+        rounded = torch.tensor(upcast(x).data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def arithmetic(a, b, op):
-        out = binary(wide(a), wide(b), op)
+        out = binary(upcast(a), upcast(b), op)
         return convert(out, a.dtype) if a.dtype == tl.bfloat16 and out.data.dtype != bool else out
 
     return patch.multiple(
@@ -49,7 +49,7 @@ def _real_arithmetic():
         binary_op=arithmetic,
         create_fdiv=lambda a, b: arithmetic(a, b, lambda x, y: x * np.reciprocal(y)),
         get_bf16=lambda x: convert(builder.get_fp32(x), tl.bfloat16),
-        create_dot=lambda a, b, *rest: dot(wide(a), wide(b), *rest),
+        create_dot=lambda a, b, *rest: dot(upcast(a), upcast(b), *rest),
     )
 
 
@@ -64,14 +64,14 @@ def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
     patched = set()
 
     def call(function, *args, **kwargs):
-        """Triton patches its language anew at every call, which takes most of its time."""
+        """Patch `tl` once per launch. Triton does it on every call, which dominates its time."""
         if function.fn.__module__ not in patched:
             patched.add(function.fn.__module__)
             interpreter._patch_lang(function.fn)
         return function.rewrite()(*args, **kwargs)
 
     def tag(argument):
-        """A pointer's top byte says which argument it came from."""
+        """Tag a pointer's top byte with the argument that it came from."""
         value = convert(argument)
         patched.clear()  # a launch begins
         if isinstance(argument, torch.Tensor):
@@ -83,12 +83,17 @@ def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
     def check(pointers, mask, writes):
         key = (int(pointers.data.flat[0]) + (1 << 55)) >> 56
         (base, size), width = spans[key], max(1, pointers.get_element_ty().primitive_bitwidth // 8)
-        real = pointers.data - np.uint64(key << 56)
-        at = real[np.broadcast_to(mask.data, real.shape).astype(bool)].astype(np.int64) - base
-        if at.size and (at.min() < 0 or at.max() + width > size):
-            raise IndexError(f"access to bytes {at.min()} to {at.max() + width} of {size}")
-        on_access(base, at, width, writes)
-        return TensorHandle(real, pointers.dtype), base, at.size * width
+        untagged = pointers.data - np.uint64(key << 56)
+        offsets = (
+            untagged[np.broadcast_to(mask.data, untagged.shape).astype(bool)].astype(np.int64)
+            - base
+        )
+        if offsets.size and (offsets.min() < 0 or offsets.max() + width > size):
+            raise IndexError(
+                f"access to bytes {offsets.min()} to {offsets.max() + width} of {size}"
+            )
+        on_access(base, offsets, width, writes)
+        return TensorHandle(untagged, pointers.dtype), base, offsets.size * width
 
     def checked_load(pointers, mask, other, *rest):
         pointers, base, count = check(pointers, mask, writes=False)
@@ -108,7 +113,7 @@ def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     with (
-        _real_arithmetic(),
+        _gpu_arithmetic(),
         np.errstate(all="ignore"),  # rows of padding hold anything
         patch.object(interpreter.InterpretedFunction, "__call__", call),
         patch.multiple(interpreter, _implicit_cvt=tag, _patch_lang_tensor=patch_index),
@@ -140,6 +145,11 @@ def compile_only(arch):
 
 
 def check_resources(kernel, arch, tuned=True, load_bits=128):
+    """Assert that a compiled kernel fits the GPU and divides exactly.
+
+    A `tuned` kernel must not spill, and a tuned matmul or attention kernel must use tensor cores
+    and wide asynchronous loads.
+    """
     tool, cubin = triton.knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
     text = subprocess.check_output(
         [tool, "-res-usage", "-sass", cubin], text=True, stderr=subprocess.DEVNULL

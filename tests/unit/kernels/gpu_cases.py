@@ -66,11 +66,11 @@ def test_attention_on_quantized_pages_matches_the_reference(heads, kv_dtype):
     got, expected = (
         attention(side, heads, spans) for side in (kernels, kernel_checks.reference_for(kernels))
     )
-    assert (got - expected).abs().quantile(0.9) < 1e-5  # a few values lie on the edge of a code
+    assert (got - expected).abs().quantile(0.9) < 1e-5  # a few values round to another code
 
 
 @pytest.mark.parametrize("kv_dtype", [torch.int8, torch.int4], ids=str)
-def test_quantized_pages_are_the_references_to_the_bit(kv_dtype):
+def test_quantized_pages_match_the_reference_bit_for_bit(kv_dtype):
     kernel_checks.check_codes(GpuKernels(Heads(2, 2, 128), torch.bfloat16, kv_dtype, DEVICE), 100)
 
 
@@ -80,7 +80,7 @@ def test_awq_matches_the_reference(dtype, group):
 
 
 @pytest.mark.parametrize("vocab", [7, 9000])
-def test_edits_and_draws_match_the_reference(vocab):
+def test_logit_edits_and_sampling_match_the_reference(vocab):
     kernel_checks.check_edits(gpu(Heads(1, 1, 16)), vocab)
     kernel_checks.check_draws(gpu(Heads(1, 1, 16)), vocab)
 
@@ -94,7 +94,7 @@ def test_the_sampler_matches_transformers_and_survives_logits_that_are_not_finit
 
 
 @interpreted
-def test_a_page_past_two_to_the_31_elements():
+def test_page_offsets_do_not_overflow_int32():
     heads, spans = Heads(1, 1, 64), [(20, 30), (0, 40)]
     far = attention(gpu(heads), heads, spans, first_page=2**31 // (PAGE * 64) + 1)
     assert_close(
@@ -103,7 +103,7 @@ def test_a_page_past_two_to_the_31_elements():
 
 
 def tokens_read(loaded, kernels, lengths, tables, window=0):
-    """Decode once. Return the tokens' worth of keys and values that were loaded, and the plan."""
+    """Decode once. Return the KV tokens loaded, the query bytes loaded, and the plan."""
     heads = kernels.heads
     cache = kernels.new_cache(tables.max() + 1)[0].normal_()
     qkv = torch.randn(len(lengths), (heads.query + 2 * heads.kv) * heads.size).half()
@@ -114,7 +114,7 @@ def tokens_read(loaded, kernels, lengths, tables, window=0):
 
 
 @interpreted
-def test_decode_loads_each_key_once_for_its_group_and_each_query_once(loaded):
+def test_decode_loads_each_key_once_per_kv_head_and_each_query_once(loaded):
     kernels, lengths = gpu(Heads(8, 2, 16)), [1, 100, 17, 255]
     tokens, query_bytes, _ = tokens_read(loaded, kernels, lengths, shared_tables(lengths))
     assert (tokens, query_bytes) == (sum(lengths), 4 * 8 * 16 * 2)
@@ -122,15 +122,15 @@ def test_decode_loads_each_key_once_for_its_group_and_each_query_once(loaded):
 
 @interpreted
 @pytest.mark.parametrize(("window", "least"), [(0, 1500), (700, 700)])
-def test_a_long_sequence_is_split_to_fill_the_card_and_is_still_read_once(loaded, window, least):
+def test_split_kv_still_reads_each_key_once(loaded, window, expected_tokens):
     kernels = gpu(Heads(8, 2, 16))
     tokens, _, plan = tokens_read(loaded, kernels, [1500], shared_tables([1500]), window)
-    assert tokens == least
+    assert tokens == expected_tokens
     assert plan.programs[0] >= 8
 
 
 @interpreted
-def test_with_cascade_each_groups_prefix_is_read_once(loaded):
+def test_cascade_reads_each_shared_prefix_once(loaded):
     lengths = [660, 700, 650, 641, 900, 830, 810, 300]
     tables = shared_tables(lengths, ([0, 1, 2, 3], 640), ([4, 5, 6], 800))
     plain, cascade = (gpu(Heads(4, 1, 16), cascade=on) for on in (False, True))

@@ -1,4 +1,4 @@
-"""The interpreter and the compiler each catch what the other misses, so kernels face both."""
+"""Runs the Triton kernels through the interpreter and the compiler, which catch different bugs."""
 
 import numpy as np
 import pytest

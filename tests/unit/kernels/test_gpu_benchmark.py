@@ -1,4 +1,4 @@
-"""What will run on a GPU machine, with the packages that it lacks hidden."""
+"""The GPU benchmark and GPU tests work without the packages that a bare GPU machine lacks."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def test_the_gpu_cases_import():
     run_pytest("--collect-only", *files, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **BARE)
 
 
-def test_without_a_gpu_it_says_so_in_one_line():
+def test_the_benchmark_fails_with_one_line_without_a_gpu():
     child = benchmark(CUDA_VISIBLE_DEVICES="")
     assert (child.returncode, child.stdout, child.stderr.count("\n")) == (1, "", 1)
     assert child.stderr.endswith("Without a GPU, pass --tiny.\n")

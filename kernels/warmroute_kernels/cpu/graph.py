@@ -30,7 +30,8 @@ class CpuGraph:
 
     def buffer(self, rows: int, width: int, dtype: DTypeLike = np.float32) -> NDArray[Any]:
         """Allocate an activation. Once the caller drops it, a later operation may reuse it."""
-        free = self._free_buffers[size := rows * width * np.dtype(dtype).itemsize]
+        size = rows * width * np.dtype(dtype).itemsize
+        free = self._free_buffers[size]
         memory = free.pop() if free else aligned_zeros(size)
         array = memory.view(dtype).reshape(rows, width)
         weakref.finalize(array, free.append, memory).atexit = False
@@ -45,16 +46,14 @@ class CpuGraph:
         dtypes = tuple(a.dtype if isinstance(a, np.ndarray) else None for a in arguments)
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
         padding = [0] * (work_stealing.MAX_ARGUMENTS - len(words))
-        self._ops.append(
-            [_compiled(operation, *(k and k.char for k in dtypes)).address, *words, *padding]
-        )
+        function = _compiled(operation, *(dtype and dtype.char for dtype in dtypes))
+        self._ops.append([function.address, *words, *padding])
 
     def run(self, metadata: NDArray[np.int32], threads: int) -> None:
         if len(self._op_table) != len(self._ops):
             self._op_table = np.array(self._ops, np.int64)
-        if len(self._shared_state) < (
-            size := work_stealing.shared_state_size(len(self._ops), threads)
-        ):
+        size = work_stealing.shared_state_size(len(self._ops), threads)
+        if len(self._shared_state) < size:
             self._shared_state = aligned_zeros(8 * size).view(np.int64)
         numba.set_num_threads(threads)  # Numba keeps this for each calling thread
         work_stealing.run(self._op_table, metadata, self._shared_state, threads)
@@ -66,7 +65,6 @@ def _compiled(operation: Callable[..., None], *dtypes: str | None) -> Any:
     argument_types = (
         types.CPointer(numba.from_dtype(np.dtype(k))) if k else types.int64 for k in dtypes
     )
-    signature = types.void(
-        types.CPointer(types.int64), types.CPointer(types.int32), *argument_types
-    )
+    ctx, metadata = types.CPointer(types.int64), types.CPointer(types.int32)
+    signature = types.void(ctx, metadata, *argument_types)
     return numba.cfunc(signature, cache=True, error_model="numpy")(operation)

@@ -37,6 +37,11 @@ class PackedWeight:
     qparams: Floats | None = None  # scales and offsets, for AWQ weights only
 
 
+def _thread_scratch(threads: int, size: int) -> Floats:
+    """A row of `size` float32 values for each thread."""
+    return aligned_zeros(4 * threads * size).view(np.float32).reshape(-1, size)
+
+
 class CpuKernels(SyncTransfers):
     """The CPU backend. Activations are float32 NumPy arrays: far cheaper per call than tensors."""
 
@@ -51,9 +56,8 @@ class CpuKernels(SyncTransfers):
         # Start Numba's threads now. They share OpenMP with torch, so starting them later would undo
         # any limit set on torch's threads meanwhile.
         numba.set_num_threads(self.threads)
-        self._cache_dtype = np.dtype(
-            np.uint16 if kv_dtype == torch.float16 and HAS_FLOAT16 else np.float32
-        )
+        half = kv_dtype == torch.float16 and HAS_FLOAT16
+        self._cache_dtype = np.dtype(np.uint16 if half else np.float32)
         page_values = PAGE * (heads.size + padded_head_dim.py_func(heads.size))
         self.page_bytes = heads.kv * page_values * self._cache_dtype.itemsize
         self._format = KVQuantFormat.of(heads, kv_dtype)
@@ -63,14 +67,9 @@ class CpuKernels(SyncTransfers):
         self._arena = Arena()
         # Separate buffers: a thread that was descheduled in a matmul may resume and write its
         # scratch while the others are already in a later operation.
-        self._matmul_scratch, self._dequant_scratch, self._attention_scratch = (
-            aligned_zeros(4 * self.threads * own).view(np.float32).reshape(-1, own)
-            for own in (
-                matmul.BLOCK_ROWS * PANEL,
-                awq.MAX_BLOCK_K * PANEL,
-                paged.scratch_size(heads),
-            )
-        )
+        self._matmul_scratch = _thread_scratch(self.threads, matmul.BLOCK_ROWS * PANEL)
+        self._dequant_scratch = _thread_scratch(self.threads, awq.MAX_BLOCK_K * PANEL)
+        self._attention_scratch = _thread_scratch(self.threads, paged.scratch_size(heads))
         self._capturing: CpuGraph | None = None
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
@@ -101,20 +100,22 @@ class CpuKernels(SyncTransfers):
         return metadata.for_batch(batch, self.heads)
 
     def capture(self, layers: Layers) -> Layers:
-        graph, buffers = CpuGraph(), [np.empty(0, np.float32)]
+        graph = CpuGraph()
+        static_in = static_out = np.empty(0, np.float32)
 
         def replay(x: Floats, plan: Metadata) -> Floats:
-            nonlocal graph, buffers
-            if len(x) > len(buffers[0]):
+            nonlocal graph, static_in, static_out
+            if len(x) > len(static_in):  # capture again, with larger buffers
                 self._capturing = larger = CpuGraph()
                 try:
-                    source = larger.buffer(max(_MIN_GRAPH_TOKENS, 2 * len(x)), x.shape[1])
-                    graph, buffers = larger, [source, layers(source, plan)]
+                    new_in = larger.buffer(max(_MIN_GRAPH_TOKENS, 2 * len(x)), x.shape[1])
+                    new_out = layers(new_in, plan)
                 finally:
                     self._capturing = None
-            buffers[0][: len(x)] = x
+                graph, static_in, static_out = larger, new_in, new_out
+            static_in[: len(x)] = x
             graph.run(plan, self.threads)
-            return buffers[1][: len(x)]
+            return static_out[: len(x)]
 
         return replay
 
@@ -125,16 +126,8 @@ class CpuKernels(SyncTransfers):
             output_args = weight.bias, out, weight.out_features, self._matmul_scratch
             if (qparams := weight.qparams) is not None:
                 group_size = in_features // qparams.shape[1]
-                graph.add(
-                    awq.matmul,
-                    x,
-                    in_features,
-                    panels,
-                    qparams,
-                    group_size,
-                    self._dequant_scratch,
-                    *output_args,
-                )
+                weight_args = panels, qparams, group_size, self._dequant_scratch
+                graph.add(awq.matmul, x, in_features, *weight_args, *output_args)
                 return out
             if not self._quantized:
                 graph.add(matmul.matmul, x, in_features, panels, panels.shape[2], *output_args)
@@ -167,11 +160,9 @@ class CpuKernels(SyncTransfers):
         self, qkv: Floats, rotations: Floats, cache: NDArray[Any], plan: Metadata
     ) -> None:
         with self._graph(plan) as graph:
-            heads, qkv_args, cache_args = (
-                self.heads,
-                (qkv, qkv.shape[1]),
-                (cache, np.array(cache.shape)),
-            )
+            heads = self.heads
+            qkv_args = qkv, qkv.shape[1]
+            cache_args = cache, np.array(cache.shape)
             if self._format:
                 graph.add(rowwise.rope, *qkv_args, rotations, heads.size, heads.query + heads.kv)
                 graph.add(quantized_kv.write, *qkv_args, heads.size, *cache_args)
@@ -216,6 +207,5 @@ class CpuKernels(SyncTransfers):
         """
         yield (graph := self._capturing or CpuGraph())
         if not self._capturing:
-            graph.run(
-                metadata.for_num_tokens(work) if isinstance(work, int) else work, self.threads
-            )
+            plan = metadata.for_num_tokens(work) if isinstance(work, int) else work
+            graph.run(plan, self.threads)

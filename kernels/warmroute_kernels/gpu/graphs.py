@@ -23,11 +23,10 @@ class GpuPlan(NamedTuple):
 
 def graph_sizes(max_tokens: int) -> list[int]:
     """The capture sizes, up to and including the first that holds `max_tokens`."""
-    return (
-        [*_CAPTURE_SIZES[: sum(size < max_tokens for size in _CAPTURE_SIZES) + 1]]
-        if max_tokens
-        else []
-    )
+    if not max_tokens:
+        return []
+    too_small = sum(size < max_tokens for size in _CAPTURE_SIZES)
+    return list(_CAPTURE_SIZES[: too_small + 1])
 
 
 class Graphs:

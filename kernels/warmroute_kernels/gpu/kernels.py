@@ -93,12 +93,11 @@ class GpuKernels(TorchKernels):
     def capture(self, layers: Layers) -> Layers:
         def dummy_plan(size: int) -> GpuPlan:
             narrow, wide = self._tiles
-            programs = (
-                min(size, 256) + min(size, schedule.WAVES) * narrow.programs,
-                max(wide.programs, size // wide.tokens),
-            )
+            narrow_programs = min(size, 256) + min(size, schedule.WAVES) * narrow.programs
+            wide_programs = max(wide.programs, size // wide.tokens)
+            merge_programs = min(size, _MERGE_PROGRAMS)
             metadata = self.upload(schedule.padding_metadata(size))
-            return GpuPlan(metadata, size, (*programs, min(size, _MERGE_PROGRAMS)))
+            return GpuPlan(metadata, size, (narrow_programs, wide_programs, merge_programs))
 
         return Graphs(layers, self._graph_sizes, dummy_plan)
 
@@ -109,11 +108,9 @@ class GpuKernels(TorchKernels):
         return self.from_torch(weight), bias
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return (
-            awq.linear(x, weight)
-            if isinstance(weight, awq.PackedAWQWeight)
-            else F.linear(x, *weight)
-        )
+        if isinstance(weight, awq.PackedAWQWeight):
+            return awq.linear(x, weight)
+        return F.linear(x, *weight)
 
     def add_norm(self, residual: Tensor, delta: Tensor | None, scale: Tensor, eps: float) -> Tensor:
         (tokens, width), out = residual.shape, torch.empty_like(residual)
@@ -169,8 +166,9 @@ class GpuKernels(TorchKernels):
         out = qkv.new_empty(len(qkv), heads.query * heads.size)
         # Always allocate for the worst case, so that memory profiling at start-up covers any step.
         shape = schedule.max_partials(len(qkv), self._tiles), heads.query
-        partials = qkv.new_empty(*shape, heads.size, dtype=torch.float32)
-        results = plan.metadata, out, partials, partials.new_empty(shape)
+        partial_out = qkv.new_empty(*shape, heads.size, dtype=torch.float32)
+        partial_lse = partial_out.new_empty(shape)
+        results = plan.metadata, out, partial_out, partial_lse
         scale = math.log2(math.e) / math.sqrt(heads.size)
         *programs, merge_programs = plan.programs
         kinds = zip((schedule.NARROW, schedule.WIDE), self._tiles, programs, strict=True)

@@ -42,9 +42,8 @@ class _QueryTiles(NamedTuple):
 
 def max_partials(tokens: int, tiles: Tiles) -> int:
     """An upper bound on the partial outputs of any step of `tokens` tokens."""
-    return (1 + MAX_LEVELS) * tokens + WAVES * sum(
-        tile.programs * min(tile.tokens, tokens) for tile in tiles
-    )
+    per_wave = sum(tile.programs * min(tile.tokens, tokens) for tile in tiles)
+    return (1 + MAX_LEVELS) * tokens + WAVES * per_wave
 
 
 def padding_metadata(size: int) -> NDArray[np.int32]:
@@ -101,11 +100,9 @@ def _query_tiles(
     batch: Batch, counts: NDArray[np.int32], prefixes: list[SharedPrefix], tiles: Tiles
 ) -> tuple[Integers, _QueryTiles]:
     """Return each query's token, and the tiles: each sequence's own, then the shared prefixes'."""
-    tokens, prefix_end, prefix_tiles = (
-        [np.arange(batch.starts[-1])],
-        np.zeros(len(counts), np.int64),
-        [],
-    )
+    tokens = [np.arange(batch.starts[-1])]
+    prefix_end = np.zeros(len(counts), np.int64)
+    prefix_tiles = []
     if prefixes:
         for sequences, begin, end, count in prefixes:
             prefix_end[sequences] = end
@@ -144,15 +141,15 @@ def _assign_partials(query_tokens: Integers, query_splits: Integers) -> tuple[In
     A token's partial outputs are contiguous, in the order of its queries.
     """
     num_partials = np.bincount(query_tokens, query_splits).astype(np.int64)
-    (merged,), first_partials = (num_partials > 1).nonzero(), np.full(len(query_tokens), -1)
+    (merged,) = (num_partials > 1).nonzero()
+    first_partials = np.full(len(query_tokens), -1)
     if not len(merged):
         return first_partials, merged.reshape(0, 3)
     order = query_tokens.argsort(kind="stable")
     order = order[num_partials[query_tokens[order]] > 1]
     first_partials[order] = _exclusive_cumsum(query_splits[order])
-    return first_partials, np.array(
-        [merged, _exclusive_cumsum(num_partials[merged]), num_partials[merged]]
-    ).T
+    counts = num_partials[merged]
+    return first_partials, np.array([merged, _exclusive_cumsum(counts), counts]).T
 
 
 def _exclusive_cumsum(counts: NDArray[np.integer]) -> Integers:

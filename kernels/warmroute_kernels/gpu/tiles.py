@@ -77,9 +77,12 @@ def card_of(device: torch.device) -> tuple[int, int]:
 
 
 def choose_tiles(heads: Heads, value_bytes: int, quantized: bool, device: torch.device) -> Tiles:
-    case = card_of(device), heads.group, padded_size(heads), value_bytes, quantized
-    shapes = {kind: attention_shape(AttentionCase(kind, *case)) for kind in Tiles._fields}
-    return Tiles(*(tile_of(kind, shape, heads, device) for kind, shape in shapes.items()))
+    def choose(kind: str) -> Tile:
+        card, size = card_of(device), padded_size(heads)
+        case = AttentionCase(kind, card, heads.group, size, value_bytes, quantized)
+        return tile_of(kind, attention_shape(case), heads, device)
+
+    return Tiles(narrow=choose("narrow"), wide=choose("wide"))
 
 
 def tile_of(kind: str, shape: AttentionShape, heads: Heads, device: torch.device) -> Tile:
@@ -92,17 +95,17 @@ def tile_of(kind: str, shape: AttentionShape, heads: Heads, device: torch.device
 def attention_shape(case: AttentionCase) -> AttentionShape:
     if case in MEASURED_ATTENTION:
         return MEASURED_ATTENTION[case]
-    (major, shared_kib), key_bytes = case.card, case.size * case.value_bytes
-    small_keys, large_smem = key_bytes <= 256 and case.value_bytes == 2, shared_kib >= 160
+    major, shared_kib = case.card
+    key_bytes = case.size * case.value_bytes
+    small_keys = key_bytes <= 256 and case.value_bytes == 2
+    large_smem = shared_kib >= 160
     if case.quantized:  # dequantizing takes registers, which leaves fewer for the tile
         small_keys, large_smem = False, False
     group_rows = int(triton.next_power_of_2(case.group))
 
     if case.kind == "narrow":
-        rows, keys = (
-            max(16, group_rows),
-            min(64, max(16, (16384 if large_smem else 8192) // key_bytes)),
-        )
+        rows = max(16, group_rows)
+        keys = min(64, max(16, (16384 if large_smem else 8192) // key_bytes))
         # Triton divides the stages between the page table load and the KV load that depends on it,
         # so 5 stages keep two KV loads in flight.
         return AttentionShape(rows, keys, warps=4 if rows <= 32 else 8, stages=5, resident=2)

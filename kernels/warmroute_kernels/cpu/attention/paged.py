@@ -36,9 +36,8 @@ _NO_WINDOW = 1 << 30
 def scratch_size(heads: Heads) -> int:
     """The number of float32 values of scratch that one thread needs."""
     stride: int = padded_head_dim.py_func(heads.size)
-    return 2 * PAGE * stride + max_tile_tokens(heads) * heads.group * (
-        KV_BLOCK + 2 * WIDTH + 2 * stride
-    )
+    rows = max_tile_tokens(heads) * heads.group
+    return 2 * PAGE * stride + rows * (KV_BLOCK + 2 * WIDTH + 2 * stride)
 
 
 @entry_point

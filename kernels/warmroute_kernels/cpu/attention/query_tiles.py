@@ -2,10 +2,14 @@
 
 from collections import defaultdict
 from itertools import pairwise
+from typing import TypeAlias
 
 import numpy as np
 
 from warmroute_kernels.interface import PAGE, Batch, Heads
+
+# (token, page table offset, position). A plain tuple, since every step makes one per token.
+_Query: TypeAlias = tuple[int, int, int]
 
 KV_BLOCK = 256  # keys per block of the online softmax
 _TILE_ROWS = 24  # a row is one query head of one token
@@ -21,16 +25,12 @@ def split_into_query_tiles(batch: Batch, heads: Heads) -> tuple[list[int], list[
     Return two flat lists of triples. The queries, in tile order: (token, page table offset,
     position). The tiles: (first query, number of queries, shared prefix length).
     """
-    max_tokens, starts, positions = (
-        max_tile_tokens(heads),
-        batch.starts.tolist(),
-        batch.positions.tolist(),
-    )
-    tiles: list[list[tuple[int, int, int]]] = []
-    by_prefix: dict[int, list[tuple[int, int, int]]] = defaultdict(list)
-    for table_start, (start, end) in zip(
-        batch.table_starts.tolist(), pairwise(starts), strict=False
-    ):
+    max_tokens = max_tile_tokens(heads)
+    starts, positions = batch.starts.tolist(), batch.positions.tolist()
+    table_starts = batch.table_starts.tolist()
+    tiles: list[list[_Query]] = []
+    by_prefix: dict[int, list[_Query]] = defaultdict(list)
+    for table_start, (start, end) in zip(table_starts, pairwise(starts), strict=False):
         queries = [(token, table_start, positions[token]) for token in range(start, end)]
         if len(queries) < max_tokens and queries[0][2] >= KV_BLOCK:
             by_prefix[batch.pages[table_start + KV_BLOCK // PAGE - 1]] += queries
@@ -47,7 +47,7 @@ def split_into_query_tiles(batch: Batch, heads: Heads) -> tuple[list[int], list[
     return [field for tile in tiles for query in tile for field in query], tile_fields
 
 
-def _shared_prefix_length(batch: Batch, tile: list[tuple[int, int, int]]) -> int:
+def _shared_prefix_length(batch: Batch, tile: list[_Query]) -> int:
     """The number of leading keys that a tile's sequences read from the same pages.
 
     It is rounded down to whole KV blocks, so each query sums in the same order as it would alone. A

@@ -96,7 +96,7 @@ def _compile(triple):
         pending.append(compiled(*arguments)._library)
         return compiled(*arguments)
 
-    with patch.object(graph, "_compiled", compile_and_collect), patch.object(graph.Program, "run"):
+    with patch.object(graph, "_compiled", compile_and_collect), patch.object(graph.CpuGraph, "run"):
         for kernel in _call_every_kernel():
             pending[0].codegen._tm.set_asm_verbosity(True)
             assembly[kernel] = [library.get_asm_str() for library in dict.fromkeys(pending)]

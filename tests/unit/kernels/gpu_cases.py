@@ -121,7 +121,7 @@ def test_decode_loads_each_key_once_per_kv_head_and_each_query_once(loaded):
 
 
 @interpreted
-@pytest.mark.parametrize(("window", "least"), [(0, 1500), (700, 700)])
+@pytest.mark.parametrize(("window", "expected_tokens"), [(0, 1500), (700, 700)])
 def test_split_kv_still_reads_each_key_once(loaded, window, expected_tokens):
     kernels = gpu(Heads(8, 2, 16))
     tokens, _, plan = tokens_read(loaded, kernels, [1500], shared_tables([1500]), window)

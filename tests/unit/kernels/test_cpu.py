@@ -35,7 +35,9 @@ def linear(kernels, x, weight, bias=None):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
+@pytest.mark.parametrize(
+    ("out_features", "in_features"), [(1, 1), (64, 64), (101, 37), (200, 1900)]
+)
 def test_linear_matches_the_reference(dtype, out_features, in_features):
     weight, bias = random(out_features, in_features).to(dtype), random(out_features).to(dtype)
     for rows in *range(1, 10), 17, 211:
@@ -44,7 +46,9 @@ def test_linear_matches_the_reference(dtype, out_features, in_features):
         assert_close(linear(cpu(), x, weight, bias), expected, atol=5e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize(("outputs", "depth"), [(1, 1), (64, 64), (101, 37), (200, 1900)])
+@pytest.mark.parametrize(
+    ("out_features", "in_features"), [(1, 1), (64, 64), (101, 37), (200, 1900)]
+)
 def test_int8_is_close_to_the_reference(out_features, in_features):
     weight, bias = random(out_features, in_features), random(out_features)
     for rows in *range(1, 10), 211:

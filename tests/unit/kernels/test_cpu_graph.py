@@ -58,10 +58,8 @@ def one_core():
 @contextmanager
 def brief_interruptions():
     """Compete for the CPU in bursts, so a thread resumes its task during a later operation."""
-    cpu_bursts = (
-        "import time\nfor _ in range(5000): time.sleep(2e-3); sum(range(200_000))"  # bounded
-    )
-    with subprocess.Popen([sys.executable, "-c", cpu_bursts]) as child:
+    bursts = "import time\nfor _ in range(5000): time.sleep(2e-3); sum(range(200_000))"  # bounded
+    with subprocess.Popen([sys.executable, "-c", bursts]) as child:
         try:
             yield
         finally:

@@ -50,7 +50,7 @@ def test_a_chunk_has_the_same_bits_as_the_whole(kv_dtype):
     assert torch.equal(attention(cpu(heads, kv_dtype), heads, [(283, 290)]), whole[283:290])
 
 
-@pytest.mark.parametrize(("kv_dtype", "least"), [(torch.int8, 1.8), (torch.int4, 3.2)], ids=str)
+@pytest.mark.parametrize(("kv_dtype", "min_ratio"), [(torch.int8, 1.8), (torch.int4, 3.2)], ids=str)
 @pytest.mark.parametrize("size", [64, 96, 128, 256])
 def test_more_tokens_fit_the_same_memory(kv_dtype, min_ratio, size):
     heads = Heads(8, 2, size)

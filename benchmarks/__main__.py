@@ -1,39 +1,76 @@
-"""Each benchmark is a module with `add_arguments` and `run`."""
+"""The command line. Each benchmark is a module with `add_arguments` and `run`."""
 
 import argparse
 import importlib
 import sys
 
-# Only the chosen one is imported, since some must run where the others' libraries are missing.
+# Each command's module and description. Only the chosen module is imported, because `gpu` must run
+# where the others' libraries are missing.
 BENCHMARKS = {
-    "load": "Drives OpenAI-compatible servers with the same requests, in turns.",
-    "simulate": "Replays a trace on a simulated fleet, under our routing and its rivals'.",
-    "calibrate": "How far the simulator is from a real run on two CPU replicas.",
-    "control": "The time to rank replicas, to take in their reports, and to schedule a step.",
-    "engine": "The engine's decode and prefill speed, beside transformers.",
-    "repeat": "How much sooner a running server answers a long prompt the second time.",
-    "gpu": "Checks the GPU path against the reference, then measures it. Try --tiny without one.",
-    "host": "The host's time for a step on the GPU path, with the device stubbed out.",
-    "hardware": "The engine's share of what this processor can read and multiply.",
-    "quantization": "What quantized weights and KV cost in perplexity, and give in room and speed.",
-    "accuracy": "lm-eval's scores with the cache on, with it off, and on transformers.",
-    "sampler": "The batched sampler, beside a loop over the sequences.",
-    "gateway": "How many tokens one gateway carries, in front of a worker that computes nothing.",
-    "growth": "How the engine's time and memory grow with the requests and with their length.",
-    "drill": "Mixed requests while replicas are killed and the fleet grows and shrinks.",
+    "load": ("load.command", "Drives OpenAI-compatible servers with the same requests, in turns."),
+    "simulate": (
+        "simulate.command",
+        "Replays a trace on a simulated fleet, under our routing and other routers'.",
+    ),
+    "calibrate": (
+        "simulate.calibrate",
+        "How far the simulator is from a real run on two CPU replicas.",
+    ),
+    "control": (
+        "micro.control",
+        "The time to rank replicas, to take in their reports, and to schedule a step.",
+    ),
+    "engine": ("micro.engine", "The engine's decode and prefill speed, beside transformers."),
+    "repeat": (
+        "load.repeat",
+        "How much sooner a running server answers a long prompt the second time.",
+    ),
+    "gpu": (
+        "gpu.command",
+        "Checks the GPU path against the reference, then measures it. Try --tiny without one.",
+    ),
+    "host": (
+        "host.command",
+        "The host's time for a step on the GPU path, with the device stubbed out.",
+    ),
+    "hardware": (
+        "micro.hardware",
+        "The engine's share of what this processor can read and multiply.",
+    ),
+    "quantization": (
+        "micro.quantization",
+        "What quantized weights and KV cost in perplexity, and give in room and speed.",
+    ),
+    "accuracy": (
+        "load.accuracy",
+        "lm-eval's scores with the cache on, with it off, and on transformers.",
+    ),
+    "sampler": ("micro.sampler", "The batched sampler, beside a loop over the sequences."),
+    "gateway": (
+        "load.gateway",
+        "How many tokens one gateway carries, in front of a worker that computes nothing.",
+    ),
+    "growth": (
+        "micro.growth",
+        "How the engine's time and memory grow with the requests and with their length.",
+    ),
+    "drill": (
+        "drill.command",
+        "Mixed requests while replicas are killed and the fleet grows and shrinks.",
+    ),
 }
 
 
-def parse(words: list[str]) -> argparse.Namespace:
+def parse(argv: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     commands = parser.add_subparsers(required=True)
-    for name, purpose in BENCHMARKS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose)
-        if words[:1] == [name]:
-            module = importlib.import_module(f"benchmarks.{name}")
+    for name, (module_name, description) in BENCHMARKS.items():
+        command = commands.add_parser(name, help=description, description=description)
+        if argv[:1] == [name]:
+            module = importlib.import_module(f"benchmarks.{module_name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run)
-    return parser.parse_args(words)
+    return parser.parse_args(argv)
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ from benchmarks.gpu.supervisor import Fault, Supervisor
 
 CARD = "benchmarks.gpu.card"
 PARTS = [
-    "benchmarks.gpu.kernel_checks",
-    "benchmarks.gpu.engine_checks",
-    "benchmarks.gpu.kernel_speed",
-    "benchmarks.gpu.engine_speed",
-    "benchmarks.gpu.worker_loop",
+    "benchmarks.gpu.checks.kernel_checks",
+    "benchmarks.gpu.checks.engine_checks",
+    "benchmarks.gpu.speed.kernel_speed",
+    "benchmarks.gpu.speed.engine_speed",
+    "benchmarks.gpu.speed.worker_loop",
 ]
-SWEEP = ["benchmarks.gpu.sweep"]
+SWEEP = ["benchmarks.gpu.speed.sweep"]
 _LIMIT_S, _TINY_LIMIT_S = 120, 300
 _STDOUT = Path("-")
 _HINT = "To see the names, pass --list in place of --only."

@@ -1,5 +1,1 @@
-"""Drives OpenAI-compatible servers with the same requests, in turns."""
-
-from benchmarks.load.command import add_arguments, run
-
-__all__ = ["add_arguments", "run"]
+"""Benchmarks that send HTTP requests to a server: `load`, `repeat`, `gateway` and `accuracy`."""

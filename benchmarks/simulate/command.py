@@ -11,13 +11,13 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.simulate import report, rivals, search, traces
-from benchmarks.simulate.fleet import OBJECTIVE, OURS, Replay, Setup
-from benchmarks.simulate.hardware import Hardware
+from benchmarks.simulate import baselines, report, search, traces
+from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.replay import OBJECTIVE, OURS, Replay, Setup
 from benchmarks.simulate.traces import BLOCK, Arrival, TraceError
 from replica.errors import SetupError
 
-_POLICIES = OURS, *rivals.NAMES
+_POLICIES = OURS, *baselines.NAMES
 
 
 def _positive(kind: type) -> Callable[[str], Any]:
@@ -31,7 +31,7 @@ def _positive(kind: type) -> Callable[[str], Any]:
 
 
 def _policies(text: str) -> list[str]:
-    names, known = text.split(","), (*_POLICIES, *rivals.VARIANTS)
+    names, known = text.split(","), (*_POLICIES, *baselines.VARIANTS)
     if text != "all" and not {*names} <= {*known}:
         raise argparse.ArgumentTypeError(f"choose from {', '.join(known)}")
     return [*_POLICIES] if text == "all" else names

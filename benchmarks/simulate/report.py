@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TypeAlias
 
-from benchmarks.simulate.fleet import OURS
+from benchmarks.simulate.replay import OURS
 
 Results: TypeAlias = dict[str, dict[str, float | None]]
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchmarks.simulate.fleet import Setup
+from benchmarks.simulate.replay import Setup
 
 _PRECISION = 1.02
 _SLOWEST, _FASTEST, _MAX_REPLICAS = 1 / 64, 1024.0, 256

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from benchmarks.simulate import rivals, search, traces
-from benchmarks.simulate.fleet import Replay, Setup
-from benchmarks.simulate.replica import Replica
+from benchmarks.simulate import baselines, search, traces
+from benchmarks.simulate.cluster.replica import Replica
+from benchmarks.simulate.replay import Replay, Setup
 from benchmarks.simulate.traces import Arrival, TraceError
 from tests.support.children import ROOT
 
@@ -73,7 +73,9 @@ def test_each_part_adds_on_real_traffic(conversations):
 
 def test_rules_that_see_prefixes_reuse_more_than_those_that_do_not():
     trace = [arrival for arrival in traces.tenants(0.0) if arrival.blocks[0] < 11 * 12][:96]
-    hits = {name: replay(trace, name, speed=0.5)["hit_rate"] for name in ("prefix", *rivals.NAMES)}
+    hits = {
+        name: replay(trace, name, speed=0.5)["hit_rate"] for name in ("prefix", *baselines.NAMES)
+    }
     blind = max(hits.pop("round_robin"), hits.pop("power_of_two"))
     assert min(hits.values()) > blind
 
@@ -137,7 +139,7 @@ def test_the_command(tmp_path):
     (tmp_path / "t").write_text("\n".join(map(json.dumps, lines)))
     ended = simulate(tmp_path / "t", "--json", "--capacity", "--plan", "--plot", tmp_path / "p.png")
     results = json.loads(ended.stdout)
-    assert list(results) == ["prefix", *rivals.NAMES]
+    assert list(results) == ["prefix", *baselines.NAMES]
     assert results["prefix"]["hit_rate"] == 18 * 1024 / (19 * 1100 + 512_000)
     for result in results.values():
         assert (result["slo_attainment"], result["refused"], result["replicas_needed"]) == (

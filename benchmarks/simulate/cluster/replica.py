@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.simulate.events import Events
-from benchmarks.simulate.hardware import Hardware
+from benchmarks.simulate.cluster.events import Events
+from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.cluster.worker import TimedWorker
 from benchmarks.simulate.traces import BLOCK
-from benchmarks.simulate.worker import TimedWorker
 from replica.engine.core import Engine
 from replica.kv_cache.connector import PeerCopy
 from replica.model_config.spec import ModelSpec

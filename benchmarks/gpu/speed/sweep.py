@@ -16,10 +16,10 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from benchmarks.batches import attention
-from benchmarks.gpu import kernel_times
-from benchmarks.gpu.kernel_times import AWQ_DTYPE, DTYPE
 from benchmarks.gpu.results import Candidate, Jobs, Skipped
 from benchmarks.gpu.scale import Scale
+from benchmarks.gpu.speed import kernel_times
+from benchmarks.gpu.speed.kernel_times import AWQ_DTYPE, DTYPE
 from warmroute_kernels.gpu import awq, tiles
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.gpu.tiles import AttentionCase, AttentionShape, AwqShape

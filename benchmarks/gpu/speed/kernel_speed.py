@@ -8,12 +8,12 @@ import torch
 import torch.nn.functional as F
 import triton.testing
 
-from benchmarks.gpu import kernel_times
-from benchmarks.gpu.kernel_times import AWQ_DTYPE, DTYPE
 from benchmarks.gpu.profiling import profiled, recorded_work
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
-from benchmarks.gpu.timing import copy_bandwidth, seconds, seconds_each
+from benchmarks.gpu.speed import kernel_times
+from benchmarks.gpu.speed.kernel_times import AWQ_DTYPE, DTYPE
+from benchmarks.gpu.speed.timing import copy_bandwidth, seconds, seconds_each
 from benchmarks.gpu.trace import busy_us, trace_path
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.interface import Draw

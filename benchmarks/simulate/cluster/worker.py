@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass
 
-from benchmarks.simulate.hardware import Hardware
+from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, StepTimings, WorkerInfo
 

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import count
 from random import Random
 
-from benchmarks.simulate.replica import Replica
+from benchmarks.simulate.cluster.replica import Replica
 from benchmarks.simulate.traces import BLOCK
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.requests import GenerationRequest

@@ -15,8 +15,8 @@ import httpx
 import numpy as np
 
 from benchmarks.servers import serving, warmroute
-from benchmarks.simulate.fleet import Replay, Setup
-from benchmarks.simulate.hardware import Hardware
+from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.replay import Replay, Setup
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.model_config.spec import resolve
 from replica.protocol.sampling_params import SamplingParams

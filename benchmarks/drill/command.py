@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 import psutil
 
-from benchmarks.drill_requests import Answer, ask, check, good_bodies, send_any
+from benchmarks.drill.requests import Answer, ask, check, good_bodies, send_any
 from benchmarks.servers import Server, serving, warmroute
 
 _FLEET = "--min-replicas=1 --max-replicas=2 --max-gateways=1 --scale-down-delay-s=3"

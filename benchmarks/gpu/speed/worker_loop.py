@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import workloads
-from benchmarks.gpu.engine_checks import check_logprobs, reference_driver
+from benchmarks.gpu.checks.engine_checks import check_logprobs, reference_driver
 from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
-from benchmarks.gpu.timing import copy_bandwidth
+from benchmarks.gpu.speed import workloads
+from benchmarks.gpu.speed.timing import copy_bandwidth
 
 
 def jobs(scale: Scale, device: torch.device) -> Jobs:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu import workloads
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.results import Figure, Jobs
 from benchmarks.gpu.scale import Scale
-from benchmarks.gpu.timing import copy_bandwidth
-from benchmarks.gpu.workloads import GREEDY, SAMPLED
+from benchmarks.gpu.speed import workloads
+from benchmarks.gpu.speed.timing import copy_bandwidth
+from benchmarks.gpu.speed.workloads import GREEDY, SAMPLED
 from replica.engine.core import Engine
 
 

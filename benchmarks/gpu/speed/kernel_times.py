@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.batches import Sharing, Span, batch_of, shared_tables
 from benchmarks.gpu.scale import Scale
-from benchmarks.gpu.timing import seconds_each
+from benchmarks.gpu.speed.timing import seconds_each
 from warmroute_kernels.gpu import awq
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.gpu.tiles import AwqShape

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from itertools import chain, zip_longest
 
-from benchmarks.simulate.events import Events
-from benchmarks.simulate.hardware import Hardware
-from benchmarks.simulate.replica import Replica
+from benchmarks.simulate.cluster.events import Events
+from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.cluster.replica import Replica
 from replica.kv_cache.connector import HANDOVER_SHARE
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import CachedPrefix

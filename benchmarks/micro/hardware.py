@@ -9,7 +9,7 @@ from typing import Any
 import numba
 import numpy as np
 
-from benchmarks import engine
+from benchmarks.micro import engine
 from replica.model_config.spec import resolve
 from replica.settings import Settings
 from warmroute_kernels.cpu.simd.target import LANES

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from benchmarks.simulate import rivals
-from benchmarks.simulate.autoscaler import Autoscaler
-from benchmarks.simulate.events import Events
-from benchmarks.simulate.gateway import REPORT_S, Gateway
-from benchmarks.simulate.hardware import Hardware
-from benchmarks.simulate.replica import Replica
+from benchmarks.simulate import baselines
+from benchmarks.simulate.cluster.autoscaler import Autoscaler
+from benchmarks.simulate.cluster.events import Events
+from benchmarks.simulate.cluster.gateway import REPORT_S, Gateway
+from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.cluster.replica import Replica
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
 from replica.model_config.architecture import Architecture
@@ -45,7 +45,7 @@ class Replay:
         self._first_s: dict[int, float] = {}
         self._cached = self._met = self._missed = self._refused = 0
         self._gateway = Gateway(self._events, self._spec.settings.enable_peer_copies)
-        self._rule = None if setup.policy == OURS else rivals.rule(setup.policy)
+        self._rule = None if setup.policy == OURS else baselines.rule(setup.policy)
         self._all: dict[str, Replica] = {}
         self._fleet = [self._new_replica() for _ in range(setup.replicas)]
         self._scaler = Autoscaler(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.simulate.events import Events
-from benchmarks.simulate.replica import Replica
+from benchmarks.simulate.cluster.events import Events
+from benchmarks.simulate.cluster.replica import Replica
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
 from router.view import FleetView

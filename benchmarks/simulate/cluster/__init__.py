@@ -1,0 +1,1 @@
+"""The simulated cluster: its clock, hardware, workers, replicas, gateway and autoscaler."""

@@ -1,4 +1,4 @@
-"""The command: the cases, and a measuring process for each checkout. The checkouts take turns."""
+"""The `host` command: times each case in this checkout and, alternately, in a baseline."""
 
 import argparse
 import json
@@ -11,13 +11,16 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-_HERE = Path(__file__).parent
+_ROOT = Path(__file__).parents[2]
+_HOST = Path("benchmarks/host")  # within a checkout
 
 
 class Case(NamedTuple):
+    """A decode batch to time. Keep the fields' names: a baseline's measure.py reads them."""
+
     batch: int
-    own: int = 1000  # prompt tokens of each sequence
-    shared: int = 0  # before those
+    own: int = 1000  # prompt tokens that are unique to each sequence
+    shared: int = 0  # tokens of the common prefix before those
     options: Mapping[str, Any] = {}
 
 
@@ -45,32 +48,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    checkouts = [_HERE.parent.parent, *filter(None, [arguments.baseline])]
+    checkouts = [_ROOT, *filter(None, [arguments.baseline])]
     figures: dict[str, dict[str, float]] = {}
     with ExitStack() as stack:
-        sides = [stack.enter_context(_measuring(folder, arguments.steps)) for folder in checkouts]
+        measurers = [
+            stack.enter_context(_start_measurer(folder, arguments.steps)) for folder in checkouts
+        ]
         for name, case in _CASES.items():
-            rounds = [[side(case) for side in sides] for _ in range(arguments.repeats)]
-            found = {"host_ms": median(times[0] for times in rounds)}
+            rounds = [[measure(case) for measure in measurers] for _ in range(arguments.repeats)]
+            medians = {"host_ms": median(times[0] for times in rounds)}
             if arguments.baseline:
-                found["baseline_ms"] = median(theirs for _, theirs in rounds)
-                found["ratio"] = median(ours / theirs for ours, theirs in rounds)
-            for key, value in found.items():
-                # The plain batch sizes, with default settings, stand apart from the other cases.
+                medians["baseline_ms"] = median(theirs for _, theirs in rounds)
+                medians["ratio"] = median(ours / theirs for ours, theirs in rounds)
+            for key, value in medians.items():
+                # The plain batch sizes, with default settings, have their own group in the JSON.
                 group = key if name.isdigit() else f"other_{key}"
                 figures.setdefault(group, {})[name] = round(value, 3)
             if not arguments.json:
-                columns = "".join(f"  {key} {value:6.2f}" for key, value in found.items())
+                columns = "".join(f"  {key} {value:6.2f}" for key, value in medians.items())
                 print(f"batch {name:24}{columns}", flush=True)
     if arguments.json:
         print(json.dumps(figures))
 
 
 @contextmanager
-def _measuring(checkout: Path, steps: int) -> Iterator[Callable[[Case], float]]:
-    paths = checkout, checkout / "kernels", _HERE / "stub_device"
+def _start_measurer(checkout: Path, steps: int) -> Iterator[Callable[[Case], float]]:
+    """Start a checkout's own measure.py, and yield a function that times a case in it.
+
+    That script and the stub device use engine internals, which differ between checkouts.
+    """
+    paths = checkout, checkout / "kernels", checkout / _HOST / "stub_device"
     with subprocess.Popen(
-        [sys.executable, "-P", _HERE / "measure.py"],
+        [sys.executable, "-P", checkout / _HOST / "measure.py"],
         cwd=checkout,  # its worker is started with -m, which looks here first
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))},
         stdin=subprocess.PIPE,
@@ -78,21 +87,21 @@ def _measuring(checkout: Path, steps: int) -> Iterator[Callable[[Case], float]]:
         text=True,
     ) as child:
 
-        def answer() -> str:
+        def read_line() -> str:
             assert child.stdout
             return child.stdout.readline() or sys.exit(f"The engine of {checkout} has failed.")
 
         def measure(case: Case) -> float:
             print(json.dumps(case._asdict() | {"steps": steps}), file=child.stdin, flush=True)
-            return float(answer())
+            return float(read_line())
 
-        answer()  # it is ready, so that its start-up is not timed with the other's steps
+        read_line()  # wait for "ready", so that its start-up does not slow the other's steps
         yield measure
 
 
 def _checkout(text: str) -> Path:
-    if not (Path(text) / "replica" / "service.py").is_file():
-        raise argparse.ArgumentTypeError(f"{text} is not a checkout of warmroute")
+    if not (Path(text) / _HOST / "measure.py").is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of warmroute with {_HOST}")
     return Path(text).resolve()
 
 

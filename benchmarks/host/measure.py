@@ -1,7 +1,7 @@
-"""Times decode steps through a real engine and worker process. It runs as a script.
+"""A script that times decode steps through a real engine and worker process.
 
-It imports warmroute from whichever checkout is on PYTHONPATH, and answers each `Case` on standard
-input with a line: the milliseconds for a step.
+It prints "ready", and then for each `Case` on standard input, a line with the milliseconds per
+step. `--baseline` runs it from other checkouts, so keep its path and this protocol.
 """
 
 import asyncio
@@ -22,36 +22,37 @@ from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
 
-# Llama-3-8B's heads, which shape the attention tasks. All that only costs the device is small.
+# Llama-3-8B's heads, which shape the attention tasks. Sizes that cost only the device are small.
 _MODEL = LLAMA_3_8B | {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 16}
 _MODEL |= {"head_dim": 16, "vocab_size": 32000, "max_position_embeddings": 65536}
 _COMMON_TOKENS = 2000
 _WARMUP_STEPS, _POLL_S = 20, 0.02
 
-_chance, _names = Random(0), count()
+_rng, _request_ids = Random(0), count()
 
 
-async def _step_ms(service: AsyncEngine, spec: ModelSpec, case: dict[str, Any]) -> float:
+async def _step_ms(async_engine: AsyncEngine, spec: ModelSpec, case: dict[str, Any]) -> float:
     def tokens(length: int) -> list[int]:
-        return _chance.choices(range(_COMMON_TOKENS), k=length)
+        return _rng.choices(range(_COMMON_TOKENS), k=length)
 
     async def stream(request: GenerationRequest) -> None:
-        async for update in service.generate(request):
+        async for update in async_engine.generate(request):
             if update.outputs:
                 unstarted.discard(request.id)
 
     async def wait_for_steps(steps: int) -> int:
-        first = service.engine.counters().steps
-        while (done := service.engine.counters().steps - first) < steps or unstarted:
-            await asyncio.wait([service.running], timeout=_POLL_S)
-            if service.running.done():
-                service.running.result()  # which raises the cause
+        """Wait until every request has a token and `steps` steps have run. Return how many."""
+        first = async_engine.engine.counters().steps
+        while (done := async_engine.engine.counters().steps - first) < steps or unstarted:
+            await asyncio.wait([async_engine.running], timeout=_POLL_S)
+            if async_engine.running.done():
+                async_engine.running.result()  # which raises the cause
         return done
 
     shared, options = tokens(case["shared"]), dict(ignore_eos=True, **case["options"])
     # Lengths differ, so that sequences do not all need their next block in the same step.
     prompts = [shared + tokens(case["own"] + n % 16) for n in range(case["batch"])]
-    requests = [make_request(spec, str(next(_names)), prompt, options) for prompt in prompts]
+    requests = [make_request(spec, str(next(_request_ids)), prompt, options) for prompt in prompts]
     unstarted = {request.id for request in requests}
     streams = asyncio.gather(*map(stream, requests))
     await wait_for_steps(0)
@@ -59,25 +60,25 @@ async def _step_ms(service: AsyncEngine, spec: ModelSpec, case: dict[str, Any]) 
     began = time.perf_counter()
     steps = await wait_for_steps(case["steps"])
     seconds = time.perf_counter() - began
-    assert len(service.engine.scheduler.running) == case["batch"]
+    assert len(async_engine.engine.scheduler.running) == case["batch"]
     streams.cancel()
     with suppress(asyncio.CancelledError):
         await streams
-    while service.engine.steps_in_flight:
+    while async_engine.engine.steps_in_flight:
         await asyncio.sleep(_POLL_S)
     return 1000 * seconds / steps
 
 
 async def _serve() -> None:
     spec = dummy_spec(_MODEL, kv_cache_tokens=1 << 21)
-    service = AsyncEngine("host", spec, await WorkerProcess.start(spec))
+    async_engine = AsyncEngine("host", spec, await WorkerProcess.start(spec))
     gc.freeze()  # as a replica does
     try:
         print("ready", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):
-            print(await _step_ms(service, spec, json.loads(line)), flush=True)
+            print(await _step_ms(async_engine, spec, json.loads(line)), flush=True)
     finally:
-        await service.close()
+        await async_engine.close()
 
 
 if __name__ == "__main__":

@@ -15,13 +15,13 @@ from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
-_UNWAITED_S = 0.1  # after which a step ends although no other follows it
+_UNWAITED_S = 0.1  # a step that the host never waits for ends after this long
 _H100 = SimpleNamespace(
     major=9, multi_processor_count=132, shared_memory_per_multiprocessor=228 << 10
 )
 _TOKEN_S, _FIXED_COST = 33e-6, 180.0  # an 8B model's, which decide how much is drafted
 _VOCAB, _ROWS = 32000, 256
-_COMMON_TOKENS = 2000  # that answers are drawn from, as prompts are in measure.py
+_COMMON_TOKENS = 2000  # outputs use the first this many ids, as measure.py's prompts do
 
 
 def _nothing(*_: Any, **__: Any) -> None:

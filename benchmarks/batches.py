@@ -1,4 +1,4 @@
-"""Drives any set of kernels through a KV write and attention, on shuffled pages."""
+"""Builds batches on shuffled KV pages, and runs attention on them with any set of kernels."""
 
 from collections.abc import Sequence
 from typing import Any, TypeAlias
@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from warmroute_kernels.interface import PAGE, Batch, Heads, Kernels
 
-Span: TypeAlias = tuple[int, int]  # a sequence's first position in a step, and its end
+Span: TypeAlias = tuple[int, int]  # the positions that a step computes for a sequence: start, end
 Sharing: TypeAlias = tuple[Sequence[int], int]  # sequences, and the leading tokens that they share
 
 
 def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
-    """A sequence whose span is empty is left out."""
+    """Build the batch that computes each sequence's span. Empty spans are left out."""
     pairs = zip(spans, tables, strict=True)
     kept = [(np.arange(begin, end), table) for (begin, end), table in pairs if begin < end]
     return Batch(
@@ -27,6 +27,7 @@ def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
 
 
 def shared_tables(lengths: Sequence[int], *sharing: Sharing) -> NDArray[Any]:
+    """Shuffled block tables, in which the sequences of each `Sharing` have the same first pages."""
     width = -(-max(lengths) // PAGE)
     tables = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
     for sequences, tokens in sharing:
@@ -42,11 +43,14 @@ def attention(
     first_page: int = 0,
     sharing: Sequence[Sharing] = (),
 ) -> torch.Tensor:
-    """Store each sequence up to its span, then return the span's attention. Inputs are seeded."""
+    """Write each sequence's KV up to the end of its span, and return the span's attention output.
+
+    Inputs are seeded, so that two sets of kernels can be compared.
+    """
     tables = first_page + shared_tables([end for _, end in spans], *sharing)
     cache = kernels.new_cache(first_page + tables.size)[0]
     if isinstance(cache, torch.Tensor):
-        cache[first_page:] = torch.nan if cache.is_floating_point() else 255  # a stray read shows
+        cache[first_page:] = torch.nan if cache.is_floating_point() else 255  # exposes bad reads
     angles = torch.arange(tables.shape[1] * PAGE)[:, None] * 0.9 ** torch.arange(heads.size // 2)
     rotations = kernels.from_torch(torch.cat([angles.cos(), angles.sin()], 1))
     width = (heads.query + 2 * heads.kv) * heads.size

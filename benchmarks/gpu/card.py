@@ -1,4 +1,4 @@
-"""The GPU of a part's process: a real one, or Triton's interpreter."""
+"""The GPU that a child process runs checks on: a real one, or Triton's interpreter."""
 
 import importlib
 import os
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.results import Job, Skipped
+from benchmarks.gpu.results import Check, Skipped
 from benchmarks.gpu.scale import FULL, TINY
 from replica.errors import SetupError
 from replica.worker import device
@@ -17,13 +17,13 @@ from replica.worker.layers.tensor_parallel import Shard
 
 class Card:
     def __init__(self, tiny: bool, stack: ExitStack) -> None:
-        """Make it before anything imports Triton, which reads TRITON_INTERPRET at import."""
+        """Call this before anything imports Triton, which reads TRITON_INTERPRET on import."""
         os.environ["TRITON_INTERPRET"] = str(int(tiny))
         self._stack, self.scale = stack, TINY if tiny else FULL
         self.device = torch.device("cpu" if tiny else "cuda:0")
 
     def open(self) -> dict[str, str | None]:
-        """Take the GPU. Return its name and the versions."""
+        """Initialize the GPU. Return its name and the libraries' versions."""
         if self.scale is TINY:
             fake = importlib.import_module("tests.support.gpu.fake_cuda")
             self._stack.enter_context(fake.interpreted_gpu())
@@ -39,8 +39,8 @@ class Card:
             "python": platform.python_version(),
         }
 
-    def run(self, job: Job) -> Any:
+    def run(self, check: Check) -> Any:
         with torch.inference_mode():
-            found = job()
+            result = check()
         torch.cuda.synchronize()  # or a kernel's fault would be blamed on the next check
-        return found
+        return result

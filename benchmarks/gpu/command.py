@@ -1,4 +1,4 @@
-"""The command: it chooses the checks, and writes each result as it comes."""
+"""The `gpu` command: selects the checks, runs them, and writes each result as it arrives."""
 
 import argparse
 import json
@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 from benchmarks.gpu.results import Result, tile_tables
-from benchmarks.gpu.supervisor import Fault, Supervisor
+from benchmarks.gpu.supervisor import CallFailed, Supervisor
 
 CARD = "benchmarks.gpu.card"
+# A part is a module of checks. `--only` and the JSON use the last component of its name.
 PARTS = [
     "benchmarks.gpu.checks.kernel_checks",
     "benchmarks.gpu.checks.engine_checks",
@@ -25,7 +26,7 @@ PARTS = [
     "benchmarks.gpu.speed.worker_loop",
 ]
 SWEEP = ["benchmarks.gpu.speed.sweep"]
-_LIMIT_S, _TINY_LIMIT_S = 120, 300
+_TIMEOUT_S, _TINY_TIMEOUT_S = 120, 300
 _STDOUT = Path("-")
 _HINT = "To see the names, pass --list in place of --only."
 
@@ -55,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--trace", "Save each torch.profiler trace in this folder.", type=Path, metavar="FOLDER")
     add(
         "--timeout",
-        f"The time limit for each check (default: {_LIMIT_S}, or {_TINY_LIMIT_S} with --tiny).",
+        f"The time limit for each check (default: {_TIMEOUT_S}, or {_TINY_TIMEOUT_S} with --tiny).",
         type=_seconds,
         metavar="SECONDS",
     )
@@ -63,42 +64,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     patterns, began = [_compile(text) for text in arguments.only or [""]], time.monotonic()
-    limit_s = arguments.timeout or (_TINY_LIMIT_S if arguments.tiny else _LIMIT_S)
+    timeout_s = arguments.timeout or (_TINY_TIMEOUT_S if arguments.tiny else _TIMEOUT_S)
     for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, _stop)
     with ExitStack() as stack:
-        supervisor = Supervisor(CARD, arguments.tiny, limit_s, arguments.trace)
+        supervisor = Supervisor(CARD, arguments.tiny, timeout_s, arguments.trace)
         stack.enter_context(closing(supervisor))
         try:
             versions = {} if arguments.list else supervisor.open()
-        except Fault as fault:
-            sys.exit(str(fault))
+        except CallFailed as error:
+            sys.exit(str(error))
         chosen, results = _choose(supervisor, SWEEP if arguments.sweep else PARTS, patterns)
         if arguments.list:
             for part, names in chosen.items():
                 print(*(f"{part.rpartition('.')[2]}: {name}" for name in names), sep="\n")
             sys.exit("\n".join(map(str, results)) or None)
 
-        lines = _open_outputs(arguments, stack)
-        say = partial(print, file=sys.stderr if lines is sys.stdout else sys.stdout, flush=True)
-        say("{card}, torch {torch}, Triton {triton}".format(**versions))
+        json_file = _open_outputs(arguments, stack)
+        show = partial(
+            print, file=sys.stderr if json_file is sys.stdout else sys.stdout, flush=True
+        )
+        show("{card}, torch {torch}, Triton {triton}".format(**versions))
         if arguments.tiny:
-            say("This is Triton's interpreter: the checks count, and the figures mean nothing.")
-        unlisted, results = results, []
+            show("This is Triton's interpreter: the checks count, and the figures mean nothing.")
+        listing_failures, results = results, []
         try:
-            for result in chain(unlisted, *(supervisor.run(*each) for each in chosen.items())):
+            for result in chain(
+                listing_failures, *(supervisor.run(*each) for each in chosen.items())
+            ):
                 results.append(result)
-                if lines:
+                if json_file:
                     record = result.as_json() | {"tiny": arguments.tiny} | versions
-                    print(json.dumps(record), file=lines, flush=True)
-                say(result)
+                    print(json.dumps(record), file=json_file, flush=True)
+                show(result)
         finally:  # a sweep that is stopped still gives the best so far
             if candidates := [result.candidate for result in results if result.candidate]:
-                say(_table_heading(arguments.tiny), tile_tables(candidates), sep="\n")
+                show(_table_heading(arguments.tiny), tile_tables(candidates), sep="\n")
     counts = Counter(result.status for result in results)
     summary = ", ".join(f"{count} {status}" for status, count in counts.items())
-    say(f"Done in {time.monotonic() - began:.0f} s: {summary}.")
+    show(f"Done in {time.monotonic() - began:.0f} s: {summary}.")
     if failures := [result.name for result in results if result.status == "failed"]:
         sys.exit(f"Failed: {'; '.join(failures)}")
 
@@ -112,8 +117,8 @@ def _choose(
         title = part.rpartition(".")[2]
         try:
             names = supervisor.names(part)
-        except Fault as fault:
-            failures.append(Result(title, title, "failed", str(fault)))
+        except CallFailed as error:
+            failures.append(Result(title, title, "failed", str(error)))
             continue
         for name in names:
             if matched := [p for p in patterns if p.search(name) or p.search(title)]:
@@ -157,5 +162,5 @@ def _seconds(text: str) -> float:
 
 
 def _stop(number: int, _: object) -> NoReturn:
-    """Unwind, so that the part's processes are ended too."""
+    """Exit by raising, so that the child processes are cleaned up too."""
     sys.exit(128 + number)

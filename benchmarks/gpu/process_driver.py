@@ -1,4 +1,4 @@
-"""An engine on an event loop and its worker in another process, as a replica runs them."""
+"""Runs an `AsyncEngine` here and its worker in another process, as a replica does."""
 
 import asyncio
 import os
@@ -25,27 +25,27 @@ _POLL_S = 0.001
 
 
 class ProcessDriver:
-    """It has `Driver`'s methods. The event loop runs only while one of them waits."""
+    """The same interface as `Driver`. The event loop runs only while a method waits."""
 
     def __init__(self, config: dict[str, Any], **settings: Any) -> None:
-        self._folder, self._names = tempfile.TemporaryDirectory(), count()
-        # The worker ends no step while it writes a trace, and the supervisor has its own limit.
+        self._folder, self._request_ids = tempfile.TemporaryDirectory(), count()
+        # No step timeout: the worker stalls while it writes a trace, and the supervisor has one.
         self.spec = dummy_spec_in(self._folder.name, config, step_timeout_s=1e6, **settings)
         self.outputs: dict[str, list[EngineOutput]] = defaultdict(list)
         self._streams: dict[str, asyncio.Task[None]] = {}
         self._error: BaseException | None = None
         self._loop = asyncio.new_event_loop()
-        self.worker, self._service = self._loop.run_until_complete(self._start())
-        self._service.running.add_done_callback(self._note_error)
-        self.engine = self._service.engine
+        self.worker, self._async_engine = self._loop.run_until_complete(self._start())
+        self._async_engine.running.add_done_callback(self._record_error)
+        self.engine = self._async_engine.engine
 
     def add(self, prompt: list[int] | bytes, **options: Any) -> str:
-        name, chosen = str(next(self._names)), dict(ignore_eos=True, **options)
-        request = make_request(self.spec, name, prompt, chosen)
-        self._streams[name] = task = self._loop.create_task(self._read(request))
-        task.add_done_callback(self._note_error)
-        task.add_done_callback(lambda _: self._streams.pop(name))
-        return name
+        request_id, options = str(next(self._request_ids)), dict(ignore_eos=True, **options)
+        request = make_request(self.spec, request_id, prompt, options)
+        self._streams[request_id] = task = self._loop.create_task(self._read(request))
+        task.add_done_callback(self._record_error)
+        task.add_done_callback(lambda _: self._streams.pop(request_id))
+        return request_id
 
     def drain(self) -> None:
         self._wait(lambda: not self._busy())
@@ -54,9 +54,9 @@ class ProcessDriver:
         self._wait(lambda: condition() or not self._busy())
         assert condition(), "the requests ended too soon"
 
-    def cancel(self, names: list[str]) -> None:
-        for name in self._streams.keys() & names:
-            self._streams[name].cancel()
+    def cancel(self, request_ids: list[str]) -> None:
+        for request_id in self._streams.keys() & request_ids:
+            self._streams[request_id].cancel()
         self.drain()
 
     @contextmanager
@@ -67,17 +67,17 @@ class ProcessDriver:
         os.kill(self.worker.pid, profiling.STOP)
         self._wait(trace_path().exists)
 
-    def tokens(self, name: str) -> list[int]:
-        return [token for output in self.outputs[name] for token in output.tokens]
+    def tokens(self, request_id: str) -> list[int]:
+        return [token for output in self.outputs[request_id] for token in output.tokens]
 
     def close(self) -> None:
-        """It ends the worker process too, and so frees its GPU memory."""
-        self._loop.run_until_complete(self._service.close())
+        """Stop the engine and the worker process, which frees its GPU memory."""
+        self._loop.run_until_complete(self._async_engine.close())
         self._loop.close()
         self._folder.cleanup()
 
     async def _start(self) -> tuple[WorkerProcess, AsyncEngine]:
-        sys.path.insert(0, _SITE)  # a worker process is given this path
+        sys.path.insert(0, _SITE)  # the worker process inherits sys.path
         try:
             worker = await WorkerProcess.start(self.spec)
         finally:
@@ -85,14 +85,14 @@ class ProcessDriver:
         return worker, AsyncEngine("benchmark", self.spec, worker)
 
     async def _read(self, request: GenerationRequest) -> None:
-        async for update in self._service.generate(request):
+        async for update in self._async_engine.generate(request):
             assert all(o.finish != "error" for o in update.outputs), "the logits are not finite"
             self.outputs[request.id] += update.outputs
 
     def _busy(self) -> bool:
         return bool(self._streams or self.engine.steps_in_flight)
 
-    def _note_error(self, task: asyncio.Task[None]) -> None:
+    def _record_error(self, task: asyncio.Task[None]) -> None:
         if not task.cancelled() and (error := task.exception()):
             self._error = self._error or error
 

@@ -15,12 +15,13 @@ START, STOP = signal.SIGUSR1, signal.SIGUSR2
 
 
 def interpreted() -> bool:
+    """True under `--tiny`, where kernels run in Triton's interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @contextmanager
 def profiled() -> Iterator[None]:
-    """It records CUDA's calls but not torch's operators, which would slow the host."""
+    """Record a trace to `trace_path()`. It omits torch's operators, which slow the host."""
     os.environ["TEARDOWN_CUPTI"] = "0"  # as torch sets it for its own CUDA graphs, which may crash
     warnings.filterwarnings("ignore", ".*Profiler clears events")
     activity = ProfilerActivity.CPU if interpreted() else ProfilerActivity.CUDA
@@ -34,14 +35,14 @@ def profiled() -> Iterator[None]:
 
 
 def profile_on_signals() -> None:
-    """For a worker process, which then records from START to STOP."""
+    """Make this worker process record a trace between the signals START and STOP."""
     stack = ExitStack()
     signal.signal(START, lambda *_: stack.enter_context(profiled()))
     signal.signal(STOP, lambda *_: stack.close())
 
 
 def recorded_work() -> list[Interval]:
-    """From the last trace. The interpreter has none."""
+    """The intervals in which the device was busy in the last trace. Empty in the interpreter."""
     intervals = device_intervals(trace_path())
     assert intervals or interpreted(), "the profiler saw no kernel: CUPTI may not work here"
     return intervals

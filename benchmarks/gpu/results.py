@@ -5,14 +5,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-_LINE_LENGTH = 100  # the formatter's
+_LINE_LENGTH = 100  # ruff's, so that the pasted table needs no reformatting
 
 
 class Figure(NamedTuple):
+    """One measured number, and its target if it has one."""
+
     name: str  # in JSON, with its unit
     value: float | None  # None if it could not be measured
     text: str  # with a format field for the value
-    min: float | None = None  # the target. To miss it is no failure.
+    min: float | None = None  # the target's bounds. Missing them does not fail the check.
     max: float | None = None
 
     def __str__(self) -> str:
@@ -35,15 +37,17 @@ class Candidate(NamedTuple):
 
 
 class Skipped(Exception):
-    """The check does not fit this card, which is no failure."""
+    """The check cannot run on this GPU. It does not count as a failure."""
 
 
-Job: TypeAlias = Callable[[], list[Figure] | Candidate | None]  # a mismatch raises
-Jobs: TypeAlias = Iterator[tuple[str, Job]]  # by name. Listing them must not touch the GPU.
+Check: TypeAlias = Callable[[], list[Figure] | Candidate | None]  # raises on a mismatch
+Checks: TypeAlias = Iterator[tuple[str, Check]]  # with names. Listing must not touch the GPU.
 
 
 @dataclass
 class Result:
+    """The outcome of one check. Its fields are the keys of the JSON line."""
+
     part: str
     name: str
     status: Literal["ok", "failed", "skipped"] = "ok"
@@ -55,9 +59,8 @@ class Result:
 
     def __str__(self) -> str:
         if self.status != "ok":
-            return (
-                f"{self.name}: {'FAILED' if self.status == 'failed' else 'skipped'}: {self.cause}"
-            )
+            status = "FAILED" if self.status == "failed" else "skipped"
+            return f"{self.name}: {status}: {self.cause}"
         return f"{self.name}: {', '.join(map(str, self.figures)) or 'ok'}"
 
     def as_json(self) -> dict[str, Any]:
@@ -76,14 +79,12 @@ def tile_tables(candidates: list[Candidate]) -> str:
     for table in dict.fromkeys(c.table for c in candidates):
         lines.append(f"{table} |= {{")
         for case in dict.fromkeys(c.case for c in candidates if c.table == table):
-            rivals = [c for c in candidates if c.case == case]
-            best = min(rivals, key=lambda c: c.time_us)
-            before = "".join(f", against {c.time_us:.1f} before" for c in rivals if c.present)
-            lines.append(f"    # {best.time_us:.1f} µs{before}: the fastest of {len(rivals)}")
-            row, wrapped = (
-                f"    {case}: {best.shape},",
-                f"    {case}: (\n        {best.shape}\n    ),",
-            )
+            timed = [c for c in candidates if c.case == case]
+            best = min(timed, key=lambda c: c.time_us)
+            before = "".join(f", against {c.time_us:.1f} before" for c in timed if c.present)
+            lines.append(f"    # {best.time_us:.1f} µs{before}: the fastest of {len(timed)}")
+            row = f"    {case}: {best.shape},"
+            wrapped = f"    {case}: (\n        {best.shape}\n    ),"
             lines.append(row if len(row) <= _LINE_LENGTH else wrapped)
         lines.append("}")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""The sizes of the checks and the measurements: the real ones, and toys for the interpreter."""
+"""Problem sizes for the checks: FULL for a GPU, and TINY for Triton's interpreter."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -33,8 +33,8 @@ _CHECKED_SETTINGS = {"kv_cache_tokens": 1024, "max_step_ms": 1e6}
 class Scale:
     # Query heads, KV heads, head size, type and window.
     attention_cases: tuple[tuple[int, int, int, str, int], ...]
-    checked_model: dict[str, Any]
-    model: dict[str, Any]
+    checked_model: dict[str, Any]  # the config.json for correctness checks
+    model: dict[str, Any]  # and for speed
     settings: dict[str, Any]
     awq_group: int
     copy_bytes: int
@@ -43,11 +43,11 @@ class Scale:
     prefill: int
     cascade: tuple[int, int, int]  # sequences, shared tokens, own tokens
     batches: tuple[int, ...]  # sequences in a decode step
-    context: int  # the prompt of each
+    context: int  # the prompt length of each
     timed_steps: int
-    chat: tuple[int, int, int, int]  # requests, then the mean system prompt, question and answer
+    chat: tuple[int, int, int, int]  # requests; mean tokens of system prompt, question, output
     long_prompt: int
-    candidates: int | None  # the most that the sweep tries for a tile, besides its present shape
+    max_candidates: int | None  # shapes that the sweep tries for a tile, besides the current one
 
     @property
     def checked_settings(self) -> dict[str, Any]:
@@ -83,7 +83,7 @@ FULL = Scale(
     timed_steps=64,
     chat=(1000, 500, 160, 340),
     long_prompt=30_000,
-    candidates=None,
+    max_candidates=None,
 )
 TINY = Scale(
     attention_cases=((2, 1, 16, "bfloat16", 0),),
@@ -101,5 +101,5 @@ TINY = Scale(
     timed_steps=3,
     chat=(5, 32, 8, 4),
     long_prompt=100,
-    candidates=1,
+    max_candidates=1,
 )

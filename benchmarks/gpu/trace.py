@@ -1,6 +1,6 @@
-"""Reads from a `torch.profiler` trace when the device was busy.
+"""Finds the device's busy and idle time in a `torch.profiler` trace.
 
-A phase's CUDA events would count a stall of the host between two of its kernels as busy time.
+CUDA events around a phase would not do: they count a host stall between two kernels as busy time.
 """
 
 import gzip
@@ -19,7 +19,7 @@ _WARMUP = 0.2  # of a trace, in which the steps in flight fill up again after th
 
 
 def trace_path() -> Path:
-    """The supervisor gives each part a temporary folder, and collects the trace from there."""
+    """Where a child writes its trace: in the TMPDIR that the supervisor gives it and reads."""
     return Path(tempfile.gettempdir(), TRACE_FILE)
 
 
@@ -44,12 +44,12 @@ def busy_us(intervals: list[Interval], since: float = -math.inf) -> float:
 
 
 def idle_share(intervals: list[Interval]) -> float:
-    """Of the window from the end of the warm-up to the end of the device's last work."""
+    """The fraction of time that the device is idle, from the warm-up to its last work."""
     first, last = intervals[0][0], intervals[-1][1]
     since = first + _WARMUP * (last - first)
     return 1 - busy_us(intervals, since) / (last - since)
 
 
 def _correlation(event: dict[str, Any]) -> Any:
-    """A kernel shares it with the call that launched it."""
+    """The id that links a kernel to the CUDA call that launched it."""
     return event.get("args", {}).get("correlation")

@@ -1,4 +1,4 @@
-"""The whole engine against the reference kernels, which score the tokens that it has generated."""
+"""Checks the whole engine: the reference kernels must give its tokens the same logprobs."""
 
 from functools import cache, partial
 from random import Random
@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.process_driver import ProcessDriver
-from benchmarks.gpu.results import Figure, Jobs
+from benchmarks.gpu.results import Checks, Figure
 from benchmarks.gpu.scale import Scale
 from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
 from replica.protocol.outputs import EngineOutput
@@ -22,17 +22,17 @@ _TOLERANCE = 0.1  # in a logprob, between bfloat16 and float32
 _SHARED, _REQUESTS = 320, 4
 
 
-def jobs(scale: Scale, device: torch.device) -> Jobs:
+def checks(scale: Scale, device: torch.device) -> Checks:
     settings = scale.checked_settings
     reference = cache(partial(reference_driver, scale, device))
 
-    def check(**more: Any) -> list[Figure]:
-        driver = Driver(dummy_spec(scale.checked_model, **settings | more))
+    def check(**overrides: Any) -> list[Figure]:
+        driver = Driver(dummy_spec(scale.checked_model, **settings | overrides))
         return check_logprobs(driver, reference())
 
     yield "engine with graphs, cold and cached", check
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
-    yield "host tier and peer copies", lambda: _check_copies(scale, settings)
+    yield "host tier and peer copies", lambda: _check_kv_transfers(scale, settings)
     yield "grammar masks", lambda: _check_masks(scale, settings)
 
 
@@ -49,53 +49,61 @@ def _check_masks(scale: Scale, settings: dict[str, Any]) -> None:
     assert banned(kernels, allowed, 1001).tolist() == expected.tolist()
 
 
-def _check_copies(scale: Scale, settings: dict[str, Any]) -> None:
-    """Blocks go to the host and back, and then to a peer. They must not change by a bit."""
+def _check_kv_transfers(scale: Scale, settings: dict[str, Any]) -> None:
+    """KV blocks must stay bit-identical when offloaded, restored, and copied to a peer."""
     small = settings | {"kv_cache_tokens": 128, "host_cache_gb": 0.01, "enforce_eager": True}
     spec = dummy_spec(scale.checked_model, **small)
     source, peer = Driver(spec), Driver(spec)
     prompt, other = (Random(seed).choices(range(99), k=100) for seed in range(2))
     hashes = hash_blocks(root_hash(spec.fingerprint, ""), prompt, spec.settings.block_size)
 
-    def answer(driver: Driver, tokens: list[int]) -> list[EngineOutput]:
-        name = driver.add(tokens, max_tokens=2, temperature=0, logprobs=1)
+    def generate(driver: Driver, tokens: list[int]) -> list[EngineOutput]:
+        request_id = driver.add(tokens, max_tokens=2, temperature=0, logprobs=1)
         driver.drain()
-        return [output._replace(request_id="") for output in driver.outputs[name]]
+        return [output._replace(request_id="") for output in driver.outputs[request_id]]
 
-    def contents(driver: Driver) -> bytes:
+    def read_blocks(driver: Driver) -> bytes:
         read: list[bytes] = []
         driver.engine.kv_connector.read(hashes, read.append)
         driver.drain()
         return read[0]
 
-    answer(source, prompt)
-    expected, stored = answer(source, prompt), contents(source)
-    answer(source, other)
-    assert answer(source, prompt) == expected
+    generate(source, prompt)
+    expected, stored = generate(source, prompt), read_blocks(source)
+    generate(source, other)
+    assert generate(source, prompt) == expected
     assert source.engine.counters().restored_blocks
-    assert peer.engine.kv_connector.write(CachedPrefix(hashes, 0), 0, stored) == len(hashes)
-    assert answer(peer, prompt) == expected
+    assert peer.engine.kv_connector.write(CachedPrefix(hashes, uses=0), 0, stored) == len(hashes)
+    assert generate(peer, prompt) == expected
     while source.engine.block_pool.cached:
         source.engine.block_pool.evict()
-    assert contents(source) == contents(peer) == stored
+    assert read_blocks(source) == read_blocks(peer) == stored
 
 
 def check_logprobs(driver: Driver | ProcessDriver, reference: Driver) -> list[Figure]:
-    """Requests share a prefix long enough for cascade, and a bias makes drafts hold in part."""
-    chance, vocab = Random(0), driver.spec.architecture.vocab_size
-    shared = chance.choices(range(vocab), k=_SHARED)
-    prompts = [shared + chance.choices((7, 8), k=12 + n) for n in range(_REQUESTS)]
+    """Generate with a cold cache and then a warm one, and compare logprobs with the reference.
+
+    The shared prefix is long enough for cascade attention. A logit bias makes the output
+    repetitive, so that some draft tokens are accepted and some rejected.
+    """
+    rng, vocab = Random(0), driver.spec.architecture.vocab_size
+    shared = rng.choices(range(vocab), k=_SHARED)
+    prompts = [shared + rng.choices((7, 8), k=12 + n) for n in range(_REQUESTS)]
     options = {"max_tokens": 10, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
     errors = list[float]()
     for min_cached in 0, _SHARED:
-        names = [driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)]
+        request_ids = [
+            driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)
+        ]
         driver.drain()
-        for name, prompt in zip(names, prompts, strict=True):
-            outputs = driver.outputs[name]
+        for request_id, prompt in zip(request_ids, prompts, strict=True):
+            outputs = driver.outputs[request_id]
             assert outputs[0].cached_tokens >= min_cached
-            scoring = reference.add(prompt + driver.tokens(name), max_tokens=1, prompt_logprobs=0)
+            scoring_id = reference.add(
+                prompt + driver.tokens(request_id), max_tokens=1, prompt_logprobs=0
+            )
             reference.drain()
-            expected = reference.outputs[scoring][0].prompt_logprobs[len(prompt) - 1 :]
+            expected = reference.outputs[scoring_id][0].prompt_logprobs[len(prompt) - 1 :]
             got = [entry for output in outputs for entry in output.logprobs]
             errors += (abs(a.logprob - b.logprob) for a, b in zip(got, expected, strict=True))
     driver.engine.check()

@@ -1,4 +1,4 @@
-"""Attention, AWQ's matrix product and the sampler alone, on the model's shapes."""
+"""Times single kernels at the model's shapes: attention, the AWQ matmul and the sampler."""
 
 from functools import partial
 from itertools import product
@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import triton.testing
 
 from benchmarks.gpu.profiling import profiled, recorded_work
-from benchmarks.gpu.results import Figure, Jobs
+from benchmarks.gpu.results import Checks, Figure
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.speed import kernel_times
 from benchmarks.gpu.speed.kernel_times import AWQ_DTYPE, DTYPE
@@ -21,7 +21,7 @@ from warmroute_kernels.interface import Draw
 _FILTERS = {"no filter": (None, 1.0), "top-p": (None, 0.9), "top-k and top-p": (40, 0.9)}
 
 
-def jobs(scale: Scale, device: torch.device) -> Jobs:
+def checks(scale: Scale, device: torch.device) -> Checks:
     heads, repeats = kernel_times.heads_of(scale), scale.repeats
     kernels = partial(GpuKernels, heads, DTYPE, DTYPE, device)
 
@@ -44,14 +44,14 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
         q, k, v = (random(1, scale.prefill, n, heads.size).transpose(1, 2) for n in counts)
         sdpa = partial(F.scaled_dot_product_attention, q, k, v, is_causal=True, enable_gqa=True)
         ours = kernel_times.attention_s(kernels(), repeats, [(0, scale.prefill)])
-        return _beside(ours, seconds_each([sdpa] * repeats), "SDPA's", target=0.8)
+        return _compare(ours, seconds_each([sdpa] * repeats), "SDPA's", target=0.8)
 
     def cascade() -> list[Figure]:
         on, off = (
             kernel_times.cascade_s(kernels(cascade=choice), repeats, *scale.cascade)
             for choice in (True, False)
         )
-        return _beside(on, off, "plain attention's", target=5)
+        return _compare(on, off, "plain attention's", target=5)
 
     def awq(tokens: int) -> list[Figure]:
         plain = 0.0
@@ -59,13 +59,13 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
             x = random(tokens, inputs, dtype=AWQ_DTYPE)
             weights = (random(outputs, inputs, dtype=AWQ_DTYPE) for _ in range(repeats))
             plain += seconds_each([partial(F.linear, x, weight) for weight in weights])
-        return _beside(kernel_times.awq_s(scale, device, tokens), plain, "float16's")
+        return _compare(kernel_times.awq_s(scale, device, tokens), plain, "float16's")
 
     def sampler(rows: int, top_k: int | None, top_p: float) -> list[Figure]:
-        """A call uploads its rules, which no graph can hold, so the profiler times its kernel."""
+        """Timed by the profiler: a call uploads its parameters, so a graph cannot capture it."""
         vocab = scale.model["vocab_size"]
-        rules = [Draw(n, 0.7, top_k or vocab, top_p, 0, (n + 0.5) / rows) for n in range(rows)]
-        draw = partial(kernels().draw, (3 * random(rows, vocab)).float(), np.array(rules))
+        draws = [Draw(n, 0.7, top_k or vocab, top_p, 0, (n + 0.5) / rows) for n in range(rows)]
+        draw = partial(kernels().draw, (3 * random(rows, vocab)).float(), np.array(draws))
         draw()
         call = Figure("call_us", 1e6 * min(seconds(draw) for _ in range(repeats)), "{:.0f} µs")
         with profiled():
@@ -88,8 +88,10 @@ def jobs(scale: Scale, device: torch.device) -> Jobs:
         yield f"sampler, batch {rows}, {name}", partial(sampler, rows, *filters)
 
 
-def _beside(ours: float, theirs: float, peer: str, target: float | None = None) -> list[Figure]:
+def _compare(
+    ours: float, baseline: float, baseline_name: str, target: float | None = None
+) -> list[Figure]:
     return [
         Figure("time_us", 1e6 * ours, "{:.0f} µs"),
-        Figure("speedup", theirs / ours, f"{{:.2f}} times {peer} speed", min=target),
+        Figure("speedup", baseline / ours, f"{{:.2f}} times {baseline_name} speed", min=target),
     ]

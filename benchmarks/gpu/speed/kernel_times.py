@@ -1,4 +1,4 @@
-"""Times one kernel on the model's shapes, for the kernels' speeds and for the sweep."""
+"""Seconds per call of one kernel at the model's shapes, for kernel_speed.py and sweep.py."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -31,7 +31,7 @@ def mlp_matrices(scale: Scale) -> list[tuple[int, int]]:
 def attention_s(
     kernels: GpuKernels, repeats: int, spans: Sequence[Span], *sharing: Sharing
 ) -> float:
-    """Each call has a cache of its own, as each layer does, so none finds its keys in L2."""
+    """Time attention. Each call has its own KV cache, as each layer does, so that L2 is cold."""
     heads, tables = kernels.heads, shared_tables([end for _, end in spans], *sharing)
     pages, numbers = np.unique(tables, return_inverse=True)
     plan = kernels.plan(batch_of(spans, numbers.reshape(tables.shape)))
@@ -60,7 +60,7 @@ def random_awq(outputs: int, inputs: int, group: int, device: torch.device) -> A
 
 
 def awq_s(scale: Scale, device: torch.device, tokens: int, tile: AwqShape | None = None) -> float:
-    """For the MLP's matrices together. Each call has weights of its own, which are not in L2."""
+    """Time both of the MLP's AWQ matmuls. Each call has its own weights, so that L2 is cold."""
     total = 0.0
     for outputs, inputs in mlp_matrices(scale):
         x = torch.randn(tokens, inputs, dtype=AWQ_DTYPE, device=device)

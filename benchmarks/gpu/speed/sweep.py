@@ -1,6 +1,6 @@
-"""Times other tile shapes for the model. Each is a check of its own, so any of them may crash.
+"""Autotunes tile shapes for the model. Each shape is a separate check, so a crash loses only one.
 
-A shape's time is the geometric mean over the work that its tile is for.
+A shape's time is the geometric mean over the workloads that use its tile.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from benchmarks.batches import attention
-from benchmarks.gpu.results import Candidate, Jobs, Skipped
+from benchmarks.gpu.results import Candidate, Checks, Skipped
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.speed import kernel_times
 from benchmarks.gpu.speed.kernel_times import AWQ_DTYPE, DTYPE
@@ -31,7 +31,7 @@ _ATTENTION = {
         AttentionShape(16, keys, warps, stages, resident)
         for keys, warps, stages, resident in product((32, 64, 128), (2, 4), (3, 5), (2, 4))
     ],
-    # With heads of 128 on sm_90, the larger ones that these leave out spill.
+    # Larger shapes than these spill registers, with heads of 128 on sm_90.
     "wide": [
         *(AttentionShape(64, keys, 4, stages, 2) for keys, stages in product((32, 64), (3, 5, 7))),
         *(AttentionShape(128, keys, 8, stages, 1) for keys, stages in product((32, 64), (3, 5, 7))),
@@ -47,18 +47,18 @@ _SPANS = [(0, 37), (260, 300), (40, 43), (700, 701), (330, 331), (321, 322), (34
 _SHARING = [(range(4, 8), 320)]
 
 
-def jobs(scale: Scale, device: torch.device) -> Jobs:
+def checks(scale: Scale, device: torch.device) -> Checks:
     families: list[tuple[str, dict[str, list[Any]], Callable[..., Candidate]]] = [
         ("attention", _ATTENTION, _try_attention),
         ("AWQ", _AWQ, _try_awq),
     ]
     for family, shapes, attempt in families:
         for kind, candidates in shapes.items():
-            name, job = f"{kind} {family} tile", partial(attempt, scale, device, kind)
-            yield f"{name}, present shape", partial(job, None)
-            for shape in candidates[: scale.candidates]:
+            name, check = f"{kind} {family} tile", partial(attempt, scale, device, kind)
+            yield f"{name}, present shape", partial(check, None)
+            for shape in candidates[: scale.max_candidates]:
                 sizes = " ".join(f"{field}={size}" for field, size in shape._asdict().items())
-                yield f"{name}, {sizes}", partial(job, shape)
+                yield f"{name}, {sizes}", partial(check, shape)
 
 
 def _try_attention(
@@ -71,7 +71,7 @@ def _try_attention(
     tile = tiles.tile_of(kind, tried, heads, device)
     both = tiles.choose_tiles(heads, size, False, device)._replace(**{kind: tile})
     kernels = GpuKernels(heads, DTYPE, DTYPE, device, tiles=both)
-    with _skipped_if_unfit(shape):
+    with _skip_if_unsupported(shape):
         got = _attend(kernels, heads)
     assert_close(got, _expected_attention(heads), atol=3e-2, rtol=0)
     if kind == "narrow":
@@ -92,7 +92,7 @@ def _try_awq(scale: Scale, device: torch.device, kind: str, shape: AwqShape | No
         case = getattr(packed, kind)
         tried = shape or tiles.awq_shape(case, AWQ_DTYPE.itemsize)
         x = torch.randn(tried.rows + 3, inputs, dtype=AWQ_DTYPE, device=device)
-        with _skipped_if_unfit(shape):
+        with _skip_if_unsupported(shape):
             got = awq.linear(x, packed, tried)
         assert_close(got, reference.linear(x, reference.pack(weight)), atol=1e-2, rtol=1e-2)
     time_us = 1e6 * geometric_mean([kernel_times.awq_s(scale, device, n, tried) for n in counts])
@@ -100,8 +100,8 @@ def _try_awq(scale: Scale, device: torch.device, kind: str, shape: AwqShape | No
 
 
 @contextmanager
-def _skipped_if_unfit(shape: object) -> Iterator[None]:
-    """The present shape, which is None here, has to fit."""
+def _skip_if_unsupported(shape: object) -> Iterator[None]:
+    """Skip a shape that fails to compile for this GPU. None, the current shape, must compile."""
     try:
         yield
     except (OutOfResources, CompilationError, PTXASError) as error:
@@ -120,5 +120,5 @@ def _expected_attention(heads: Heads) -> torch.Tensor:
 
 
 def _source(case: Any) -> str:
-    """With a bare kind, so that it fits on a line."""
+    """The case as Python source, without `kind=` so that it fits on a line."""
     return repr(case).replace("kind=", "").replace("'", '"')

@@ -1,4 +1,4 @@
-"""Times by CUDA events."""
+"""Timing with CUDA events."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -18,7 +18,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def seconds_each(calls: Sequence[Callable[[], object]]) -> float:
-    """The calls are replayed as one graph, so that Python's time to launch them does not count."""
+    """Seconds per call, replayed as one CUDA graph to leave out Python's launch overhead."""
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -29,6 +29,6 @@ def seconds_each(calls: Sequence[Callable[[], object]]) -> float:
 
 @cache
 def copy_bandwidth(size: int, repeats: int, device: torch.device) -> float:
-    """Bytes read and written in a second."""
+    """The bandwidth of a device-to-device copy: bytes read plus bytes written, per second."""
     source, target = torch.zeros(2, size, dtype=torch.uint8, device=device)
     return 2 * size / min(seconds(lambda: target.copy_(source)) for _ in range(1 + repeats))

@@ -1,4 +1,4 @@
-"""The engine's measurements, with its worker in this process or in another."""
+"""The workloads that time an engine, whether its worker is in this process or in another."""
 
 import gc
 import time
@@ -22,7 +22,7 @@ AnyDriver: TypeAlias = Driver | ProcessDriver
 GREEDY: dict[str, Any] = {"temperature": 0}
 SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
 _TENANTS = 8
-_chance = Random(0)  # no prompt comes twice, so none is found in the cache by accident
+_rng = Random(0)  # no prompt comes twice, so none is found in the cache by accident
 
 
 def start_up(driver: AnyDriver) -> list[Figure]:
@@ -38,17 +38,17 @@ def decode_step(
     bandwidth: float,
     target: float | None = None,
 ) -> list[Figure]:
-    """`bandwidth` gives the floor: the time to read the step's weights, keys and values."""
-    with _decoding(driver, scale, batch, options) as names:
-        context = sum(scale.context + len(driver.tokens(name)) for name in names)
-        took, added = _run_steps(driver, scale.timed_steps)
-    step_s, tokens = took / added.steps, batch * added.steps + added.accepted_draft_tokens
+    """Time a decode step against its floor: the time to read its weights and KV at `bandwidth`."""
+    with _decoding(driver, scale, batch, options) as request_ids:
+        context = sum(scale.context + len(driver.tokens(request_id)) for request_id in request_ids)
+        elapsed, delta = _run_steps(driver, scale.timed_steps)
+    step_s, tokens = elapsed / delta.steps, batch * delta.steps + delta.accepted_draft_tokens
     floor_s = _bytes_read(driver.spec.architecture, context + tokens / 2) / bandwidth
     return [
         Figure("step_ms", 1e3 * step_s, "{:.2f} ms"),
         Figure("floor_ratio", step_s / floor_s, "{:.2f} times its memory floor", max=target),
-        Figure("sample_ms", 1e3 * added.sample_s / added.steps, "{:.2f} ms in the sampler"),
-        Figure("tokens_per_step", tokens / added.steps, "{:.1f} tokens a step"),
+        Figure("sample_ms", 1e3 * delta.sample_s / delta.steps, "{:.2f} ms in the sampler"),
+        Figure("tokens_per_step", tokens / delta.steps, "{:.1f} tokens a step"),
     ]
 
 
@@ -58,21 +58,27 @@ def decode_idle(driver: AnyDriver, scale: Scale, batch: int) -> list[Figure]:
 
 
 def chat(driver: AnyDriver, scale: Scale) -> list[Figure]:
-    names, began = _add_chats(driver, *scale.chat), time.perf_counter()
+    request_ids, began = _add_chats(driver, *scale.chat), time.perf_counter()
     driver.drain()
-    took, tokens = time.perf_counter() - began, sum(len(driver.tokens(name)) for name in names)
+    elapsed, tokens = (
+        time.perf_counter() - began,
+        sum(len(driver.tokens(request_id)) for request_id in request_ids),
+    )
     return [
-        Figure("requests_per_s", len(names) / took, "{:.1f} requests/s"),
-        Figure("output_tokens_per_s", tokens / took, "{:.0f} output tokens/s"),
+        Figure("requests_per_s", len(request_ids) / elapsed, "{:.1f} requests/s"),
+        Figure("output_tokens_per_s", tokens / elapsed, "{:.0f} output tokens/s"),
     ]
 
 
 def chat_idle(driver: AnyDriver, scale: Scale) -> list[Figure]:
-    """Only some steps are traced, once prefills and decodes mix. All would take a gigabyte."""
-    names = _add_chats(driver, *scale.chat)
-    driver.run_until(lambda: driver.outputs[names[len(names) // 3]])
+    """The device's idle time in the chat workload, once prefills and decodes mix.
+
+    Only some steps are traced, since all of them would take a gigabyte.
+    """
+    request_ids = _add_chats(driver, *scale.chat)
+    driver.run_until(lambda: driver.outputs[request_ids[len(request_ids) // 3]])
     figures = _idle(driver, scale.timed_steps)
-    driver.cancel(names)
+    driver.cancel(request_ids)
     return figures
 
 
@@ -94,32 +100,29 @@ def repeated_prompt(driver: AnyDriver, length: int) -> list[Figure]:
 def _decoding(
     driver: AnyDriver, scale: Scale, batch: int, options: dict[str, Any]
 ) -> Iterator[list[str]]:
-    """Every step within it decodes the whole batch, and prefills nothing."""
+    """Prefill `batch` requests and yield their ids. Each step inside then decodes all of them."""
     settings = driver.spec.settings
-    room = driver.worker.info.blocks * settings.block_size
+    capacity = driver.worker.info.blocks * settings.block_size
     # The first sequences decode while the others are prefilled, and then all are timed.
-    if (needed := batch * (scale.context + 4 * scale.timed_steps)) > room:
-        raise Skipped(f"it needs {needed} tokens of KV, and this card has {room}")
+    if (needed := batch * (scale.context + 4 * scale.timed_steps)) > capacity:
+        raise Skipped(f"it needs {needed} tokens of KV, and this card has {capacity}")
     gc.collect()  # a full collection among the timed steps would outweigh many of them
     preemptions = driver.engine.counters().preemptions
-    names = [driver.add(_prompt(driver, scale.context), **options) for _ in range(batch)]
-    driver.run_until(lambda: all(driver.outputs[name] for name in names))
+    request_ids = [driver.add(_prompt(driver, scale.context), **options) for _ in range(batch)]
+    driver.run_until(lambda: all(driver.outputs[request_id] for request_id in request_ids))
     _run_steps(driver, 2)  # those that were in flight
-    yield names
+    yield request_ids
     assert driver.engine.load().running == batch, "a sequence ended while it was timed"
     assert driver.engine.counters().preemptions == preemptions, "the KV cache ran out"
-    driver.cancel(names)
+    driver.cancel(request_ids)
 
 
 def _run_steps(driver: AnyDriver, steps: int) -> tuple[float, EngineCounters]:
-    """Return the time from one result to a later one, and what the totals have gained."""
+    """Run `steps` more steps. Return the elapsed time, and how much each counter grew."""
     before, began = driver.engine.counters(), time.perf_counter()
     driver.run_until(lambda: driver.engine.counters().steps >= before.steps + steps)
-    gains = (
-        now - then
-        for now, then in zip(astuple(driver.engine.counters()), astuple(before), strict=True)
-    )
-    return time.perf_counter() - began, EngineCounters(*gains)
+    pairs = zip(astuple(driver.engine.counters()), astuple(before), strict=True)
+    return time.perf_counter() - began, EngineCounters(*(now - then for now, then in pairs))
 
 
 def _idle(driver: AnyDriver, steps: int) -> list[Figure]:
@@ -135,25 +138,29 @@ def _idle(driver: AnyDriver, steps: int) -> list[Figure]:
 
 
 def _add_chats(
-    driver: AnyDriver, requests: int, system: int, question: int, answer: int
+    driver: AnyDriver, requests: int, system: int, question: int, output: int
 ) -> list[str]:
-    """The lengths are the same every time."""
-    systems, lengths, names = [_prompt(driver, system) for _ in range(_TENANTS)], Random(0), []
+    """Add chat requests, with the same lengths on every call. Return their ids."""
+    systems, lengths, request_ids = (
+        [_prompt(driver, system) for _ in range(_TENANTS)],
+        Random(0),
+        [],
+    )
     for _ in range(requests):
-        own, wanted = (2 + int(lengths.expovariate(1 / mean)) for mean in (question, answer))
+        own, max_tokens = (2 + int(lengths.expovariate(1 / mean)) for mean in (question, output))
         prompt = lengths.choice(systems) + _prompt(driver, own)
-        names.append(driver.add(prompt, max_tokens=wanted, **SAMPLED))
-    return names
+        request_ids.append(driver.add(prompt, max_tokens=max_tokens, **SAMPLED))
+    return request_ids
 
 
 def _prompt(driver: AnyDriver, length: int) -> list[int]:
-    return _chance.choices(range(driver.spec.architecture.vocab_size), k=length)
+    return _rng.choices(range(driver.spec.architecture.vocab_size), k=length)
 
 
-def _bytes_read(shape: Architecture, context: float) -> float:
-    """Every weight but the embeddings, and the keys and values of `context` tokens."""
-    queries, keys = shape.query_heads * shape.head_size, shape.kv_heads * shape.head_size
-    weights = shape.hidden_size * (2 * queries + 2 * keys + 3 * shape.mlp_size)
-    weight_bytes = 0.5 + 3 / shape.awq_group if shape.awq_group else 2  # with zeros and scales
+def _bytes_read(arch: Architecture, context: float) -> float:
+    """A decode step's reads: all weights but the embeddings, and `context` tokens' KV."""
+    queries, keys = arch.query_heads * arch.head_size, arch.kv_heads * arch.head_size
+    weights = arch.hidden_size * (2 * queries + 2 * keys + 3 * arch.mlp_size)
+    weight_bytes = 0.5 + 3 / arch.awq_group if arch.awq_group else 2  # with zeros and scales
     layer = weight_bytes * weights + 2 * 2 * keys * context
-    return len(shape.windows) * layer + 2 * shape.vocab_size * shape.hidden_size
+    return len(arch.windows) * layer + 2 * arch.vocab_size * arch.hidden_size

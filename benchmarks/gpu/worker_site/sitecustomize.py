@@ -1,4 +1,4 @@
-"""On a worker process's path, this lets the benchmark profile it, and gives it `--tiny`'s card."""
+"""On a worker process's path, this enables profiling by signal, and the fake GPU under `--tiny`."""
 
 import importlib
 import sys

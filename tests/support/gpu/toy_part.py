@@ -20,8 +20,8 @@ class Card:
     def open(self):
         return {"card": "toy", "torch": "1", "triton": "2"}
 
-    def run(self, job):
-        return job()
+    def run(self, check):
+        return check()
 
 
 def note_process(pid):
@@ -57,7 +57,7 @@ def hang():
     time.sleep(60)
 
 
-def jobs(scale, device):
+def checks(scale, device):
     yield "first measure", measure
     yield "skip", skip
     yield "second measure", measure

@@ -1,4 +1,4 @@
-"""Other routers' published rules. They see every replica's load, and its cache, with no delay."""
+"""Other routers' published policies. They see every replica's load and cache with no delay."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,39 +12,39 @@ from replica.protocol.requests import GenerationRequest
 from replica.protocol.stats import EngineLoad
 
 
-class Rivals:
-    """Each rule is a method. Ties go to a random replica."""
+class Baselines:
+    """One method for each routing policy. Ties go to a random replica."""
 
     def __init__(self) -> None:
-        self._chance, self._turns = Random(0), count()
-        # For the rules that guess: what was sent where, with no word of evictions.
+        self._rng, self._turns = Random(0), count()
+        # For policies with an approximate index: the blocks sent to each replica, never evicted.
         self._sent: dict[Replica, set[BlockHash]] = {}
 
     def round_robin(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
         return fleet[next(self._turns) % len(fleet)]
 
     def power_of_two(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
-        return self._lowest(self._chance.sample(fleet, min(2, len(fleet))), _requests)
+        return self._lowest(self._rng.sample(fleet, min(2, len(fleet))), _queue_length)
 
     def ray_prefix(
         self, request: GenerationRequest, fleet: Sequence[Replica], imbalance: float = float("inf")
     ) -> Replica:
-        guesses, queues = self._guesses(request, fleet), [*map(_requests, fleet)]
+        hits, queues = self._estimate_hits(request, fleet), [*map(_queue_length, fleet)]
         if max(queues) - min(queues) > imbalance:
-            return self._remember(request, self.power_of_two(request, fleet))
-        if (longest := max(guesses.values())) >= 0.1:
-            among = [replica for replica in fleet if guesses[replica] == longest]
+            return self._record(request, self.power_of_two(request, fleet))
+        if (longest := max(hits.values())) >= 0.1:
+            candidates = [replica for replica in fleet if hits[replica] == longest]
         else:
-            least = min(len(self._sent[replica]) for replica in fleet)
-            among = [replica for replica in fleet if len(self._sent[replica]) == least]
-        return self._remember(request, self._lowest(among, _requests))
+            fewest = min(len(self._sent[replica]) for replica in fleet)
+            candidates = [replica for replica in fleet if len(self._sent[replica]) == fewest]
+        return self._record(request, self._lowest(candidates, _queue_length))
 
     def sglang(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
-        guesses, queues = self._guesses(request, fleet), [*map(_requests, fleet)]
+        hits, queues = self._estimate_hits(request, fleet), [*map(_queue_length, fleet)]
         uneven = max(queues) - min(queues) > 64 and max(queues) > 1.5 * min(queues)
-        if uneven or max(guesses.values()) <= 0.3:
-            return self._remember(request, self._lowest(fleet, _requests))
-        return self._remember(request, self._lowest(fleet, lambda replica: -guesses[replica]))
+        if uneven or max(hits.values()) <= 0.3:
+            return self._record(request, self._lowest(fleet, _queue_length))
+        return self._record(request, self._lowest(fleet, lambda replica: -hits[replica]))
 
     def dynamo(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
         def blocks(replica: Replica) -> float:
@@ -69,25 +69,25 @@ class Rivals:
     def lmetric(self, request: GenerationRequest, fleet: Sequence[Replica]) -> Replica:
         def product(replica: Replica) -> float:
             uncached = len(request.prompt) - sum(_cached(request, replica)) * BLOCK
-            return (uncached + replica.engine.load().pending_prefill_tokens) * (
-                _requests(replica) + 1
-            )
+            prefill_tokens = uncached + replica.engine.load().pending_prefill_tokens
+            return prefill_tokens * (_queue_length(replica) + 1)
 
         return self._lowest(fleet, product)
 
-    def _lowest(self, fleet: Sequence[Replica], measure: Callable[[Replica], float]) -> Replica:
-        return min(fleet, key=lambda replica: (measure(replica), self._chance.random()))
+    def _lowest(self, fleet: Sequence[Replica], key: Callable[[Replica], float]) -> Replica:
+        return min(fleet, key=lambda replica: (key(replica), self._rng.random()))
 
-    def _guesses(
+    def _estimate_hits(
         self, request: GenerationRequest, fleet: Sequence[Replica]
     ) -> dict[Replica, float]:
+        """The fraction of the prompt that has been sent to each replica before."""
         sent = {replica: self._sent.setdefault(replica, set()) for replica in fleet}
         share = BLOCK / len(request.prompt)
         return {
             replica: share * len(sent[replica].intersection(request.hashes)) for replica in fleet
         }
 
-    def _remember(self, request: GenerationRequest, replica: Replica) -> Replica:
+    def _record(self, request: GenerationRequest, replica: Replica) -> Replica:
         self._sent[replica].update(request.hashes)
         return replica
 
@@ -96,23 +96,24 @@ NAMES = "round_robin", "power_of_two", "ray_prefix", "sglang", "dynamo", "llm_d"
 VARIANTS = ("ray_prefix_10",)  # with its fallback at a difference of 10 requests
 
 
-def rule(name: str) -> Callable[[GenerationRequest, Sequence[Replica]], Replica]:
+def policy(name: str) -> Callable[[GenerationRequest, Sequence[Replica]], Replica]:
     if name == "ray_prefix_10":
-        return partial(Rivals().ray_prefix, imbalance=10)
-    found: Callable[[GenerationRequest, Sequence[Replica]], Replica] = getattr(Rivals(), name)
-    return found
+        return partial(Baselines().ray_prefix, imbalance=10)
+    method: Callable[[GenerationRequest, Sequence[Replica]], Replica] = getattr(Baselines(), name)
+    return method
 
 
-def _requests(replica: Replica) -> int:
+def _queue_length(replica: Replica) -> int:
     return len(replica.engine.scheduler.running) + len(replica.engine.scheduler.waiting)
 
 
 def _cached(request: GenerationRequest, replica: Replica) -> tuple[int, int]:
-    """Blocks on the device, with those that accepted requests will compute, and on the host."""
-    cache = replica.engine.block_pool
-    stored = request.hashes[: cache.match(request.hashes)]
-    promised = (
-        depth for key, depth in summary_keys(request.hashes).items() if key in cache.summary
-    )
-    on_device = max([sum(cache.tree[h].id < cache.total for h in stored), *promised])
+    """The prompt's cached blocks on the device and on the host.
+
+    Those that accepted requests will compute count as on the device.
+    """
+    pool = replica.engine.block_pool
+    stored = request.hashes[: pool.match(request.hashes)]
+    pending = (depth for key, depth in summary_keys(request.hashes).items() if key in pool.summary)
+    on_device = max([sum(pool.tree[h].id < pool.total for h in stored), *pending])
     return on_device, max(0, len(stored) - on_device)

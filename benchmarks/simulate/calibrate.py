@@ -1,6 +1,6 @@
-"""How far the simulator is from a real run on two CPU replicas.
+"""Compares the simulator with a real run on two CPU replicas.
 
-The timings are fitted to one worker's steps, before the server starts and apart from its results.
+The cost model is fitted to one worker's steps before the server starts, so it never sees the run.
 """
 
 import argparse
@@ -40,11 +40,11 @@ def run(arguments: argparse.Namespace) -> None:
     settings = _SETTINGS | {"device": "cpu", "kv_cache_tokens": _KV_TOKENS, "min_replicas": 2}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     with serving(warmroute(arguments.model, *flags)) as server:
-        first_s, cached = zip(*asyncio.run(_send(server.url, trace)), strict=True)
+        ttft_s, cached = zip(*asyncio.run(_send(server.url, trace)), strict=True)
     real = {
         "hit_rate": sum(cached) / sum(arrival.prompt_tokens for arrival in trace),
-        "ttft_mean_s": float(np.mean(first_s)),
-        "ttft_p99_s": float(np.quantile(first_s, 0.99)),
+        "ttft_mean_s": float(np.mean(ttft_s)),
+        "ttft_p99_s": float(np.quantile(ttft_s, 0.99)),
     }
     print(f"{hardware}\n{'':12}{'real':>8}{'simulated':>11}{'error':>8}")
     for key, value in real.items():
@@ -52,29 +52,40 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _trace(requests: int, rate: float) -> list[Arrival]:
-    """Tenants with prompts of two blocks."""
-    chance, now, trace = Random(0), 0.0, []
+    """Poisson arrivals from tenants whose system prompts are two blocks long."""
+    rng, now, trace = Random(0), 0.0, []
     for _ in range(requests):
-        tenant, length = chance.randrange(_TENANTS), 2 * BLOCK + chance.randrange(20, 200)
-        trace.append(Arrival(now, length, chance.randrange(8, 40), [2 * tenant, 2 * tenant + 1]))
-        now += chance.expovariate(rate)
+        tenant, length = rng.randrange(_TENANTS), 2 * BLOCK + rng.randrange(20, 200)
+        trace.append(Arrival(now, length, rng.randrange(8, 40), [2 * tenant, 2 * tenant + 1]))
+        now += rng.expovariate(rate)
     return trace
 
 
 def _fit(model: str) -> Hardware:
+    """Fit the cost model to prefill and decode steps, at positions 0 and 1024."""
     worker = ModelRunner(
         resolve(Settings(model=model, device="cpu", kv_cache_tokens=2048, **_SETTINGS))
     )
 
     def step_s(position: int, tokens: int) -> float:
         length = position + tokens
-        admission = NewRequestData(
-            0, [9] * length, length, position, 0, 0, SamplingParams(temperature=0)
+        request = NewRequestData(
+            slot=0,
+            tokens=[9] * length,
+            prompt_length=length,
+            num_computed_tokens=position,
+            num_shared_tokens=0,
+            choice=0,
+            sampling=SamplingParams(temperature=0),
         )
-        step = SchedulerOutput([], [admission], [(0, 0, range(4))], [(0, tokens)])
+        step = SchedulerOutput(
+            new_requests=[request],
+            block_table_updates=[(0, 0, range(4))],
+            scheduled_tokens=[(0, tokens)],
+        )
         return median(worker.execute(step).seconds for _ in range(9))
 
-    step_s(0, 64)
+    step_s(0, 64)  # warm-up
     early, late, short, long = step_s(0, 64), step_s(1024, 64), step_s(0, 1), step_s(1024, 1)
     return Hardware(
         kv_tokens=_KV_TOKENS,
@@ -88,7 +99,9 @@ def _fit(model: str) -> Hardware:
 
 
 async def _send(url: str, trace: list[Arrival]) -> list[tuple[float, int]]:
-    async def one(number: int, arrival: Arrival) -> tuple[float, int]:
+    """Send the trace. Return each request's time to first token and its cached tokens."""
+
+    async def send_one(number: int, arrival: Arrival) -> tuple[float, int]:
         prompt = [t for b in arrival.blocks for t in Random(b).choices(range(100, 9000), k=BLOCK)]
         prompt += Random(number).choices(range(100, 9000), k=arrival.prompt_tokens - len(prompt))
         body = {"prompt": prompt, "max_tokens": arrival.output_tokens, "ignore_eos": True}
@@ -104,4 +117,4 @@ async def _send(url: str, trace: list[Arrival]) -> list[tuple[float, int]]:
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
         while len((await client.get("/fleet")).json()["replicas"]) < 2:
             await asyncio.sleep(0.5)
-        return await asyncio.gather(*(one(*pair) for pair in enumerate(trace, 1000)))
+        return await asyncio.gather(*(send_one(*pair) for pair in enumerate(trace, 1000)))

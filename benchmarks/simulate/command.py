@@ -1,4 +1,4 @@
-"""The command: its options, and a table, JSON or a plot of each policy's results."""
+"""The `simulate` command: its options, and each policy's results as a table, JSON or a plot."""
 
 import argparse
 import json
@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from benchmarks.simulate import baselines, report, search, traces
 from benchmarks.simulate.cluster.hardware import Hardware
-from benchmarks.simulate.replay import OBJECTIVE, OURS, Replay, Setup
+from benchmarks.simulate.replay import OURS, TARGET_ATTAINMENT, Replay, Setup
 from benchmarks.simulate.traces import BLOCK, Arrival, TraceError
 from replica.errors import SetupError
 
@@ -93,16 +93,22 @@ def _simulate(
     settings = {name: getattr(arguments, name) for name in ("host_cache_gb", "eviction_policy")}
     settings["enable_peer_copies"] = not arguments.no_peer_copies
     setup = Setup(
-        policy, arguments.replicas, arguments.speed, hardware, settings, arguments.autoscale
+        policy=policy,
+        replicas=arguments.replicas,
+        speed=arguments.speed,
+        hardware=hardware,
+        settings=settings,
+        autoscale=arguments.autoscale,
     )
 
-    def replay(tried: Setup, give_up: bool = False) -> dict[str, float]:
+    def replay(tried: Setup, stop_early: bool = False) -> dict[str, float]:
         name = f"{policy}, {tried.replicas} replicas at {tried.speed:.3g}x"
         with tqdm(total=len(trace), desc=name, unit="request", leave=False, mininterval=1) as bar:
-            return Replay(trace, tried).run(bar.update, give_up)
+            return Replay(trace, tried).run(bar.update, stop_early)
 
     def passes(tried: Setup) -> bool:
-        return (first if tried == setup else replay(tried, True))["slo_attainment"] >= OBJECTIVE
+        figures = first if tried == setup else replay(tried, stop_early=True)
+        return figures["slo_attainment"] >= TARGET_ATTAINMENT
 
     first = replay(setup)
     result: dict[str, float | None] = {**first}

@@ -1,4 +1,4 @@
-"""One replay of a trace."""
+"""Replays a trace once on a simulated fleet, under one routing policy."""
 
 import hashlib
 import math
@@ -25,7 +25,7 @@ from replica.protocol.sampling_params import SamplingParams
 from replica.settings import Settings
 
 OURS = "prefix"
-OBJECTIVE = 0.9  # the share of requests that must meet theirs
+TARGET_ATTAINMENT = 0.9  # the fraction of requests that must meet their SLO
 
 
 @dataclass(frozen=True)
@@ -42,18 +42,22 @@ class Replay:
     def __init__(self, trace: Sequence[Arrival], setup: Setup) -> None:
         self._trace, self._setup, self._events = trace, setup, Events()
         self._spec, self._names = _spec(setup), count()
-        self._first_s: dict[int, float] = {}
-        self._cached = self._met = self._missed = self._refused = 0
+        self._ttft_s: dict[int, float] = {}
+        self._cached = self._met = self._missed = self._rejected = 0
         self._gateway = Gateway(self._events, self._spec.settings.enable_peer_copies)
-        self._rule = None if setup.policy == OURS else baselines.rule(setup.policy)
-        self._all: dict[str, Replica] = {}
+        self._baseline = None if setup.policy == OURS else baselines.policy(setup.policy)
+        self._replicas_by_name: dict[str, Replica] = {}
         self._fleet = [self._new_replica() for _ in range(setup.replicas)]
         self._scaler = Autoscaler(
             self._spec, setup.hardware, self._events, self._fleet, self._new_replica
         )
 
-    def run(self, progress: Callable[[], object], give_up: bool = False) -> dict[str, float]:
-        """With `give_up`, it ends once too many requests have missed their objective."""
+    def run(self, progress: Callable[[], object], stop_early: bool = False) -> dict[str, float]:
+        """Return the hit rate, latencies and SLO attainment.
+
+        With `stop_early`, stop once TARGET_ATTAINMENT is out of reach, and return only the best
+        attainment that was still possible.
+        """
         events, ticks, total = self._events, count(), len(self._trace)
         self._gateway.view.update({r.name: r.engine.stats() for r in self._fleet})
         tick = next(ticks)
@@ -63,33 +67,38 @@ class Replay:
                 events.run_until(tick * REPORT_S)
                 if self._setup.autoscale and tick % 2:
                     self._scaler.decide()
-                if not self._rule:
+                if not self._baseline:
                     self._gateway.report(self._fleet, due)
                 tick = next(ticks)
             events.run_until(due)
             self._arrive(index, arrival)
             progress()
-            if give_up and (best := (total - self._missed) / total) < OBJECTIVE:
+            if stop_early and (best := (total - self._missed) / total) < TARGET_ATTAINMENT:
                 return {"slo_attainment": best}
         mean_replicas = self._scaler.mean_replicas()
         events.run_until(math.inf)
         assert self._met + self._missed == total, "a request was lost"
-        first_s = [*self._first_s.values()] or [0.0]
+        ttft_s = [*self._ttft_s.values()] or [0.0]
         return {
             "hit_rate": self._cached / sum(arrival.prompt_tokens for arrival in self._trace),
-            "ttft_mean_s": float(np.mean(first_s)),
-            "ttft_p99_s": float(np.quantile(first_s, 0.99)),
+            "ttft_mean_s": float(np.mean(ttft_s)),
+            "ttft_p99_s": float(np.quantile(ttft_s, 0.99)),
             "slo_attainment": self._met / total,
             "mean_replicas": mean_replicas,
-            "refused": self._refused,
+            "refused": self._rejected,
         }
 
     def _new_replica(self) -> Replica:
         name = f"{next(self._names):04}"
-        self._all[name] = Replica(
-            name, self._spec, self._setup.hardware, self._events, self._take, not self._rule
+        self._replicas_by_name[name] = Replica(
+            name,
+            self._spec,
+            self._setup.hardware,
+            self._events,
+            self._on_output,
+            track_load=not self._baseline,
         )
-        return self._all[name]
+        return self._replicas_by_name[name]
 
     def _arrive(self, index: int, arrival: Arrival) -> None:
         hashes, parent = [], b""
@@ -98,30 +107,35 @@ class Replay:
             hashes.append(parent)
         sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1)
         request = GenerationRequest(
-            str(index), "", "", [0] * arrival.prompt_tokens, sampling, hashes=hashes
+            id=str(index),
+            tokenizer_fingerprint="",
+            fingerprint="",
+            prompt=[0] * arrival.prompt_tokens,
+            sampling=sampling,
+            hashes=hashes,
         )
-        if self._rule:
-            replica = self._rule(request, self._fleet)
+        if self._baseline:
+            replica = self._baseline(request, self._fleet)
         else:
-            self._gateway.hear_streams(self._fleet)
+            self._gateway.observe_streams(self._fleet)
             request, replica = self._gateway.route(request, self._fleet)
             self._gateway.accepted(request, replica)
         try:
             if copy := replica.engine.add_request(request):
-                replica.make(copy, self._all[copy.replica])
-        except RequestError:  # it is longer than a replica's memory
-            self._missed, self._refused = self._missed + 1, self._refused + 1
+                replica.start_copy(copy, self._replicas_by_name[copy.replica])
+        except RequestError:  # it does not fit in a replica's KV cache
+            self._missed, self._rejected = self._missed + 1, self._rejected + 1
         replica.changed()
 
-    def _take(self, output: EngineOutput) -> None:
-        if not output.finish and int(output.request_id) in self._first_s:
+    def _on_output(self, output: EngineOutput) -> None:
+        if not output.finish and int(output.request_id) in self._ttft_s:
             return
         arrival = self._trace[index := int(output.request_id)]
-        took_s = self._events.now - arrival.time / self._setup.speed
-        first_s = self._first_s.setdefault(index, took_s)
+        elapsed_s = self._events.now - arrival.time / self._setup.speed
+        ttft_s = self._ttft_s.setdefault(index, elapsed_s)
         if output.finish:
             sizes = arrival.prompt_tokens, arrival.output_tokens
-            met = self._setup.hardware.meets_objective(*sizes, first_s, took_s - first_s)
+            met = self._setup.hardware.meets_slo(*sizes, ttft_s, elapsed_s - ttft_s)
             self._met, self._missed = self._met + met, self._missed + (not met)
             self._cached += output.cached_tokens
 
@@ -135,16 +149,27 @@ def _spec(setup: Setup) -> ModelSpec:
         model="simulated",
         block_size=BLOCK,
         max_num_batched_tokens=hardware.step_tokens,
-        speculative_tokens=64,
+        speculative_tokens=64,  # room for TimedWorker's rounds
         max_replicas=setup.replicas,
         **chosen,
     )
-    shape = _Shape(hardware.token_s / hardware.pair_s)
-    return ModelSpec(settings, "", cast(Architecture, shape), "", "", 1 << 25, (), {}, "", "")
+    architecture = _Architecture(attention_crossover=hardware.token_s / hardware.pair_s)
+    return ModelSpec(
+        settings=settings,
+        name="",
+        architecture=cast(Architecture, architecture),
+        dtype="",
+        kv_dtype="",
+        max_length=1 << 25,
+        end_tokens=(),
+        defaults={},
+        fingerprint="",
+        tokenizer_fingerprint="",
+    )
 
 
-class _Shape(NamedTuple):
-    """All that an engine asks of an architecture."""
+class _Architecture(NamedTuple):
+    """The only fields of `Architecture` that the engine reads."""
 
     attention_crossover: float
     vocab_size: int = 1 << 31

@@ -1,4 +1,4 @@
-"""The most traffic that a fleet can take, and the fewest replicas for given traffic."""
+"""Binary searches for a fleet's capacity, and for the replicas that given traffic needs."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,13 +6,13 @@ from dataclasses import replace
 from benchmarks.simulate.replay import Setup
 
 _PRECISION = 1.02
-_SLOWEST, _FASTEST, _MAX_REPLICAS = 1 / 64, 1024.0, 256
+_MIN_SPEED, _MAX_SPEED, _MAX_REPLICAS = 1 / 64, 1024.0, 256
 
 
 def capacity(passes: Callable[[Setup], bool], setup: Setup) -> float:
-    """The largest speed-up that passes, to 2%. It is 0 if none does, and stops at _FASTEST."""
+    """The largest speed-up that passes, to within 2% and up to _MAX_SPEED. 0 if none passes."""
     low, high, speed, stride = 0.0, float("inf"), setup.speed, 1.08
-    while high > low * _PRECISION and _SLOWEST <= speed <= _FASTEST:
+    while high > low * _PRECISION and _MIN_SPEED <= speed <= _MAX_SPEED:
         low, high = (speed, high) if passes(replace(setup, speed=speed)) else (low, speed)
         if low and high < float("inf"):
             speed = (low * high) ** 0.5

@@ -10,10 +10,12 @@ from random import Random
 from typing import Any, NamedTuple
 
 BLOCK = 512  # tokens for each of a line's hash_ids
-_TENANTS, _SYSTEM_TOKENS, _REQUESTS, _PER_S = 150, 6000, 5000, 50
+_TENANTS, _SYSTEM_TOKENS, _REQUESTS, _REQUESTS_PER_S = 150, 6000, 5000, 50
 
 
 class Arrival(NamedTuple):
+    """One request of a trace."""
+
     time: float  # in seconds from the first
     prompt_tokens: int
     output_tokens: int
@@ -25,7 +27,7 @@ class TraceError(ValueError):
 
 
 def load(name: str) -> list[Arrival]:
-    """A file, or else `tenants` or `hot-tenant`."""
+    """Read a trace file, or generate `tenants` or `hot-tenant` if no file has that name."""
     if name in ("tenants", "hot-tenant") and not Path(name).exists():
         return tenants(0.5 if name == "hot-tenant" else 0.0)
     try:
@@ -50,21 +52,27 @@ def from_zero(arrivals: Sequence[Arrival]) -> list[Arrival]:
 
 
 def tenants(hot_share: float) -> list[Arrival]:
-    """Poisson arrivals, with questions and answers of 200 tokens on average."""
-    chance, now, arrivals, whole = Random(0), 0.0, [], _SYSTEM_TOKENS // BLOCK
-    fresh = count(_TENANTS * whole)
+    """Generate Poisson arrivals, with questions and outputs of 200 tokens on average.
+
+    Each has its tenant's system prompt, and an extra `hot_share` of them go to tenant 0.
+    """
+    rng, now, arrivals, system_blocks = Random(0), 0.0, [], _SYSTEM_TOKENS // BLOCK
+    fresh = count(_TENANTS * system_blocks)
     for _ in range(_REQUESTS):
-        tenant = 0 if chance.random() < hot_share else chance.randrange(_TENANTS)
-        question, answer = (20 + int(chance.expovariate(1 / 180)) for _ in range(2))
-        length, blocks = _SYSTEM_TOKENS + question, [*range(tenant * whole, (tenant + 1) * whole)]
-        blocks += (next(fresh) for _ in range(-(-length // BLOCK) - whole))
-        arrivals.append(Arrival(now, length, answer, blocks))
-        now += chance.expovariate(_PER_S)
+        tenant = 0 if rng.random() < hot_share else rng.randrange(_TENANTS)
+        question, output = (20 + int(rng.expovariate(1 / 180)) for _ in range(2))
+        length, blocks = (
+            _SYSTEM_TOKENS + question,
+            [*range(tenant * system_blocks, (tenant + 1) * system_blocks)],
+        )
+        blocks += (next(fresh) for _ in range(-(-length // BLOCK) - system_blocks))
+        arrivals.append(Arrival(now, length, output, blocks))
+        now += rng.expovariate(_REQUESTS_PER_S)
     return arrivals
 
 
 def _number(text: str) -> float:
-    """Data frames write whole numbers with a point."""
+    """Parse 3.0 as an int, because data frames write whole numbers that way."""
     return int(value) if (value := float(text)).is_integer() and abs(value) < 2**53 else value
 
 
@@ -74,9 +82,9 @@ def _parse(line: Any) -> Arrival:
     time, blocks = line.get("timestamp"), line.get("hash_ids")
     if type(time) not in (int, float) or not math.isfinite(line["timestamp"]):
         raise ValueError("timestamp must be a number of milliseconds")
-    for key, least in ("input_length", 1), ("output_length", 0):
-        if type(line.get(key)) is not int or not least <= line[key] < 2**24:
-            raise ValueError(f"{key} must be a whole number from {least} to {2**24 - 1}")
+    for key, minimum in ("input_length", 1), ("output_length", 0):
+        if type(line.get(key)) is not int or not minimum <= line[key] < 2**24:
+            raise ValueError(f"{key} must be a whole number from {minimum} to {2**24 - 1}")
     if not isinstance(blocks, list) or any(type(block) is not int for block in blocks):
         raise ValueError("hash_ids must be a list of whole numbers")
     length = line["input_length"]

@@ -1,8 +1,8 @@
-"""The real scaling rule, with replicas that take time to start, warm up and hand over."""
+"""Applies the real scaling rule to replicas that take time to start, warm up and drain."""
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, zip_longest
+from itertools import chain, cycle, zip_longest
 
 from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.hardware import Hardware
@@ -22,7 +22,7 @@ class Autoscaler:
         fleet: list[Replica],
         new_replica: Callable[[], Replica],
     ) -> None:
-        """It changes `fleet`, which starts at its most."""
+        """`fleet` starts at its maximum size, and is changed in place."""
         self._settings = settings = spec.settings
         self._start_s, self._events = hardware.start_s, events
         self._fleet, self._new_replica = fleet, new_replica
@@ -37,31 +37,32 @@ class Autoscaler:
 
     def decide(self) -> None:
         now, fleet, pressures = self._events.now, self._fleet, []
-        elapsed, self._decided_at, target = (
-            now - self._decided_at,
-            now,
-            len(fleet) + len(self._starting),
-        )
+        elapsed, self._decided_at = now - self._decided_at, now
+        target = len(fleet) + len(self._starting)
         self._replica_s += elapsed * target
         for replica in fleet:
-            before, self._work_s[replica] = (
-                self._work_s.get(replica, 0.0),
-                replica.engine.counters().work_s,
-            )
-            pressures.append(
-                pressure_of(replica.engine.load(), (self._work_s[replica] - before) / elapsed)
-            )
+            work_s = replica.engine.counters().work_s
+            utilization = (work_s - self._work_s.get(replica, 0.0)) / elapsed
+            self._work_s[replica] = work_s
+            pressures.append(pressure_of(replica.engine.load(), utilization))
         pressure = Pressure(*map(sum, zip(*pressures, strict=True)))
         wanted = decide(self._rules, self._history, now, len(fleet), target, pressure)
         for _ in range(target, wanted):
             self._starting.append(replica := self._new_replica())
             self._events.after(self._start_s, partial(self._warm_up, replica))
         for _ in range(wanted, target):  # Serve removes the newest
-            self._starting.pop() if self._starting else self._hand_over(fleet.pop())
+            if self._starting:
+                self._starting.pop()
+            else:
+                self._hand_over(fleet.pop())
 
     def _warm_up(self, replica: Replica) -> None:
-        room = int(HANDOVER_SHARE * replica.engine.block_pool.total / len(self._fleet))
-        offers = ([(replica, peer, p) for p in self._valuable(peer, room)] for peer in self._fleet)
+        """Copy the peers' hot prefixes to a new replica, and then add it to the fleet."""
+        max_blocks = int(HANDOVER_SHARE * replica.engine.block_pool.total / len(self._fleet))
+        offers = (
+            [(replica, peer, p) for p in self._hot_prefixes(peer, max_blocks)]
+            for peer in self._fleet
+        )
         copies = [offer for offer in chain(*zip_longest(*offers)) if offer]
         self._copy(copies, partial(self._join, replica))
 
@@ -71,29 +72,35 @@ class Autoscaler:
             self._fleet.append(replica)
 
     def _hand_over(self, leaving: Replica) -> None:
-        room = int(HANDOVER_SHARE * leaving.engine.block_pool.total * len(self._fleet))
-        caches = [replica.engine.block_pool for replica in self._fleet]
-        own = [
+        """Copy the hot prefixes that only `leaving` has to the other replicas, round robin."""
+        max_blocks = int(HANDOVER_SHARE * leaving.engine.block_pool.total * len(self._fleet))
+        pools = [replica.engine.block_pool for replica in self._fleet]
+        unique = [
             prefix
-            for prefix in self._valuable(leaving, room)
-            if all(cache.match(prefix.hashes) < len(prefix.hashes) for cache in caches)
+            for prefix in self._hot_prefixes(leaving, max_blocks)
+            if all(pool.match(prefix.hashes) < len(prefix.hashes) for pool in pools)
         ]
-        heirs = self._fleet
-        self._copy([(heirs[n % len(heirs)], leaving, p) for n, p in enumerate(own)], lambda: None)
+        copies = [(peer, leaving, prefix) for peer, prefix in zip(cycle(self._fleet), unique)]
+        self._copy(copies, lambda: None)
 
-    def _valuable(self, replica: Replica, room: int) -> list[CachedPrefix]:
-        return replica.engine.kv_connector.hot_prefixes(room) if self._settings.hands_over else []
+    def _hot_prefixes(self, replica: Replica, max_blocks: int) -> list[CachedPrefix]:
+        return (
+            replica.engine.kv_connector.hot_prefixes(max_blocks)
+            if self._settings.hands_over
+            else []
+        )
 
     def _copy(
-        self, copies: list[tuple[Replica, Replica, CachedPrefix]], then: Callable[[], None]
+        self, copies: list[tuple[Replica, Replica, CachedPrefix]], on_done: Callable[[], None]
     ) -> None:
-        """Each is a target, a source and a prefix. They go one by one, until the time is up."""
-        deadline, left = self._events.now + self._settings.handover_timeout_s, iter(copies)
+        """Run (target, source, prefix) copies one at a time, until the handover timeout."""
+        deadline, remaining = self._events.now + self._settings.handover_timeout_s, iter(copies)
 
-        def go_on(_: int = 0) -> None:
-            if self._events.now < deadline and (copy := next(left, None)):
-                copy[0].copy_from(copy[1], copy[2], go_on)
+        def copy_next(_: int = 0) -> None:
+            if self._events.now < deadline and (copy := next(remaining, None)):
+                target, source, prefix = copy
+                target.copy_from(source, prefix, copy_next)
             else:
-                then()
+                on_done()
 
-        go_on()
+        copy_next()

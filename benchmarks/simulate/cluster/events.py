@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""The simulated clock and its queue of events."""
 
 import heapq
 from collections.abc import Callable

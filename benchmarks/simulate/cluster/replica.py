@@ -1,4 +1,4 @@
-"""A real engine in front of a timed worker, with two steps in flight."""
+"""A simulated replica: the real engine in front of a `TimedWorker`, with two steps in flight."""
 
 import math
 from collections import deque
@@ -25,39 +25,39 @@ class Replica:
         spec: ModelSpec,
         hardware: Hardware,
         events: Events,
-        deliver: Callable[[EngineOutput], None],
-        streams: bool,
+        on_output: Callable[[EngineOutput], None],
+        track_load: bool,
     ) -> None:
-        """With `streams`, it notes the load that its streams would carry."""
-        self.name, self._events, self._deliver = name, events, deliver
+        """With `track_load`, it keeps the load that its streams would report to a gateway."""
+        self.name, self._events, self._on_output = name, events, on_output
         self._worker = TimedWorker(hardware, spec.settings.host_cache_gb)
         self.engine = Engine(spec, self._worker.info, events.clock)
         self._block_s = BLOCK * hardware.token_bytes / hardware.peer_bytes_per_s
-        self._link_free_at, self._streams = 0.0, streams
+        self._link_free_at, self._track_load = 0.0, track_load
         if spec.settings.enable_peer_copies:
             self.engine.kv_connector.assume_copy_speed(self._block_s / BLOCK)
-        self.streamed: EngineLoad | None = None  # with the last tokens
-        self._steps: deque[tuple[SchedulerOutput, int]] = (
-            deque()
-        )  # each with the changes that it has seen
-        self._changes = self._turn = 0
+        self.streamed_load: EngineLoad | None = None  # as of its latest output
+        # The steps in flight, each with the value of `_changes` when it was scheduled.
+        self._steps: deque[tuple[SchedulerOutput, int]] = deque()
+        self._changes = 0
+        self._timer_id = 0  # identifies the latest `_end` event, so that earlier ones are ignored
         self._began = self._round_s = 0.0
-        self._rounds = 0  # of the step that runs
+        self._rounds = 0  # of the running step, or 0 if there is none
 
     def changed(self) -> None:
-        """Something has happened that the next step may differ by, so a jump ends early."""
+        """Note an event that may alter the next step. A multi-round step ends after this round."""
         self._changes += 1
         if self._rounds > 1:
             self._end_after(max(1, math.ceil((self._events.now - self._began) / self._round_s)))
         self._advance()
 
     def copy_from(
-        self, peer: "Replica", prefix: CachedPrefix, then: Callable[[int], object]
+        self, peer: "Replica", prefix: CachedPrefix, on_done: Callable[[int], object]
     ) -> None:
-        """Copy what is missing, a tier at a time. `then` is given the blocks that came."""
-        exchange, first = self.engine.kv_connector, self.engine.block_pool.match(prefix.hashes)
+        """Copy a prefix's missing blocks, a cache tier at a time. `on_done` gets their number."""
+        connector, first = self.engine.kv_connector, self.engine.block_pool.match(prefix.hashes)
 
-        def ask(start: int) -> None:
+        def read(start: int) -> None:
             peer.engine.kv_connector.read(prefix.hashes[start:], partial(send, start))
             peer.changed()
 
@@ -67,45 +67,48 @@ class Replica:
             self._events.after(self._link_free_at - now, partial(store, start, data))
 
         def store(start: int, data: bytes) -> None:
-            have = exchange.write(prefix, start, data)
-            if start < have < len(prefix.hashes):
-                ask(have)
+            num_cached = connector.write(prefix, start, data)
+            if start < num_cached < len(prefix.hashes):
+                read(num_cached)
             else:
-                then(max(0, have - first))
+                on_done(max(0, num_cached - first))
             self.changed()
 
-        ask(first)
+        read(first)
 
-    def make(self, copy: PeerCopy, peer: "Replica") -> None:
+    def start_copy(self, copy: PeerCopy, peer: "Replica") -> None:
+        """Carry out a peer copy that the engine has asked for."""
         began = self._events.now
 
         def end(blocks: int) -> None:
             self.engine.kv_connector.finish_copy(copy, blocks, self._events.now - began)
 
-        self.copy_from(peer, CachedPrefix(copy.hashes, 0), end)
+        self.copy_from(peer, CachedPrefix(copy.hashes, uses=0), end)
 
     def _advance(self) -> None:
+        """Schedule what can be scheduled, and start the oldest step if the worker is idle."""
         while step := self.engine.schedule():
             self._steps.append((step, self._changes))
         if self._steps and not self._rounds:
-            (step, seen), self._began = self._steps[0], self._events.now
+            (step, changes_seen), self._began = self._steps[0], self._events.now
             self._round_s, rounds = self._worker.begin(step, self._began)
-            self._end_after(rounds if seen == self._changes else 1)
+            self._end_after(rounds if changes_seen == self._changes else 1)
 
     def _end_after(self, rounds: int) -> None:
-        self._rounds, self._turn = min(rounds, self._rounds or rounds), self._turn + 1
+        """Set the running step to end after `rounds` rounds. It can only be shortened."""
+        self._rounds, self._timer_id = min(rounds, self._rounds or rounds), self._timer_id + 1
         left_s = self._began + self._rounds * self._round_s - self._events.now
-        self._events.after(max(0.0, left_s), partial(self._end, self._turn))
+        self._events.after(max(0.0, left_s), partial(self._end, self._timer_id))
 
-    def _end(self, turn: int) -> None:
-        if turn != self._turn:  # it was cut short
+    def _end(self, timer_id: int) -> None:
+        if timer_id != self._timer_id:  # the step was cut short, and has a newer event
             return
         (step, _), rounds, self._rounds = self._steps.popleft(), self._rounds, 0
         result = self._worker.end(step, rounds, rounds * self._round_s, self._events.now)
         outputs = self.engine.update_from_output(result)
         for output in outputs:
-            self._deliver(output)
+            self._on_output(output)
             self._changes += bool(output.finish)
-        self._advance()
-        if outputs and self._streams:
-            self.streamed = self.engine.load()
+        self._advance()  # not EngineLoop.step, which would schedule before `_changes` is updated
+        if outputs and self._track_load:
+            self.streamed_load = self.engine.load()

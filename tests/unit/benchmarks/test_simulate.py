@@ -27,13 +27,13 @@ def simulate(*arguments):
 
 
 def finish_times(trace, monkeypatch):
-    ends, take = [], Replay._take
+    ends, on_output = [], Replay._on_output
 
     def note(self, output):
-        take(self, output)
+        on_output(self, output)
         ends.extend([self._events.now] if output.finish else [])
 
-    monkeypatch.setattr(Replay, "_take", note)
+    monkeypatch.setattr(Replay, "_on_output", note)
     return replay(trace, replicas=1), ends
 
 
@@ -66,9 +66,11 @@ def test_each_part_adds_on_real_traffic(conversations):
     def run(policy="prefix", **settings):
         return replay(conversations, policy, speed=2.5, **settings)
 
-    ours, rival, tiered = run(), run("dynamo"), run(host_cache_gb=128)
-    assert tiered["hit_rate"] > ours["hit_rate"] > rival["hit_rate"]
-    assert ours["slo_attainment"] > rival["slo_attainment"] > run("round_robin")["slo_attainment"]
+    ours, baseline, tiered = run(), run("dynamo"), run(host_cache_gb=128)
+    assert tiered["hit_rate"] > ours["hit_rate"] > baseline["hit_rate"]
+    assert (
+        ours["slo_attainment"] > baseline["slo_attainment"] > run("round_robin")["slo_attainment"]
+    )
 
 
 def test_rules_that_see_prefixes_reuse_more_than_those_that_do_not():
@@ -91,9 +93,9 @@ def test_an_autoscaled_fleet_shrinks_grows_and_stays_warm():
     assert warm["hit_rate"] > cold["hit_rate"]
 
 
-def test_a_replay_that_gives_up_does_not_pass():
+def test_a_replay_that_stops_early_does_not_pass():
     hopeless = Replay(traces.tenants(0.0)[:100], Setup("round_robin", 1, 0.25))
-    assert hopeless.run(lambda: None, give_up=True)["slo_attainment"] < 0.9
+    assert hopeless.run(lambda: None, stop_early=True)["slo_attainment"] < 0.9
 
 
 @pytest.mark.parametrize("limit", [0.001, 0.3, 1.0, 2.7, 1e9])

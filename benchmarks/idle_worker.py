@@ -1,4 +1,4 @@
-"""A worker that computes nothing, for measuring what surrounds a real one."""
+"""A worker that returns random tokens, for measuring the overhead around a real one."""
 
 import asyncio
 import os
@@ -14,21 +14,22 @@ _TOKEN_S = 1e-6
 
 class IdleWorker:
     def __init__(self, spec: ModelSpec) -> None:
-        self.info, self.pid = WorkerInfo(1 << 16, _TOKEN_S), os.getpid()
-        self._vocab, self._chance = spec.architecture.vocab_size, Random(0)
+        self.info, self.pid = WorkerInfo(blocks=1 << 16, token_s=_TOKEN_S), os.getpid()
+        self._vocab, self._rng = spec.architecture.vocab_size, Random(0)
         self._steps: asyncio.Queue[SchedulerOutput] = asyncio.Queue()
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        """The engine ignores the token of a prefill that is not at its end."""
-        tokens = [
-            [token]
-            for token in self._chance.choices(range(self._vocab), k=len(step.scheduled_tokens))
-        ]
+        """Give every sequence a random token. The engine ignores it for an unfinished prefill."""
+        sampled = self._rng.choices(range(self._vocab), k=len(step.scheduled_tokens))
+        num_tokens = sum(count for _, count in step.scheduled_tokens)
         return ModelRunnerOutput(
-            tokens, {}, {}, StepTimings(sum(count for _, count in step.scheduled_tokens))
+            tokens=[[token] for token in sampled],
+            logprobs={},
+            prompt_logprobs={},
+            timings=StepTimings(forward_us=num_tokens),
         )
 
-    # In place of a worker process, at a step every STEP_S.
+    # WorkerProcess's interface, for AsyncEngine. Each step takes STEP_S.
 
     @classmethod
     async def start(cls, spec: ModelSpec) -> Self:

@@ -13,16 +13,16 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-_START_S = 600
+_START_TIMEOUT_S = 600
 
 
 class Server(NamedTuple):
     url: str
     process: psutil.Process
-    start_s: float  # from the command to its first answer
+    start_s: float  # from its launch to its first completion
 
     def memory_mib(self) -> float:
-        """Of all its processes. Shared pages count once where the system can tell."""
+        """The memory of all its processes. Shared pages count once where the OS reports PSS."""
         total = 0
         for process in self.process, *self.process.children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -32,6 +32,7 @@ class Server(NamedTuple):
 
 
 def warmroute(model: str, *flags: str) -> list[str]:
+    """The command line that serves `model`."""
     return [sys.executable, "-m", "serve_app", "serve", model, *flags]
 
 
@@ -42,14 +43,14 @@ def free_port() -> int:
 
 @contextmanager
 def serving(command: Sequence[str]) -> Iterator[Server]:
-    """The command must take `--port`, and end on SIGTERM."""
+    """Start a server and wait until it is ready. It must take `--port`, and exit on SIGTERM."""
     port = free_port()
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
     with tempfile.TemporaryFile("a+") as log:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not _answers(url):
-                if process.poll() is not None or time.monotonic() - began > _START_S:
+            while not _is_ready(url):
+                if process.poll() is not None or time.monotonic() - began > _START_TIMEOUT_S:
                     log.seek(0)
                     sys.exit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
@@ -59,7 +60,7 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
             process.wait()
 
 
-def _answers(url: str) -> bool:
+def _is_ready(url: str) -> bool:
     body = {"prompt": "Hello", "max_tokens": 1}
     with suppress(httpx.HTTPError):
         return httpx.post(f"{url}/v1/completions", json=body, trust_env=False).is_success

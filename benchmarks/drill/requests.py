@@ -1,4 +1,4 @@
-"""The drill's requests, and the verdict on each reply."""
+"""The drill's requests, and the outcome of each. An outcome in capitals fails the drill."""
 
 import asyncio
 import json
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import httpx
 
 # Each choice's text, token ids and finish reasons, by its index.
-Answer: TypeAlias = dict[int, tuple[str, list[int], list[str]]]
+Choices: TypeAlias = dict[int, tuple[str, list[int], list[str]]]
 
 ROUTE = "/v1/chat/completions"
 _WORDS = "time", "year", "way", "day", "thing", "world", "life", "hand", "part", "place"
@@ -18,7 +18,7 @@ _SAMPLING: list[dict[str, Any]] = [
     {"temperature": 1, "top_p": 0.9, "n": 2},
     {"temperature": 1, "stop": [" the", "q"], "min_tokens": 4},
 ]
-_BAD = [
+_INVALID_BODIES = [
     b'{"messages": [',
     b'{"messages": []}',
     b'{"messages": [{"role": "user", "content": "a"}], "temperature": -1}',
@@ -28,7 +28,9 @@ _BAD = [
 ]
 
 
-def good_bodies(count: int, tenants: int = 4) -> list[dict[str, Any]]:
+def valid_bodies(count: int, tenants: int = 4) -> list[dict[str, Any]]:
+    """Seeded requests with mixed sampling, so that each has exactly one right output."""
+
     def words(seed: str, length: int) -> str:
         return " ".join(random.Random(seed).choices(_WORDS, k=length))
 
@@ -48,28 +50,29 @@ def good_bodies(count: int, tenants: int = 4) -> list[dict[str, Any]]:
     ]
 
 
-async def ask(client: httpx.AsyncClient, body: dict[str, Any], stream: bool) -> Answer:
+async def complete(client: httpx.AsyncClient, body: dict[str, Any], stream: bool) -> Choices:
+    """Send a chat completion and return its choices, joining the chunks of a stream."""
     reply = (await client.post(ROUTE, json=body | {"stream": stream})).raise_for_status()
     *events, last = reply.text.removesuffix("\n\n").split("\n\n")
     if stream and last != "data: [DONE]":
         raise httpx.ReadError(f"the stream ended with {last}")
-    answer: Answer = {}
-    for chunk in (
-        [json.loads(e.removeprefix("data: ")) for e in events] if stream else [reply.json()]
-    ):
-        for part in chunk["choices"]:
-            text, tokens, endings = answer.get(part["index"], ("", [], []))
-            text += part["delta" if stream else "message"].get("content") or ""
-            endings += [part["finish_reason"]] if part["finish_reason"] else []
-            answer[part["index"]] = text, tokens + part["token_ids"], endings
-    return answer
+    choices: Choices = {}
+    chunks = [json.loads(e.removeprefix("data: ")) for e in events] if stream else [reply.json()]
+    for chunk in chunks:
+        for choice in chunk["choices"]:
+            text, tokens, finish_reasons = choices.get(choice["index"], ("", [], []))
+            text += choice["delta" if stream else "message"].get("content") or ""
+            finish_reasons += [choice["finish_reason"]] if choice["finish_reason"] else []
+            choices[choice["index"]] = text, tokens + choice["token_ids"], finish_reasons
+    return choices
 
 
-async def check(
-    client: httpx.AsyncClient, body: dict[str, Any], expected: Answer, stream: bool
+async def send_and_compare(
+    client: httpx.AsyncClient, body: dict[str, Any], expected: Choices, stream: bool
 ) -> str:
+    """Send a request, and return its outcome. A 429 with Retry-After is not a failure."""
     try:
-        return "whole" if await ask(client, body, stream) == expected else "WRONG"
+        return "whole" if await complete(client, body, stream) == expected else "WRONG"
     except httpx.HTTPStatusError as error:
         if error.response.status_code == 429 and "retry-after" in error.response.headers:
             return "429"
@@ -78,18 +81,18 @@ async def check(
         return f"LOST ({type(error).__name__})"
 
 
-async def send_any(
-    client: httpx.AsyncClient, body: dict[str, Any], expected: Answer, chance: random.Random
+async def send_random(
+    client: httpx.AsyncClient, body: dict[str, Any], expected: Choices, rng: random.Random
 ) -> str:
-    """Send the request, or abandon it, or send a bad one. Faults are named in capitals."""
-    roll = chance.random()
+    """Send the request (80%), an invalid one (10%), or one that is abandoned (10%)."""
+    roll = rng.random()
     if roll < 0.8:
-        return await check(client, body, expected, stream=roll < 0.5)
+        return await send_and_compare(client, body, expected, stream=roll < 0.5)
     try:
         if roll < 0.9:
-            reply = await client.post(ROUTE, content=chance.choice(_BAD))
+            reply = await client.post(ROUTE, content=rng.choice(_INVALID_BODIES))
             return "bad input refused" if reply.status_code == 400 else "BAD INPUT NOT REFUSED"
-        async with asyncio.timeout(chance.uniform(0, 0.5)):
+        async with asyncio.timeout(rng.uniform(0, 0.5)):
             await client.post(ROUTE, json=body | {"max_tokens": 400, "stream": roll < 0.96})
     except TimeoutError:
         pass

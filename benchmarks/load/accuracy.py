@@ -1,4 +1,4 @@
-"""lm-eval's scores for a small task: with the cache on, with it off, and on transformers."""
+"""Checks that lm-eval scores the same with prefix caching on, with it off, and on transformers."""
 
 import argparse
 import json
@@ -40,28 +40,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     model, files = arguments.model, ModelFiles(arguments.model)
-    files.weights(), files.tokenizer()
+    files.weights(), files.tokenizer()  # download them now, since lm-eval runs offline
     with tempfile.TemporaryDirectory() as scratch:
         _write_tasks(folder := Path(scratch), arguments.questions)
 
-        def score(name: str, kind: str, settings: str) -> dict[str, float]:
-            flags = "--model", kind, "--model_args", settings, "--tasks", ",".join(_TASKS)
-            where = (
-                "--include_path",
-                scratch,
-                "--output_path",
-                str(folder / name),
-                "--device",
-                "cpu",
-            )
+        def score(name: str, backend: str, model_args: str) -> dict[str, float]:
+            flags = "--model", backend, "--model_args", model_args, "--tasks", ",".join(_TASKS)
+            paths = "--include_path", scratch, "--output_path", str(folder / name)
             offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": scratch}
-            command = [*shlex.split(arguments.lm_eval), *flags, *where]
-            ended = subprocess.run(command, env=offline, capture_output=True, text=True)
-            if ended.returncode:
-                sys.exit(ended.stderr[-3000:])
-            results = json.loads(next((folder / name).rglob("results*.json")).read_text())[
-                "results"
-            ]
+            command = [*shlex.split(arguments.lm_eval), *flags, *paths, "--device", "cpu"]
+            process = subprocess.run(command, env=offline, capture_output=True, text=True)
+            if process.returncode:
+                sys.exit(process.stderr[-3000:])
+            results_file = next((folder / name).rglob("results*.json"))
+            results = json.loads(results_file.read_text())["results"]
             pairs = zip(_TASKS, ("acc,none", "exact_match,none"), strict=True)
             print(f"{name:14}", scores := {task: results[task][key] for task, key in pairs})
             return scores
@@ -70,18 +62,18 @@ def run(arguments: argparse.Namespace) -> None:
         for name, caching in ("cache on", "true"), ("cache off", "false"):
             with serving(warmroute(model, f"--enable-prefix-caching={caching}")) as server:
                 url = f"base_url={server.url}/v1/completions,num_concurrent=4"
-                settings = f"model={model},tokenizer={files.folder},{url}"
-                if score(name, "local-completions", settings) != expected:
+                model_args = f"model={model},tokenizer={files.folder},{url}"
+                if score(name, "local-completions", model_args) != expected:
                     sys.exit("The scores differ.")
 
 
 def _write_tasks(folder: Path, questions: int) -> None:
-    """Sums of two numbers, after the same eight examples."""
-    chance, lines = Random(0), []
-    pairs = [(chance.randrange(2, 30), chance.randrange(2, 30)) for _ in range(8 + questions)]
+    """Write lm-eval's task files and data: sums of two numbers, with the same 8-shot prefix."""
+    rng, lines = Random(0), []
+    pairs = [(rng.randrange(2, 30), rng.randrange(2, 30)) for _ in range(8 + questions)]
     for a, b in pairs[8:]:
-        totals = chance.sample([a + b, a + b + 1, a + b - 2], 3)
-        answers = {"choices": [*map(str, totals)], "right": totals.index(a + b)}
+        sums = rng.sample([a + b, a + b + 1, a + b - 2], 3)
+        answers = {"choices": [*map(str, sums)], "right": sums.index(a + b)}
         lines.append(json.dumps({"question": f"{a} + {b} =", **answers}))
     (data := folder / "sums.jsonl").write_text("\n".join(lines))
     examples = "".join(f"{a} + {b} = {a + b}\n" for a, b in pairs[:8])

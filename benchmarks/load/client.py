@@ -1,4 +1,4 @@
-"""Sends a workload, and times every chunk."""
+"""The load generator: sends a workload as streamed chat completions, and times every chunk."""
 
 import asyncio
 import json
@@ -16,6 +16,8 @@ _TIMEOUT_S = 600
 
 @dataclass
 class Reply:
+    """One streamed response, and when each of its chunks arrived."""
+
     sent_at: float
     chunk_times: list[float] = field(default_factory=list)
     text: str = ""
@@ -24,7 +26,7 @@ class Reply:
 
 
 async def drive(url: str, workload: Workload, model: str | None) -> tuple[list[Reply], float]:
-    """Return the replies, and the seconds that they took."""
+    """Send the workload. Return the replies and the elapsed seconds, without the warm-up."""
     key = os.environ.get("OPENAI_API_KEY")
     async with httpx.AsyncClient(
         base_url=url.rstrip("/").removesuffix("/v1"),
@@ -43,27 +45,31 @@ async def drive(url: str, workload: Workload, model: str | None) -> tuple[list[R
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        seats = asyncio.Semaphore(workload.concurrency or len(workload.chats))
+        semaphore = asyncio.Semaphore(workload.concurrency or len(workload.chats))
 
-        async def in_turn(chat: Chat) -> list[Reply]:
+        async def run_chat(chat: Chat) -> list[Reply]:
             await asyncio.sleep(0 if workload.concurrency else chat.at)
-            async with seats:
-                return await _converse(client, body, chat)
+            async with semaphore:
+                return await _send_turns(client, body, chat)
 
-        await asyncio.gather(*map(in_turn, workload.primers))
+        await asyncio.gather(*map(run_chat, workload.warmup))
         began = time.monotonic()
-        replies = await asyncio.gather(*map(in_turn, workload.chats))
-        return [reply for own in replies for reply in own], time.monotonic() - began
+        replies = await asyncio.gather(*map(run_chat, workload.chats))
+        return [
+            reply for chat_replies in replies for reply in chat_replies
+        ], time.monotonic() - began
 
 
-async def _converse(client: httpx.AsyncClient, body: dict[str, Any], chat: Chat) -> list[Reply]:
+async def _send_turns(client: httpx.AsyncClient, body: dict[str, Any], chat: Chat) -> list[Reply]:
     messages = [{"role": "system", "content": chat.system}] if chat.system else []
     replies = []
     for turn in chat.turns:
         messages.append({"role": "user", "content": turn.text})
         reply = Reply(time.monotonic())
         try:
-            await _read(client, body | {"messages": messages, "max_tokens": turn.max_tokens}, reply)
+            await _stream_reply(
+                client, body | {"messages": messages, "max_tokens": turn.max_tokens}, reply
+            )
         except (httpx.HTTPError, ValueError) as error:
             reply.failure = type(error).__name__
         replies.append(reply)
@@ -71,7 +77,7 @@ async def _converse(client: httpx.AsyncClient, body: dict[str, Any], chat: Chat)
     return replies
 
 
-async def _read(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> None:
+async def _stream_reply(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> None:
     async with client.stream("POST", "/v1/chat/completions", json=body) as response:
         reply.failure = "cut short" if response.is_success else f"HTTP {response.status_code}"
         if not response.is_success:
@@ -83,7 +89,7 @@ async def _read(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -
             reply.usage = chunk.get("usage") or reply.usage
             for choice in chunk.get("choices") or ():
                 content = choice["delta"].get("content")
-                # A chunk that only names the role is no token. A later one may have no text.
+                # Skip a first chunk with only the role. A later one counts even without text.
                 if content or reply.chunk_times or choice.get("finish_reason"):
                     reply.chunk_times.append(time.monotonic())
                 reply.text += content or ""

@@ -1,4 +1,4 @@
-"""How many tokens one gateway carries, in front of a worker that computes nothing."""
+"""One gateway's throughput in tokens, in front of a worker that computes nothing."""
 
 import argparse
 import asyncio
@@ -61,10 +61,19 @@ def _deploy(spec: ModelSpec, port: int) -> None:
 
 
 def _detokenizing_s(spec: ModelSpec, count: int) -> float:
-    """For as many tokens, measured apart."""
-    answer = OutputProcessor(make_request(spec, "", [0], {}), Tokenizer(spec.files()))
+    """The CPU time to detokenize `count` tokens, measured outside the gateway."""
+    processor = OutputProcessor(make_request(spec, "", [0], {}), Tokenizer(spec.files()))
     tokens = Random(0).choices(range(spec.architecture.vocab_size), k=count)
     started = time.process_time()
     for first in range(0, count, 1000):
-        answer.add(EngineOutput("", 0, tokens[first : first + 1000], (), (), 0, None))
+        output = EngineOutput(
+            request_id="",
+            choice=0,
+            tokens=tokens[first : first + 1000],
+            logprobs=(),
+            prompt_logprobs=(),
+            cached_tokens=0,
+            finish=None,
+        )
+        processor.add(output)
     return time.process_time() - started

@@ -1,4 +1,4 @@
-"""Workloads from files."""
+"""Workloads read from ShareGPT datasets and Mooncake traces."""
 
 import json
 import sys
@@ -13,28 +13,31 @@ _CHARACTERS_PER_TOKEN = 4
 _MALFORMED = OSError, ValueError, KeyError, TypeError
 
 
-def sharegpt(path: Path, count: int, chance: Random) -> Workload:
-    """Each question asks for about as many tokens as its recorded answer has."""
+def sharegpt(path: Path, count: int, rng: Random) -> Workload:
+    """Sample `count` conversations. Each turn asks for about as many tokens as its reply has."""
     chats = []
     try:
         for record in json.loads(path.read_bytes()):
             turns = [
-                Turn(said["value"], max(1, len(reply["value"]) // _CHARACTERS_PER_TOKEN))
-                for said, reply in pairwise(record["conversations"])
-                if said["from"] in ("human", "user") and reply["from"] != said["from"]
+                Turn(message["value"], max(1, len(reply["value"]) // _CHARACTERS_PER_TOKEN))
+                for message, reply in pairwise(record["conversations"])
+                if message["from"] in ("human", "user") and reply["from"] != message["from"]
             ]
             chats += [turns] if turns else []
     except _MALFORMED as error:
         sys.exit(f"{path} is not a ShareGPT file: {error!r}")
     if not chats:
         sys.exit(f"{path} has no question with an answer")
-    system = text(chance, 16)  # new each time, so that a repeat reuses nothing of an earlier one
-    return Workload([Chat(system, t) for t in chance.sample(chats, min(count, len(chats)))], 8)
+    system = text(rng, 16)  # new each time, so that a repeat reuses nothing of an earlier one
+    return Workload([Chat(system, t) for t in rng.sample(chats, min(count, len(chats)))], 8)
 
 
-def mooncake(path: Path, count: int, shrink: int, speed: float, chance: Random) -> Workload:
-    """Lengths are divided by `shrink`, and times by `speed`. Equal ids become equal text."""
-    chats, salt, number = [], chance.random(), 1
+def mooncake(path: Path, count: int, shrink: int, speed: float, rng: Random) -> Workload:
+    """The first `count` requests of a trace, in which equal hash ids become equal text.
+
+    Lengths are divided by `shrink`, and times by `speed`.
+    """
+    chats, salt, number = [], rng.random(), 1
     try:
         with path.open() as lines:
             for line in islice(filter(str.strip, lines), count):

@@ -1,4 +1,4 @@
-"""How much sooner a running server answers a long prompt the second time."""
+"""A running server's time to first token on a long prompt, uncached and then cached."""
 
 import argparse
 import json

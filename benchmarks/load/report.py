@@ -1,4 +1,4 @@
-"""A run's figures, and several runs as a table or a plot."""
+"""Computes a run's throughput and latency, and shows several runs as a table or a plot."""
 
 from collections import Counter
 from itertools import pairwise
@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.load.client import Reply
 
-# By workload and then by side, a dict of figures for each repeat.
+# By workload and then by target, a dict of figures for each repeat.
 Results: TypeAlias = dict[str, dict[str, list[dict[str, Any]]]]
 
 _LABELS = {
@@ -29,21 +29,24 @@ _LABELS = {
 
 
 def summarize(replies: list[Reply], seconds: float) -> dict[str, Any]:
-    """Rates and times are of whole answers. A chunk may hold several tokens."""
+    """Throughput and latency of the replies that completed, and counts of those that failed.
+
+    A chunk may hold several tokens, so inter-token latency is each reply's mean.
+    """
     failures = Counter(reply.failure for reply in replies if reply.failure)
     figures: dict[str, Any] = {"requests": len(replies), "failed": dict(failures)}
-    if not (whole := [reply for reply in replies if not reply.failure]):
+    if not (completed := [reply for reply in replies if not reply.failure]):
         return figures
-    tokens = [reply.usage.get("completion_tokens", len(reply.chunk_times)) for reply in whole]
-    figures |= {"requests_per_s": len(whole) / seconds, "tokens_per_s": sum(tokens) / seconds}
-    figures |= _percentiles("first_token", [r.chunk_times[0] - r.sent_at for r in whole])
-    streams = [(r.chunk_times, n - 1) for r, n in zip(whole, tokens, strict=True) if n > 1]
-    if gaps := [later - sooner for times, _ in streams for sooner, later in pairwise(times)]:
+    tokens = [reply.usage.get("completion_tokens", len(reply.chunk_times)) for reply in completed]
+    figures |= {"requests_per_s": len(completed) / seconds, "tokens_per_s": sum(tokens) / seconds}
+    figures |= _percentiles("first_token", [r.chunk_times[0] - r.sent_at for r in completed])
+    streams = [(r.chunk_times, n - 1) for r, n in zip(completed, tokens, strict=True) if n > 1]
+    if gaps := [later - earlier for times, _ in streams for earlier, later in pairwise(times)]:
         figures |= _percentiles("inter_token", [(times[-1] - times[0]) / n for times, n in streams])
         figures["decode_tokens_per_s"] = sum(n for _, n in streams) / sum(gaps)
         figures["longest_gap_ms"] = 1000 * max(gaps)
-    if prompt := sum(reply.usage.get("prompt_tokens", 0) for reply in whole):
-        details = (reply.usage.get("prompt_tokens_details") or {} for reply in whole)
+    if prompt := sum(reply.usage.get("prompt_tokens", 0) for reply in completed):
+        details = (reply.usage.get("prompt_tokens_details") or {} for reply in completed)
         figures["reuse_percent"] = 100 * sum(d.get("cached_tokens", 0) for d in details) / prompt
     return figures
 
@@ -53,14 +56,14 @@ def _percentiles(name: str, seconds: list[float]) -> dict[str, float]:
 
 
 def table(results: Results) -> str:
-    """A cell is the median, the lowest and highest, and how many times as much the first has."""
+    """Each cell has the median of the repeats, their range, and the first target's ratio to it."""
     lines = []
-    for workload, sides in results.items():
-        rows, first = [[workload, *sides]], next(iter(sides.values()))
+    for workload, targets in results.items():
+        rows, first = [[workload, *targets]], next(iter(targets.values()))
         for key, label in _LABELS.items():
-            if any(key in run for runs in sides.values() for run in runs):
-                rows.append([f"  {label}", *(_cell(key, runs, first) for runs in sides.values())])
-        rows.append(["  failed", *map(_failures, sides.values())])
+            if any(key in run for runs in targets.values() for run in runs):
+                rows.append([f"  {label}", *(_cell(key, runs, first) for runs in targets.values())])
+        rows.append(["  failed", *map(_failures, targets.values())])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
     return "\n".join(lines)
@@ -85,13 +88,13 @@ def plot(results: Results, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 3.6), layout="constrained")
-    keys, names = (
-        ("tokens_per_s", "first_token_p50_ms", "longest_gap_ms"),
-        next(iter(results.values())),
-    )
+    keys = "tokens_per_s", "first_token_p50_ms", "longest_gap_ms"
+    names = next(iter(results.values()))
     for axes, key in zip(figure.subplots(1, 3), keys, strict=True):
         for number, name in enumerate(names):
-            values = [[run.get(key, np.nan) for run in sides[name]] for sides in results.values()]
+            values = [
+                [run.get(key, np.nan) for run in targets[name]] for targets in results.values()
+            ]
             low, middle, high = np.percentile(values, [0, 50, 100], axis=1)
             width = 0.8 / len(names)
             places = np.arange(len(results)) - 0.4 + width * (number + 0.5)

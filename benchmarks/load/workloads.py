@@ -1,4 +1,4 @@
-"""The named workloads. Their words are one token each in most vocabularies."""
+"""The synthetic workloads that `--workload` names. Their docstrings are shown by `--help`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class Turn(NamedTuple):
 
 
 class Chat(NamedTuple):
-    """Each turn is sent with the earlier ones and their answers."""
+    """A conversation. Each turn is sent with the earlier turns and the server's replies to them."""
 
     system: str
     turns: list[Turn]
@@ -34,85 +34,87 @@ class Chat(NamedTuple):
 class Workload:
     chats: list[Chat]
     concurrency: int | None  # None: each chat starts at its own time
-    primers: list[Chat] = field(default_factory=list)  # sent beforehand, and not measured
+    warmup: list[Chat] = field(default_factory=list)  # sent beforehand, and not measured
     temperature: float = 0.0
 
 
-def text(chance: Random, tokens: int) -> str:
+def text(rng: Random, tokens: int) -> str:
+    """Random sentences of `tokens` tokens: each word is one token in most vocabularies."""
     words: list[str] = []
     while len(words) < tokens:
-        first, who, did, what = (chance.choice(kind.split()) for kind in _WORDS)
-        words += ["The", first, who, did, "the", chance.choice(_WORDS[0].split()), what, "."]
+        first, who, did, what = (rng.choice(kind.split()) for kind in _WORDS)
+        words += ["The", first, who, did, "the", rng.choice(_WORDS[0].split()), what, "."]
     return " ".join(words[:tokens]).replace(" .", ".")
 
 
-def shared(chance: Random) -> Workload:
+def shared(rng: Random) -> Workload:
     """4 tenants with new 1,000-token prompts; 32 requests of 30 tokens more, and 32 out."""
-    return _questions(chance, [text(chance, 1000) for _ in range(4)])
+    return _questions(rng, [text(rng, 1000) for _ in range(4)])
 
 
-def warm(chance: Random) -> Workload:
+def warm(rng: Random) -> Workload:
     """The same tenants again, with new questions."""
-    earlier = shared(chance)
-    return replace(following(chance, earlier), primers=earlier.chats)
+    earlier = shared(rng)
+    return replace(following(rng, earlier), warmup=earlier.chats)
 
 
-def following(chance: Random, earlier: Workload) -> Workload:
-    return _questions(chance, list(dict.fromkeys(chat.system for chat in earlier.chats)))
+def following(rng: Random, earlier: Workload) -> Workload:
+    """New questions for the system prompts of an earlier workload."""
+    return _questions(rng, list(dict.fromkeys(chat.system for chat in earlier.chats)))
 
 
-def _questions(chance: Random, tenants: list[str]) -> Workload:
-    asked = [Chat(system, [Turn(text(chance, 30), 32)]) for system in 8 * tenants]
-    chance.shuffle(asked)
-    return Workload(asked, 8)
+def _questions(rng: Random, tenants: list[str]) -> Workload:
+    requests = [Chat(system, [Turn(text(rng, 30), 32)]) for system in 8 * tenants]
+    rng.shuffle(requests)
+    return Workload(requests, 8)
 
 
-def crowd(chance: Random) -> Workload:
+def crowd(rng: Random) -> Workload:
     """8 known tenants with 1,000-token prompts; 64 requests of 30 tokens more, and 16 out."""
-    tenants = [text(chance, 1000) for _ in range(8)]
-    asked = [Chat(system, [Turn(text(chance, 30), 16)]) for system in 8 * tenants]
-    chance.shuffle(asked)
-    return Workload(asked, 4, [Chat(system, [Turn("Hello", 1)]) for system in tenants])
+    tenants = [text(rng, 1000) for _ in range(8)]
+    requests = [Chat(system, [Turn(text(rng, 30), 16)]) for system in 8 * tenants]
+    rng.shuffle(requests)
+    return Workload(requests, 4, [Chat(system, [Turn("Hello", 1)]) for system in tenants])
 
 
-def unshared(chance: Random) -> Workload:
+def unshared(rng: Random) -> Workload:
     """16 unrelated prompts of 128 tokens, 64 out."""
-    return Workload([Chat(text(chance, 98), [Turn(text(chance, 30), 64)]) for _ in range(16)], 8)
+    return Workload([Chat(text(rng, 98), [Turn(text(rng, 30), 64)]) for _ in range(16)], 8)
 
 
-def single(chance: Random) -> Workload:
+def single(rng: Random) -> Workload:
     """One stream: 3 short questions in a row, 128 tokens out."""
-    topics = chance.sample(_TOPICS.split(", "), 3)
+    topics = rng.sample(_TOPICS.split(", "), 3)
     return Workload([Chat("", [Turn(f"Write an essay about {t}.", 128)]) for t in topics], 1)
 
 
-def sampled(chance: Random) -> Workload:
+def sampled(rng: Random) -> Workload:
     """The same at temperature 1, where the answer copies next to nothing."""
-    return Workload(single(chance).chats, 1, temperature=1.0)
+    return Workload(single(rng).chats, 1, temperature=1.0)
 
 
-def copy(chance: Random) -> Workload:
+def copy(rng: Random) -> Workload:
     """One stream: 3 requests to repeat a text of 128 tokens."""
-    turns = [Turn(f"{text(chance, 128)}\n\nRepeat the text above exactly.", 128) for _ in range(3)]
+    turns = [Turn(f"{text(rng, 128)}\n\nRepeat the text above exactly.", 128) for _ in range(3)]
     return Workload([Chat("", [turn]) for turn in turns], 1)
 
 
-def assistant(chance: Random) -> Workload:
+def assistant(rng: Random) -> Workload:
     """One 116-token system prompt; 16 requests that average 332 tokens in and 242 out."""
-    system, shares = text(chance, 116), [0.5 + n / 15 for n in range(16)]
-    outputs = chance.sample(shares, len(shares))
+    system, shares = text(rng, 116), [0.5 + n / 15 for n in range(16)]
+    outputs = rng.sample(shares, len(shares))
     turns = [
-        Turn(text(chance, round(202 * a)), round(242 * b))  # the template adds 14
+        Turn(text(rng, round(202 * a)), round(242 * b))  # the template adds 14
         for a, b in zip(shares, outputs, strict=True)
     ]
     return Workload([Chat(system, [t]) for t in turns], 16, [Chat(system, [Turn("Hello", 1)])])
 
 
-def chats(chance: Random) -> Workload:
+def chats(rng: Random) -> Workload:
     """8 conversations of 4 turns, each 40 tokens in and 32 out, after a 200-token prompt."""
-    system = text(chance, 200)
-    turns = [[Turn(text(chance, 40), 32) for _ in range(4)] for _ in range(8)]
-    return Workload([Chat(system, own) for own in turns], 8)
+    system = text(rng, 200)
+    turns = [[Turn(text(rng, 40), 32) for _ in range(4)] for _ in range(8)]
+    return Workload([Chat(system, chat_turns) for chat_turns in turns], 8)
 
 
 NAMED: dict[str, Callable[[Random], Workload]] = {

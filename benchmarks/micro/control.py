@@ -1,4 +1,4 @@
-"""The time to rank replicas, to take in their reports, and to schedule a step."""
+"""Times the control plane: ranking replicas, applying their stats, and scheduling a step."""
 
 import argparse
 import pickle
@@ -29,49 +29,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    spec, chance, names = dummy_spec(LLAMA_3_8B, max_replicas=_REPLICAS), Random(0), count()
+    spec, rng, request_ids = dummy_spec(LLAMA_3_8B, max_replicas=_REPLICAS), Random(0), count()
 
-    def request(shared: list[int], own: int) -> GenerationRequest:
-        prompt = shared + chance.choices(range(1000), k=own)
-        return make_request(spec, str(next(names)), prompt, {"max_tokens": 700})
+    def request(shared: list[int], own_tokens: int) -> GenerationRequest:
+        prompt = shared + rng.choices(range(1000), k=own_tokens)
+        return make_request(spec, str(next(request_ids)), prompt, {"max_tokens": 700})
 
     def report(name: str, times: Iterator[float]) -> float:
         seconds = median(next(times) for _ in range(arguments.repeats))
         print(f"{name:62}{1000 * seconds:6.2f} ms")
         return seconds
 
-    system = chance.choices(range(1000), k=_PROMPT // 2)
+    system = rng.choices(range(1000), k=_PROMPT // 2)
     view, probe, reports = FleetView(), request(system, _PROMPT // 2), {}
-    for number in range(_REPLICAS):  # each is full, and has half of the prompt
-        engine = Engine(spec, WorkerInfo(26_250, 33e-6), time.time)
-        engine.block_pool.summary.add(chance.getrandbits(64) for _ in range(4000))
+    for number in range(_REPLICAS):  # each has a full cache, with half of the prompt in it
+        engine = Engine(spec, WorkerInfo(blocks=26_250, token_s=33e-6), time.time)
+        engine.block_pool.summary.add(rng.getrandbits(64) for _ in range(4000))
         engine.block_pool.summary.add(summary_keys(probe.hashes[: len(system) // 16]))
         reports[str(number)] = engine.stats()
     message = pickle.dumps(reports)
 
-    def take_in() -> None:
+    def update_view() -> None:
         view.update(pickle.loads(message))
-        view.holds([])  # as a request would, so that the index is kept up
+        view.holds([])  # as a request would, which brings the index up to date
 
-    taking = _timed(take_in)
-    share = _BROADCASTS_PER_S * report(f"Taking in {len(message)} bytes of reports", taking)
+    update_s = report(f"Taking in {len(message)} bytes of reports", _timed(update_view))
+    share = _BROADCASTS_PER_S * update_s
     print(f"{f'  as a share of a core, {_BROADCASTS_PER_S} times a second':62}{share:6.1%}")
 
-    for _ in range(2 * _REPLICAS):  # picks that no report shows yet
+    for _ in range(2 * _REPLICAS):  # routed requests that no report includes yet
         view.choose(request(system[:4000], 100), {*reports}, "prefix")
-    probes = cycle([probe, replace(probe, hashes=[*probe.hashes])])  # so that neither is remembered
+    probes = cycle([probe, replace(probe, hashes=[*probe.hashes])])  # two, to defeat memoization
 
     def route() -> None:
-        asked = next(probes)
-        view.choose(replace(asked, holder=view.holder(asked)), {*reports}, "prefix")
+        routed = next(probes)
+        view.choose(replace(routed, holder=view.holder(routed)), {*reports}, "prefix")
 
     report(f"Ranking {_REPLICAS} replicas for {_PROMPT} tokens", _timed(route))
 
-    for limit, seats in ("seats", _RUNNING), ("blocks", 2 * _RUNNING):
-        limited = replace(spec, settings=replace(spec.settings, max_num_seqs=seats))
+    for limit, max_num_seqs in ("slots", _RUNNING), ("blocks", 2 * _RUNNING):
+        limited = replace(spec, settings=replace(spec.settings, max_num_seqs=max_num_seqs))
         requests = [request(system[:2000], 200) for _ in range(_RUNNING + _WAITING)]
         name = f"Scheduling {_RUNNING} running, with {_WAITING} that wait for {limit}"
-        report(name, _scheduling(limited, limit == "blocks", requests))
+        report(name, _schedule_times(limited, limit == "blocks", requests))
 
 
 def _timed(work: Callable[[], object]) -> Iterator[float]:
@@ -81,10 +81,15 @@ def _timed(work: Callable[[], object]) -> Iterator[float]:
         yield time.perf_counter() - began
 
 
-def _scheduling(
-    spec: ModelSpec, scarce: bool, requests: list[GenerationRequest]
+def _schedule_times(
+    spec: ModelSpec, short_of_blocks: bool, requests: list[GenerationRequest]
 ) -> Iterator[float]:
-    worker, engine = IdleWorker(spec), Engine(spec, WorkerInfo(9000, 1e-6), time.time)
+    """Yield the time of each `schedule` call, with a full batch decoding and a long queue.
+
+    The queue waits for KV blocks if `short_of_blocks`, and otherwise for sequence slots.
+    """
+    worker = IdleWorker(spec)
+    engine = Engine(spec, WorkerInfo(blocks=9000, token_s=1e-6), time.time)
     for request in requests[:_RUNNING]:
         engine.add_request(request)
     while engine.load().pending_prefill_tokens and (step := engine.schedule()):
@@ -93,10 +98,8 @@ def _scheduling(
         engine.add_request(request)
     while True:
         # Blocks are held back, so that there is room to decode and none to admit.
-        held = [
-            engine.block_pool.allocate()
-            for _ in range(scarce * engine.block_pool.available - _RUNNING - 8)
-        ]
+        num_held = engine.block_pool.available - _RUNNING - 8 if short_of_blocks else 0
+        held = [engine.block_pool.allocate() for _ in range(num_held)]
         began = time.perf_counter()
         step = engine.schedule()
         yield time.perf_counter() - began

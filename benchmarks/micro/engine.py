@@ -1,4 +1,4 @@
-"""The engine's decode and prefill speed, beside transformers in float32 on the same cores."""
+"""The engine's decode and prefill throughput, against transformers in float32 on the same cores."""
 
 import argparse
 import random
@@ -23,7 +23,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    sides = ours(arguments.model, arguments.threads), _transformers(arguments.model)
+    engines = (
+        load_warmroute(arguments.model, arguments.threads),
+        _load_transformers(arguments.model),
+    )
     measures: dict[str, Callable[[Generate], float]] = {
         "decode, batch 1": partial(decode_speed, batch=1),
         "decode, batch 8": partial(decode_speed, batch=8),
@@ -32,21 +35,22 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{arguments.model}, {arguments.threads} threads, median of {arguments.repeats}")
     print(f"{'tokens/s':22}{'warmroute':>10}{'transformers':>14}{'ratio':>7}  (lowest to highest)")
     for name, measure in measures.items():
-        # The sides take turns, and the first round only warms them up.
-        rounds = [[measure(side) for side in sides] for _ in range(arguments.repeats + 1)][1:]
-        mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+        # The two engines alternate, and the first round only warms them up.
+        rounds = [[measure(engine) for engine in engines] for _ in range(arguments.repeats + 1)][1:]
+        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
         ratios = [a / b for a, b in rounds]
         spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:22}{mine:10.0f}{theirs:14.0f}{statistics.median(ratios):7.2f}  {spread}")
+        print(f"{name:22}{ours:10.0f}{theirs:14.0f}{statistics.median(ratios):7.2f}  {spread}")
 
 
 def decode_speed(generate: Generate, batch: int) -> float:
-    """The time that the first token takes alone is taken off, which leaves the decode steps."""
+    """Decode tokens per second. The prefill is timed separately and subtracted."""
     first = _seconds(generate, batch, _CONTEXT, 1)
     return batch * _DECODED / (_seconds(generate, batch, _CONTEXT, 1 + _DECODED) - first)
 
 
 def prefill_speed(generate: Generate) -> float:
+    """Prompt tokens per second."""
     return _PREFILL / _seconds(generate, 1, _PREFILL, 1)
 
 
@@ -57,10 +61,10 @@ def _seconds(generate: Generate, batch: int, length: int, tokens: int) -> float:
     return time.perf_counter() - started
 
 
-def ours(model: str, threads: int, quantization: str | None = None) -> Generate:
+def load_warmroute(model: str, threads: int, quantization: str | None = None) -> Generate:
     from replica import LLM
 
-    # This sets torch's threads too. Drafts are off, since random prompts get repetitive answers.
+    # This sets torch's threads too. Speculation is off, since random prompts' outputs repeat.
     llm = LLM(
         model, device="cpu", cpu_threads=threads, quantization=quantization, speculative_tokens=0
     )
@@ -69,20 +73,20 @@ def ours(model: str, threads: int, quantization: str | None = None) -> Generate:
     )
 
 
-def _transformers(model: str) -> Generate:
+def _load_transformers(model: str) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
     from replica.model_config.files import ModelFiles
 
-    peer = AutoModelForCausalLM.from_pretrained(ModelFiles(model).folder, dtype=torch.float32)
+    hf_model = AutoModelForCausalLM.from_pretrained(ModelFiles(model).folder, dtype=torch.float32)
 
     @torch.inference_mode()
     def generate(prompts: list[list[int]], tokens: int) -> None:
-        """A bare loop over its KV cache, which is quicker than its own `generate`."""
+        """A bare decode loop with a KV cache, which is faster than transformers' `generate`."""
         ids, cache = torch.tensor(prompts), None
         for _ in range(tokens):
-            out = peer(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            out = hf_model(ids, cache=cache, use_cache=True, logits_to_keep=1)
             ids, cache = out.logits.argmax(-1), out.cache
 
     return generate

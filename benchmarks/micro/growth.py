@@ -22,11 +22,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    spec, count, length = (
-        resolve(Settings(model=arguments.model)),
-        arguments.requests,
-        arguments.tokens,
-    )
+    spec = resolve(Settings(model=arguments.model))
+    count, length = arguments.requests, arguments.tokens
     print(f"{'requests':>9}{'tokens':>8}{'seconds':>9}{'ratio':>7}{'peak MiB':>10}{'ratio':>7}")
     base = None
     for size in (count, length), (10 * count, length), (count, 10 * length):
@@ -41,10 +38,13 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _drain(spec: ModelSpec, count: int, length: int) -> float:
-    """All requests arrive at once. They belong to 8 tenants, which share half of a prompt."""
-    chance, worker = Random(0), IdleWorker(spec)
-    tenants = [list(chance.randbytes(length // 2)) for _ in range(8)]
-    prompts = [tenants[n % 8] + list(chance.randbytes(length // 2)) for n in range(count)]
+    """Return the seconds to finish `count` requests that all arrive at once.
+
+    They belong to 8 tenants, and a tenant's requests share the first half of the prompt.
+    """
+    rng, worker = Random(0), IdleWorker(spec)
+    tenants = [list(rng.randbytes(length // 2)) for _ in range(8)]
+    prompts = [tenants[n % 8] + list(rng.randbytes(length // 2)) for n in range(count)]
     engine, started = Engine(spec, worker.info, time.monotonic), time.perf_counter()
     for number, prompt in enumerate(prompts):
         options = {"max_tokens": 8 + number % 48, "ignore_eos": True}

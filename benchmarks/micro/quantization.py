@@ -1,4 +1,4 @@
-"""What quantized weights and quantized KV cost in perplexity, and give in room and speed."""
+"""Perplexity, KV cache capacity and decode speed, with quantized weights and quantized KV."""
 
 import argparse
 import math
@@ -39,9 +39,12 @@ def run(arguments: argparse.Namespace) -> None:
     windows = [tokens[n * stride : n * stride + _WINDOW] for n in range(arguments.windows)]
     variants = _VARIANTS | ({"AWQ": {"model": arguments.awq}} if arguments.awq else {})
     common = {"model": arguments.model, "device": "cpu", "speculative_tokens": 0}
-    llms = {name: LLM(**common | own, kv_cache_tokens=32768) for name, own in variants.items()}
+    llms = {
+        name: LLM(**common | overrides, kv_cache_tokens=32768)
+        for name, overrides in variants.items()
+    }
     prompts = [random.choices(range(20, 250), k=_CONTEXT) for _ in range(4)]
-    # The variants take turns. The first round computes the prompts, and is not counted.
+    # The variants alternate. The first round fills the prefix cache, and is not counted.
     rounds = [
         {name: [_decode_s(llm, prompts[:n]) for n in (1, 4)] for name, llm in llms.items()}
         for _ in range(1 + arguments.repeats)
@@ -51,9 +54,9 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{'':14}{'perplexity':>18}{'KV tokens':>11}{'batch 1':>9}{'batch 4':>9}")
     for name, llm in llms.items():
         change = perplexities[name] / perplexities["as stored"] - 1
-        room = llms["as stored"]._worker.info.block_bytes / llm._worker.info.block_bytes
+        capacity = llms["as stored"]._worker.info.block_bytes / llm._worker.info.block_bytes
         speeds = [median(r["as stored"][n] / r[name][n] for r in rounds) for n in range(2)]
-        ratios = f"{room:10.2f}x" + "".join(f"{speed:8.2f}x" for speed in speeds)
+        ratios = f"{capacity:10.2f}x" + "".join(f"{speed:8.2f}x" for speed in speeds)
         print(f"{name:14}{perplexities[name]:9.3f}{change:+9.2%}{ratios}")
 
 

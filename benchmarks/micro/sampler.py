@@ -1,4 +1,4 @@
-"""The batched sampler, beside a loop over the sequences."""
+"""Times the batched sampler against two per-sequence loops: its own, and transformers'."""
 
 import argparse
 import time
@@ -34,30 +34,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 @torch.inference_mode()
 def run(arguments: argparse.Namespace) -> None:
-    kernels, chance = CpuKernels(Heads(1, 1, 2), torch.float32, usable_cores()), Random(0)
-    prompts = [chance.choices(range(arguments.vocab), k=300) for _ in range(arguments.requests)]
+    kernels, rng = CpuKernels(Heads(1, 1, 2), torch.float32, usable_cores()), Random(0)
+    prompts = [rng.choices(range(arguments.vocab), k=300) for _ in range(arguments.requests)]
     sequences = [
-        NewRequestData(n, tokens, 200, 300, 0, 0, _MIX[n % len(_MIX)]._replace(seed=n))
+        NewRequestData(
+            slot=n,
+            tokens=tokens,
+            prompt_length=200,
+            num_computed_tokens=300,
+            num_shared_tokens=0,
+            choice=0,
+            sampling=_MIX[n % len(_MIX)]._replace(seed=n),
+        )
         for n, tokens in enumerate(prompts)
     ]
     table = SequenceTable(len(sequences), 300, 16, arguments.vocab)
     for sequence in sequences:
         table.admit(sequence)
-    lines = np.array([(n, n, 0, NO_GUESS) for n in range(len(sequences))])
-    together, alone = SampleRows(*lines.T), [SampleRows(*line[:, None]) for line in lines]
-    sides = {
-        "batched": lambda logits: sample(kernels, logits, table, together),
+    rows = np.array([(n, n, 0, NO_GUESS) for n in range(len(sequences))])
+    batched, singles = SampleRows(*rows.T), [SampleRows(*line[:, None]) for line in rows]
+    samplers = {
+        "batched": lambda logits: sample(kernels, logits, table, batched),
         "ours, in a loop": lambda logits: [
-            sample(kernels, row[None], table, own) for row, own in zip(logits, alone, strict=True)
+            sample(kernels, row[None], table, single)
+            for row, single in zip(logits, singles, strict=True)
         ],
         "transformers, in a loop": lambda logits: list(map(_sample_one, logits, sequences)),
     }
-    times: dict[str, list[float]] = {name: [] for name in sides}
+    times: dict[str, list[float]] = {name: [] for name in samplers}
     for _ in range(arguments.repeats):
-        for name, side in sides.items():
+        for name, sampler in samplers.items():
             logits = 3 * torch.randn(arguments.requests, arguments.vocab)
             started = time.perf_counter()
-            side(logits)
+            sampler(logits)
             times[name].append(time.perf_counter() - started)
     for name, seconds in times.items():
         ratio = median(seconds) / median(times["batched"])
@@ -65,14 +74,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _sample_one(row: torch.Tensor, sequence: NewRequestData) -> int:
-    settings, steps = sequence.sampling, transformers.LogitsProcessorList()
-    if not settings.temperature:
+    """Sample one sequence's token with transformers' logits processors."""
+    params, processors = sequence.sampling, transformers.LogitsProcessorList()
+    if not params.temperature:
         return int(row.argmax())
-    if settings.repetition_penalty != 1:
-        steps.append(transformers.RepetitionPenaltyLogitsProcessor(settings.repetition_penalty))
-    steps.append(transformers.TemperatureLogitsWarper(settings.temperature))
-    if settings.top_k:
-        steps.append(transformers.TopKLogitsWarper(settings.top_k))
-    if settings.top_p < 1:
-        steps.append(transformers.TopPLogitsWarper(settings.top_p))
-    return int(torch.multinomial(steps(torch.tensor([sequence.tokens]), row[None]).softmax(-1), 1))
+    if params.repetition_penalty != 1:
+        processors.append(transformers.RepetitionPenaltyLogitsProcessor(params.repetition_penalty))
+    processors.append(transformers.TemperatureLogitsWarper(params.temperature))
+    if params.top_k:
+        processors.append(transformers.TopKLogitsWarper(params.top_k))
+    if params.top_p < 1:
+        processors.append(transformers.TopPLogitsWarper(params.top_p))
+    return int(
+        torch.multinomial(processors(torch.tensor([sequence.tokens]), row[None]).softmax(-1), 1)
+    )

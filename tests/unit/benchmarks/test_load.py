@@ -21,7 +21,7 @@ class Peer(BaseHTTPRequestHandler):
     """It refuses every fourth request, and breaks off the one after."""
 
     def do_GET(self):
-        self.answer(200, json.dumps({"data": [{"id": "peer"}]}))
+        self.respond(200, json.dumps({"data": [{"id": "peer"}]}))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -35,9 +35,9 @@ class Peer(BaseHTTPRequestHandler):
             {"choices": [], "usage": usage | {"prompt_tokens_details": {"cached_tokens": 4}}},
         ]
         events = (f"data: {json.dumps(chunk)}\n\n" for chunk in chunks[: 2 if turn == 0 else 4])
-        self.answer(429 if turn == 3 else 200, "".join(events))
+        self.respond(429 if turn == 3 else 200, "".join(events))
 
-    def answer(self, status, text):
+    def respond(self, status, text):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(text.encode())
@@ -60,10 +60,10 @@ def load(*arguments):
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
 
-def test_sides_take_turns_at_the_same_requests_and_failures_are_shown(peer, tmp_path):
+def test_targets_take_turns_at_the_same_requests_and_failures_are_shown(peer, tmp_path):
     files = "--json", tmp_path / "out.json", "--plot", tmp_path / "out.png"
-    sides = "--url", f"a: {peer.url}", "--url", f"b: {peer.url}/v1"
-    ended = load(*sides, "--workload=chats", "--concurrency=1", "--repeats=2", *files)
+    targets = "--url", f"a: {peer.url}", "--url", f"b: {peer.url}/v1"
+    ended = load(*targets, "--workload=chats", "--concurrency=1", "--repeats=2", *files)
     assert [line[-1] for line in ended.stderr.splitlines() if "repeat" in line] == list("abba")
     assert "32 of 64, 16 HTTP 429, 16 cut short" in ended.stdout
 

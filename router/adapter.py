@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import defaultdict
 from typing import Any
 
 from ray.serve.config import AutoscalingContext
@@ -10,18 +9,14 @@ from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
 from router.scaling import History, Pressure, Rules, decide
-from router.view import FleetView
+from router.view import FleetView, deployment_view
 
 logger = logging.getLogger("ray.serve")
-
-# Serve makes a handle's router itself, and gives the caller no reference to it. So the two find
-# their shared view by the id of the deployment that they both call.
-_views: dict[object, FleetView] = defaultdict(FleetView)
 
 
 def view_of(handle: DeploymentHandle[Any]) -> FleetView:
     """The view that the PrefixRouter of this handle's deployment keeps up to date."""
-    return _views[handle.deployment_id]
+    return deployment_view(handle.deployment_id)
 
 
 class PrefixRouter(RequestRouter):
@@ -38,7 +33,7 @@ class PrefixRouter(RequestRouter):
         self._policy = kwargs.get("policy", self._policy)
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
-        _views[self._deployment_id].update(
+        deployment_view(self._deployment_id).update(
             {r.replica_id.unique_id: r.routing_stats.get("stats") for r in replicas}
         )
         super().update_replicas(replicas)
@@ -58,7 +53,9 @@ class PrefixRouter(RequestRouter):
             return [candidate_replicas]
         by_name = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         prefer = pending_request.kwargs.get("prefer")
-        ranked = _views[self._deployment_id].choose(request, {*by_name}, self._policy, prefer)
+        ranked = deployment_view(self._deployment_id).choose(
+            request, {*by_name}, self._policy, prefer
+        )
         # One replica in each rank: within a rank, Serve would take the shortest queue.
         return [[by_name[name]] for name in ranked]
 

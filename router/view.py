@@ -5,8 +5,9 @@ import threading
 import time
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import islice
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -349,3 +350,13 @@ def _decision(ranked: list[Candidate], policy: str) -> RoutingDecision:
     if longest <= TEMPLATE_TOKENS:
         return "new"
     return "prefix" if ranked[0].hit == longest else "load"
+
+
+@cache
+def deployment_view(deployment_id: Hashable) -> FleetView:
+    """The view that a deployment's router and its callers in this process share.
+
+    Serve makes a handle's router itself and gives the caller no reference to it, so both look the
+    view up. This cannot live beside the router, whose module Serve copies by value.
+    """
+    return FleetView()

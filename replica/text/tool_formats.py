@@ -22,6 +22,7 @@ class ToolCallFormat:
     `name_prefix NAME arguments_prefix ARGUMENTS call_end`.
     """
 
+    name: str
     bot_token: str  # "beginning of tool calls"; empty if the format has none
     list_start: str = ""
     name_prefix: str = '{"name": "'  # empty if a call is not a JSON object
@@ -38,6 +39,7 @@ class ToolCallFormat:
 
 
 HERMES = ToolCallFormat(
+    name="Hermes",
     bot_token="<tool_call>",
     name_prefix='\n{"name": "',
     call_end="}\n</tool_call>",
@@ -45,6 +47,7 @@ HERMES = ToolCallFormat(
     tags=("<tool_call>", "</tool_call>"),
 )
 MISTRAL_LIST = ToolCallFormat(
+    name="Mistral",
     bot_token="[TOOL_CALLS]",
     list_start="[",
     separator=", ",
@@ -53,6 +56,7 @@ MISTRAL_LIST = ToolCallFormat(
     short_ids=True,
 )
 MISTRAL_ARGS = ToolCallFormat(
+    name="Mistral",
     bot_token="[TOOL_CALLS]",
     name_prefix="",
     arguments_prefix="[ARGS]",
@@ -61,10 +65,10 @@ MISTRAL_ARGS = ToolCallFormat(
     tags=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     short_ids=True,
 )
-LLAMA3 = ToolCallFormat(bot_token="", arguments_prefix='", "parameters": ')
+LLAMA3 = ToolCallFormat(name="Llama 3", bot_token="", arguments_prefix='", "parameters": ')
 TOOL_FORMATS = (HERMES, MISTRAL_LIST, replace(MISTRAL_LIST, list_start=" ["), MISTRAL_ARGS, LLAMA3)
-# For templates with no known format. It equals HERMES, so compare with `is`.
-GENERIC = replace(HERMES)
+# For templates with no known format: a system prompt describes the tools and asks for this one.
+GENERIC = replace(HERMES, name="generic")
 
 _GENERIC_PROMPT = """You can call these functions:
 

@@ -53,7 +53,7 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
         from serve_app.standalone import serve_standalone
 
         def on_ready(renderer: "Renderer") -> None:
-            tools = renderer.chats.template.tool_format_name
+            tools = renderer.chats.template.tool_format.name
             console.ready(spec, tools, url, fetch_fleet(url, key), bool(key), logs=None)
 
         address = options.host, options.port
@@ -87,7 +87,7 @@ def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
             time.sleep(_POLL_S)
         fleet = _wait_for_replicas(url, key, spec.settings.min_replicas)
         tail.poll()
-        console.ready(spec, template.tool_format_name, url, fleet, bool(key), str(logs))
+        console.ready(spec, template.tool_format.name, url, fleet, bool(key), str(logs))
         while True:
             tail.poll()
             time.sleep(_POLL_S)

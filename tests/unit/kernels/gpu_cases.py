@@ -12,7 +12,7 @@ import triton
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of, shared_tables
-from benchmarks.gpu import kernel_checks
+from benchmarks.gpu.checks import kernel_checks
 from replica.protocol.steps import NO_TOKEN
 from tests.support.gpu.fake_cuda import interpreted_gpu
 from tests.unit.replica.worker.test_sampler import expected_token, mixed, sample

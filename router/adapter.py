@@ -8,7 +8,7 @@ from ray.serve.config import AutoscalingContext
 from ray.serve.handle import DeploymentHandle
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-from router.scaling import History, Pressure, Rules, decide
+from router.scaling import History, Pressure, ScalingConfig, decide
 from router.view import FleetView, deployment_view
 
 logger = logging.getLogger("ray.serve")
@@ -67,7 +67,7 @@ class ScalingPolicy:
     """
 
     def __init__(self, **rules: Any) -> None:
-        self._rules = Rules(**rules)
+        self._rules = ScalingConfig(**rules)
 
     def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
         reported = context.aggregated_metrics or {}

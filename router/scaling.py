@@ -12,7 +12,7 @@ _SUSTAINED_S = 2.0  # a shortage that passes sooner would be over before a repli
 _MAX_HOLD = 10  # times `down_delay_s`
 
 
-class Rules(NamedTuple):
+class ScalingConfig(NamedTuple):
     min_replicas: int
     max_replicas: int
     target_ttft_s: float
@@ -48,7 +48,12 @@ class History:
 
 
 def decide(
-    rules: Rules, history: History, now: float, running: int, target: int, pressure: Pressure
+    rules: ScalingConfig,
+    history: History,
+    now: float,
+    running: int,
+    target: int,
+    pressure: Pressure,
 ) -> int:
     """Return the new target, and update `history`. While replicas start, `running` < `target`."""
     elapsed = 0.0 if history.time is None else now - history.time
@@ -78,7 +83,7 @@ def decide(
 
 
 def _replicas_needed(
-    rules: Rules, running: int, pressure: Pressure, utilization: float, compute: float = 0.0
+    rules: ScalingConfig, running: int, pressure: Pressure, utilization: float, compute: float = 0.0
 ) -> int:
     """The replicas needed to keep each one's utilization at or below `utilization`."""
     requests = pressure.sequences + pressure.queued
@@ -93,7 +98,7 @@ def _replicas_needed(
     return max(rules.min_replicas, min(needed, rules.max_replicas))
 
 
-def _learn_hold(rules: Rules, history: History, now: float, size: int) -> None:
+def _learn_hold(rules: ScalingConfig, history: History, now: float, size: int) -> None:
     """If a replica is needed again soon after its removal, delay scale-down across such gaps."""
     if size in history.needed_at:
         gap, max_hold_s = now - history.needed_at[size], _MAX_HOLD * rules.down_delay_s

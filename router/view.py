@@ -28,7 +28,7 @@ _REROUTE_GAP_S = 0.05  # enough for a rerouted request to show as an assignment
 RoutingDecision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
 
 
-class Prospect(NamedTuple):
+class ReplicaEstimate(NamedTuple):
     """One replica's row in a dry run of the routing. Sizes are in tokens."""
 
     id: str
@@ -159,7 +159,7 @@ class FleetView:
         count, _, name = max(holders)  # of equal hits, the one with the least pending prefill
         return PrefixHolder(replica=name, blocks=count)
 
-    def holds(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
+    def cached_blocks_by_replica(self, hashes: Sequence[BlockHash]) -> dict[str, int]:
         """How many of these leading blocks each replica has reported."""
         with self._lock:
             return dict(zip(self._replicas, self._index().find(hashes).blocks, strict=True))
@@ -169,9 +169,9 @@ class FleetView:
         with self._lock:
             return {candidate.id: candidate.hit for candidate in self._candidates(request)}
 
-    def foresee(
+    def dry_run(
         self, request: GenerationRequest, policy: str, copies: bool
-    ) -> tuple[list[Prospect], RoutingDecision | None]:
+    ) -> tuple[list[ReplicaEstimate], RoutingDecision | None]:
         """A dry run of `choose`, which records no assignment."""
         if copies and policy == "prefix":
             request = replace(request, holder=self.holder(request))
@@ -184,7 +184,7 @@ class FleetView:
                 costs(routing_request, candidates),
             )
         estimates = [
-            Prospect(
+            ReplicaEstimate(
                 id=c.id,
                 hit=c.hit,
                 on_host=c.on_host,

@@ -15,7 +15,7 @@ from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 from replica.text.warm_prompts import with_warm_prompts
 from router.adapter import PrefixRouter, ScalingPolicy
-from router.scaling import Rules
+from router.scaling import ScalingConfig
 from serve_app.config import parse_settings
 from serve_app.deployments import EngineDeployment, GatewayDeployment
 from serve_app.http.auth import KEY_VARIABLE, key_digest
@@ -107,7 +107,7 @@ def _engine_count(settings: Settings) -> dict[str, Any]:
     if low == high:
         return {"num_replicas": low}
     target_s = settings.target_ttft_ms / 1000
-    rules = Rules(low, high, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
+    rules = ScalingConfig(low, high, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
     scaling = {
         "min_replicas": low,
         "max_replicas": high,

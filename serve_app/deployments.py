@@ -84,7 +84,9 @@ class EngineDeployment:
         while await peers.until_listed(self._stopping):
             await peers.until_listed(self._stopping, listed=False)
             connector = self._engine.peer_connector
-            await connector.hand_over(peers.compatible(), peers.view.holds, timeout_s)
+            await connector.hand_over(
+                peers.compatible(), peers.view.cached_blocks_by_replica, timeout_s
+            )
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:

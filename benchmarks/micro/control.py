@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     def update_view() -> None:
         view.update(pickle.loads(message))
-        view.holds([])  # as a request would, which brings the index up to date
+        view.cached_blocks_by_replica([])  # as a request would, which brings the index up to date
 
     update_s = report(f"Taking in {len(message)} bytes of reports", _timed(update_view))
     share = _BROADCASTS_PER_S * update_s

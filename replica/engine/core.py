@@ -17,7 +17,7 @@ from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.connector import KVConnector, PeerCopy
-from replica.kv_cache.eviction import LeastRecentlyUsed, LikelyReuse
+from replica.kv_cache.eviction import LeastRecentlyUsed, ReuseAwareLRU
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash, root_hash, summary_keys
 from replica.protocol.costs import is_new_prefix
@@ -51,7 +51,7 @@ class Engine:
         )
         eviction = LeastRecentlyUsed()
         if settings.eviction_policy == "reuse":
-            eviction = LikelyReuse(worker.blocks + worker.host_blocks, size)
+            eviction = ReuseAwareLRU(worker.blocks + worker.host_blocks, size)
         self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)

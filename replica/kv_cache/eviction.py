@@ -56,7 +56,7 @@ class LeastRecentlyUsed:
         """A block has been evicted from the last tier."""
 
 
-class LikelyReuse(LeastRecentlyUsed):
+class ReuseAwareLRU(LeastRecentlyUsed):
     """LRU that keeps a block longer if its class has more often been reused.
 
     If a class is reused with probability p, after an exponential wait of mean T, then a block of

@@ -21,7 +21,7 @@ _ATTENTION_KEYS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def source_of(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
+def pretrained_kwargs(files: ModelFiles, trust_remote_code: bool) -> dict[str, Any]:
     """Arguments for `from_pretrained`.
 
     Remote code is loaded by its hub name, since it may have files that we cannot list.
@@ -45,7 +45,9 @@ def read_transformers_architecture(
         advice = ": it has code of its own, which needs trust_remote_code" * ("auto_map" in raw)
         raise SetupError(f"config.json has model_type = {family!r}, which is not known{advice}")
     try:
-        config = transformers.AutoConfig.from_pretrained(**source_of(files, trust_remote_code))
+        config = transformers.AutoConfig.from_pretrained(
+            **pretrained_kwargs(files, trust_remote_code)
+        )
     except Exception as error:
         raise SetupError(f"config.json is not valid: {one_line(error)}") from error
     if (quantized := raw.get("quantization_config")) is not None:
@@ -62,7 +64,7 @@ def read_transformers_architecture(
     if not remote_code:
         if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise SetupError(f"config.json has model_type = {family!r}, which is no causal model")
-        check_class(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], family)
+        check_attention_backend(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], family)
     hidden, query_heads = config.hidden_size, config.num_attention_heads
     experts = getattr(config, "num_experts_per_tok", None) or 1
     mlp = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", 0)
@@ -83,7 +85,7 @@ def read_transformers_architecture(
     )
 
 
-def check_class(model: Any, family: object) -> None:
+def check_attention_backend(model: Any, family: object) -> None:
     """Refuse a model class whose attention cannot be replaced with our paged attention."""
     if not getattr(model, "_supports_attention_backend", False):
         reason = "has recurrent layers, or attention of its own that cannot be paged"

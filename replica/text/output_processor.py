@@ -118,7 +118,7 @@ class OutputProcessor:
         choice.finish_reason = "tool_calls" if called else finish
         return finish is not None and output.finish is None
 
-    def remainder(self, request_id: str) -> GenerationRequest:
+    def resume_request(self, request_id: str) -> GenerationRequest:
         """A request that resumes the unfinished choices, on any replica."""
         unfinished = {
             index: list(choice.token_ids)

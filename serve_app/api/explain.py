@@ -8,7 +8,7 @@ from typing import Any
 from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
-from router.view import Prospect
+from router.view import ReplicaEstimate
 from serve_app.api.models import check_model
 from serve_app.api.registry import CHAT, COMPLETIONS, RESPONSES
 from serve_app.api.renderer import RenderedPrompt, Renderer
@@ -48,7 +48,7 @@ class Explainer:
 
     async def explain(self, prompt: RenderedPrompt) -> dict[str, Any]:
         request, settings = prompt.request, self._settings
-        ranked, decision = self._client.view.foresee(
+        ranked, decision = self._client.view.dry_run(
             request, settings.routing_policy, settings.has_peers
         )
         asked = {r.id for r in sorted(ranked, key=lambda r: -r.hit)[:_MAX_ASKED] if r.hit}
@@ -78,7 +78,7 @@ class Explainer:
         }
 
     async def _row(
-        self, request: GenerationRequest, replica: Prospect, ask: bool
+        self, request: GenerationRequest, replica: ReplicaEstimate, ask: bool
     ) -> dict[str, Any]:
         hit, on_host = replica.hit, replica.on_host
         if ask:

@@ -113,7 +113,7 @@ class Dispatcher:
 
     def _next_request(self, attempt: AttemptState) -> GenerationRequest:
         settings = self._spec.settings
-        request = attempt.state.processors[attempt.index].remainder(uuid.uuid4().hex)
+        request = attempt.state.processors[attempt.index].resume_request(uuid.uuid4().hex)
         request = replace(request, suspect=attempt.failures >= _SUSPECT_AFTER)
         if settings.has_peers and settings.routing_policy == "prefix":
             request = replace(request, holder=self._view.holder(request))

@@ -4,8 +4,8 @@ import time
 from collections import Counter, deque
 from typing import Any, NamedTuple, TypeAlias
 
-from serve_app.observability.misses.history import History, Recall, Trace
-from serve_app.observability.misses.hot_prefixes import Hot, HotPrefixes
+from serve_app.observability.misses.history import History, HistoryMatch, PromptDigest
+from serve_app.observability.misses.hot_prefixes import HotPrefix, HotPrefixes
 
 _SILENT_S = 5  # after this, a gateway's gauges no longer count
 _FORGET_S = 24 * 3600
@@ -31,7 +31,7 @@ Samples: TypeAlias = dict[SampleKey, float]
 
 class Overview(NamedTuple):
     snapshots: list[dict[str, float]]  # running totals, over the last minutes
-    hot_prefixes: list[Hot]
+    hot_prefixes: list[HotPrefix]
 
 
 class _Report(NamedTuple):
@@ -69,16 +69,16 @@ class MetricsAggregator:
                 totals.update(report.gauges)
         return totals
 
-    def recall(self, trace: Trace, age_s: float) -> Recall:
+    def recall(self, digest: PromptDigest, age_s: float) -> HistoryMatch:
         """What the history had of a prompt `age_s` ago, when its request arrived."""
-        return self._history.recall(trace, time.monotonic() - age_s)
+        return self._history.recall(digest, time.monotonic() - age_s)
 
-    def remember(self, trace: Trace, age_s: float) -> Recall:
+    def remember(self, digest: PromptDigest, age_s: float) -> HistoryMatch:
         """As `recall`, and add the prompt to the history."""
-        recall, now = self.recall(trace, age_s), time.monotonic()
-        self._history.add(trace, now)
-        if trace.reused:
-            self._hot.add(trace.keys, trace.reused, now)
+        recall, now = self.recall(digest, age_s), time.monotonic()
+        self._history.add(digest, now)
+        if digest.reused:
+            self._hot.add(digest.keys, digest.reused, now)
         return recall
 
     def overview(self) -> Overview:

@@ -14,7 +14,7 @@ from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import summary_key
 from replica.protocol.stats import EngineStats
 from serve_app.observability.aggregator import Overview
-from serve_app.observability.misses.hot_prefixes import Hot
+from serve_app.observability.misses.hot_prefixes import HotPrefix
 
 _PAGE = files(__package__).joinpath("dashboard.html").read_text("utf-8")
 
@@ -67,9 +67,9 @@ def page_data(
 
 
 def _describe_prefix(
-    hot: Hot, block_size: int, replicas: Mapping[str, EngineStats]
+    hot: HotPrefix, block_size: int, replicas: Mapping[str, EngineStats]
 ) -> dict[str, Any]:
-    key = summary_key(hot.landmark)
+    key = summary_key(hot.summary_hash)
     tiers = {
         name: tier
         for name, stats in replicas.items()

@@ -10,7 +10,7 @@ from benchmarks.simulate.cluster.replica import Replica
 from replica.kv_cache.connector import HANDOVER_SHARE
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import CachedPrefix
-from router.scaling import History, Pressure, Rules, decide, pressure_of
+from router.scaling import History, Pressure, ScalingConfig, decide, pressure_of
 
 
 class Autoscaler:
@@ -27,7 +27,7 @@ class Autoscaler:
         self._start_s, self._events = hardware.start_s, events
         self._fleet, self._new_replica = fleet, new_replica
         times = settings.target_ttft_ms / 1000, settings.max_num_seqs, settings.scale_down_delay_s
-        self._rules, self._history = Rules(1, len(fleet), *times), History()
+        self._rules, self._history = ScalingConfig(1, len(fleet), *times), History()
         self._starting: list[Replica] = []
         self._work_s: dict[Replica, float] = {}
         self._decided_at = self._replica_s = 0.0

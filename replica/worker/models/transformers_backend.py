@@ -17,7 +17,7 @@ from torch import Tensor
 
 from replica.errors import SetupError, one_line
 from replica.model_config.spec import ModelSpec
-from replica.model_config.transformers_backend import check_class, source_of
+from replica.model_config.transformers_backend import check_attention_backend, pretrained_kwargs
 from replica.worker.inputs import Inputs
 from replica.worker.layers.tensor_parallel import Shard
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels, LayerCache, Plan, Pool
@@ -165,7 +165,7 @@ def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options:
 def _load(spec: ModelSpec, device: torch.device) -> Any:
     transformers.AttentionInterface.register(_NAME, _attention)
     files, auto = spec.files(), transformers.AutoModelForCausalLM
-    source = source_of(files, spec.settings.trust_remote_code)
+    source = pretrained_kwargs(files, spec.settings.trust_remote_code)
     dtype = getattr(torch, spec.dtype) if spec.settings.device == "cuda" else torch.float32
     if spec.settings.load_format == "dummy":
         config = transformers.AutoConfig.from_pretrained(**source)
@@ -184,5 +184,5 @@ def _load(spec: ModelSpec, device: torch.device) -> Any:
             raise SetupError(f"the model does not load: {one_line(error)}") from error
         if missing := sorted(report["missing_keys"]):
             raise SetupError(f"the checkpoint has no tensor {missing[0]}")
-    check_class(model, spec.architecture.transformers_backend)
+    check_attention_backend(model, spec.architecture.transformers_backend)
     return model.eval().to(device)

@@ -13,9 +13,9 @@ from replica.settings import Settings
 from serve_app.http.errors import log_unexpected
 from serve_app.observability.aggregator_client import AggregatorClient, AggregatorUnreachable
 from serve_app.observability.meters import Meters
-from serve_app.observability.misses.history import Recall, trace_of
+from serve_app.observability.misses.history import HistoryMatch, digest_prompt
 from serve_app.observability.misses.origins import Origin
-from serve_app.observability.misses.reasons import Case, MissReason, judge
+from serve_app.observability.misses.reasons import CacheLookup, MissReason, classify_miss
 
 _T = TypeVar("_T")
 _TIMEOUT_S = 1.0  # for the history. Without it, `evicted` and `diverged` cannot be told.
@@ -41,10 +41,10 @@ class MissClassifier:
         """Classify a prompt that has been computed, count it, and add it to the history."""
 
         async def classify() -> MissReason:
-            case = Case(request.prompt, origin, self._block_size, cached, elsewhere)
+            lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere)
             try:
                 reason = await self._classify(
-                    request, case, "remember", time.monotonic() - arrived_at
+                    request, lookup, "remember", time.monotonic() - arrived_at
                 )
             except Exception as error:  # a diagnosis must not cost the user an answer
                 log_unexpected(error)
@@ -58,30 +58,30 @@ class MissClassifier:
         self, request: GenerationRequest, origin: Origin, cached: int, elsewhere: int
     ) -> MissReason:
         """Classify a prompt that has not been sent. It changes nothing."""
-        case = Case(request.prompt, origin, self._block_size, cached, elsewhere)
-        return await self._classify(request, case, "recall", 0.0)
+        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere)
+        return await self._classify(request, lookup, "recall", 0.0)
 
     async def _classify(
-        self, request: GenerationRequest, case: Case, method: str, age_s: float
+        self, request: GenerationRequest, lookup: CacheLookup, method: str, age_s: float
     ) -> MissReason:
         if not self._caching:
             return {"reason": "disabled"}
-        trace = trace_of(request, self._block_size, case.cached)
-        history = self._in_background(self._ask_history(method, trace, age_s))
+        digest = digest_prompt(request, self._block_size, lookup.cached)
+        history = self._in_background(self._ask_history(method, digest, age_s))
         if request.sampling.prompt_logprobs is not None:
             return {"reason": "disabled"}
-        if case.is_whole_hit:
+        if lookup.is_full_hit:
             return {"reason": "hit"}
-        return await asyncio.wrap_future(self._threads.submit(judge, case, await history))
+        return await asyncio.wrap_future(self._threads.submit(classify_miss, lookup, await history))
 
-    async def _ask_history(self, method: str, *arguments: Any) -> Recall:
+    async def _ask_history(self, method: str, *arguments: Any) -> HistoryMatch:
         if self._aggregator.reachable:
             with suppress(AggregatorUnreachable):
-                recall: Recall = await self._aggregator.call(
+                recall: HistoryMatch = await self._aggregator.call(
                     method, *arguments, timeout_s=_TIMEOUT_S
                 )
                 return recall
-        return Recall()
+        return HistoryMatch()
 
     def _in_background(self, work: Coroutine[Any, Any, _T]) -> "asyncio.Task[_T]":
         """The task outlives its request."""

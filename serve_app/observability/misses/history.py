@@ -31,7 +31,7 @@ _WEIGHTS = np.random.default_rng(0).integers(
 ) | np.uint64(1)
 
 
-class Trace(NamedTuple):
+class PromptDigest(NamedTuple):
     """A prompt's hashes, which hold none of its text."""
 
     keys: bytes  # the first 8 bytes of each block hash
@@ -40,7 +40,7 @@ class Trace(NamedTuple):
     full_sketch: tuple[bytes, ...]  # of all of them
 
 
-class Recall(NamedTuple):
+class HistoryMatch(NamedTuple):
     """How a prompt matches earlier prompts."""
 
     blocks: int = 0  # the longest prefix shared with any of them
@@ -49,14 +49,14 @@ class Recall(NamedTuple):
     repeats: bool = False  # a good part of its uncached text is in an earlier prompt
 
 
-def trace_of(request: GenerationRequest, block_size: int, cached: int) -> Trace:
+def digest_prompt(request: GenerationRequest, block_size: int, cached: int) -> PromptDigest:
     keys = b"".join(block_hash[:8] for block_hash in request.hashes)
     reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
     if (
         len(uncached := request.prompt[cached + _SKIPPED_TOKENS :]) < _WINDOW_TOKENS
         or request.embeds
     ):
-        return Trace(keys, reused, (), ())
+        return PromptDigest(keys, reused, (), ())
     root = root_hash(request.fingerprint, request.cache_salt)
     windows = sliding_window_view(np.array(uncached, np.uint64), _WINDOW_TOKENS) @ _WEIGHTS
 
@@ -65,7 +65,7 @@ def trace_of(request: GenerationRequest, block_size: int, cached: int) -> Trace:
         lowest = np.unique(hashes)[:_SKETCH_SIZE]
         return tuple(hashlib.blake2b(h.tobytes(), digest_size=8, key=root).digest() for h in lowest)
 
-    return Trace(keys, reused, sketch(windows[:_HEAD_WINDOWS]), sketch(windows))
+    return PromptDigest(keys, reused, sketch(windows[:_HEAD_WINDOWS]), sketch(windows))
 
 
 @dataclass(slots=True)
@@ -90,38 +90,40 @@ class History:
         self._node_by_sketch: dict[bytes, _Node] = {}
         self._free_bytes = max_bytes
 
-    def recall(self, trace: Trace, before: float) -> Recall:
+    def recall(self, digest: PromptDigest, before: float) -> HistoryMatch:
         """Match against the prompts seen up to `before`.
 
         A prompt that arrived after the request did cannot have been evicted before it.
         """
         blocks, diverges = 0, False
-        for node, shared in self._path(np.frombuffer(trace.keys, np.uint64)):
+        for node, shared in self._path(np.frombuffer(digest.keys, np.uint64)):
             if node.seen_at > before:
                 break
             blocks += shared
             diverges = shared < len(node.keys) or node.continued_at <= before
         seen = {
             h
-            for h in trace.head_sketch + trace.full_sketch
+            for h in digest.head_sketch + digest.full_sketch
             if h in self._node_by_sketch and self._node_by_sketch[h].seen_at <= before
         }
-        return Recall(
+        return HistoryMatch(
             blocks=blocks,
             diverges=diverges,
-            rejoins=len(seen.intersection(trace.head_sketch)) >= _MIN_MATCHES,
+            rejoins=len(seen.intersection(digest.head_sketch)) >= _MIN_MATCHES,
             repeats=len(seen) >= _MIN_MATCHES,
         )
 
-    def add(self, trace: Trace, now: float) -> None:
-        path = self._path(keys := np.frombuffer(trace.keys, np.uint64))
+    def add(self, digest: PromptDigest, now: float) -> None:
+        path = self._path(keys := np.frombuffer(digest.keys, np.uint64))
         if (blocks := sum(shared for _, shared in path)) < len(keys):
             if path:
                 last, shared = path[-1]
                 if shared == len(last.keys):
                     last.continued_at = min(last.continued_at, now)
             sketch = tuple(
-                h for h in {*trace.head_sketch, *trace.full_sketch} if h not in self._node_by_sketch
+                h
+                for h in {*digest.head_sketch, *digest.full_sketch}
+                if h not in self._node_by_sketch
             )
             node = self._nodes[int(keys[blocks])] = _Node(keys[blocks:].copy(), sketch, now)
             self._node_by_sketch.update(dict.fromkeys(sketch, node))

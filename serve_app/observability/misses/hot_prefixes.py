@@ -8,32 +8,34 @@ _HALF_LIFE_S = 120
 _MAX_PREFIXES = 2048
 
 
-class Hot(NamedTuple):
+class HotPrefix(NamedTuple):
     key: bytes  # of its last block
-    landmark: bytes  # the key of its deepest block that replicas' summaries list
+    summary_hash: bytes  # the key of its deepest block that replicas' summaries list
     blocks: int
     uses: float  # decays exponentially, and is as of `used_at`
     used_at: float
 
-    def decayed_to(self, now: float) -> "Hot":
+    def decayed_to(self, now: float) -> "HotPrefix":
         uses = self.uses * 0.5 ** ((now - self.used_at) / _HALF_LIFE_S)
         return self._replace(uses=uses, used_at=now)
 
 
 class HotPrefixes:
     def __init__(self) -> None:
-        self._prefixes: dict[bytes, Hot] = {}
+        self._prefixes: dict[bytes, HotPrefix] = {}
 
     def add(self, keys: bytes, blocks: int, now: float) -> None:
         """Count a reuse of the first `blocks` of a prompt."""
         key = _key_at(keys, blocks)
-        landmark = _key_at(keys, last_summary_depth(blocks))
-        known = self._prefixes.get(key, Hot(key, landmark, blocks, 0.0, now)).decayed_to(now)
+        summary_hash = _key_at(keys, last_summary_depth(blocks))
+        known = self._prefixes.get(key, HotPrefix(key, summary_hash, blocks, 0.0, now)).decayed_to(
+            now
+        )
         self._prefixes[key] = known._replace(uses=known.uses + 1)
         if len(self._prefixes) > _MAX_PREFIXES:
             self._prefixes = {hot.key: hot for hot in self.top(_MAX_PREFIXES // 2, now)}
 
-    def top(self, count: int, now: float) -> list[Hot]:
+    def top(self, count: int, now: float) -> list[HotPrefix]:
         decayed = [hot.decayed_to(now) for hot in self._prefixes.values()]
         return sorted(decayed, key=lambda hot: -hot.uses * hot.blocks)[:count]
 

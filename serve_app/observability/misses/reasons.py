@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 from replica.protocol.costs import TEMPLATE_TOKENS
-from serve_app.observability.misses.history import Recall
+from serve_app.observability.misses.history import HistoryMatch
 from serve_app.observability.misses.origins import Origin
 
 Reason: TypeAlias = Literal["hit", "new", "diverged", "evicted", "routed_for_load", "disabled"]
@@ -15,7 +15,7 @@ _NEW_TAIL_TOKENS, _NEW_TAIL_SHARE = 64, 0.1
 
 
 @dataclass(frozen=True)
-class Case:
+class CacheLookup:
     """A prompt and its cache hits. Sizes are in tokens."""
 
     tokens: list[int]
@@ -30,44 +30,44 @@ class Case:
         return min(len(self.tokens) // self.block_size * self.block_size, len(self.tokens) - 1)
 
     @property
-    def is_whole_hit(self) -> bool:
+    def is_full_hit(self) -> bool:
         return 0 < self.reusable <= self.cached
 
 
-def judge(case: Case, recall: Recall) -> MissReason:
+def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
     """Attribute the uncached tokens to reasons, and return the reason with the most."""
-    block_size, reusable = case.block_size, case.reusable
+    block_size, reusable = lookup.block_size, lookup.reusable
     seen = min(recall.blocks * block_size, reusable)
-    cached_anywhere = min(max(case.cached, case.elsewhere), reusable)
+    cached_anywhere = min(max(lookup.cached, lookup.elsewhere), reusable)
     longest = max(seen, cached_anywhere)
     block, unseen = range(longest, longest + block_size), reusable - longest
 
     losses: dict[Reason, int] = {}
     if longest > TEMPLATE_TOKENS or not unseen:
         losses = {
-            "routed_for_load": cached_anywhere - case.cached,
+            "routed_for_load": cached_anywhere - lookup.cached,
             "evicted": seen - cached_anywhere,
         }
         # A smaller loss may be only rounding: summaries are exact to a sixteenth of the depth.
         losses = {reason: lost for reason, lost in losses.items() if lost > longest / 16}
-        if unseen and recall.diverges and seen == longest and _is_avoidable(case, block, recall):
+        if unseen and recall.diverges and seen == longest and _is_avoidable(lookup, block, recall):
             losses["diverged"] = unseen
     elif recall.rejoins and seen == longest:
         losses["diverged"] = unseen
     else:
         losses["new"] = unseen
-    reason = max(losses, key=losses.__getitem__, default="hit" if case.cached else "new")
+    reason = max(losses, key=losses.__getitem__, default="hit" if lookup.cached else "new")
     if reason != "diverged":
         return {"reason": reason}
-    location = case.origin.locate(case.tokens, block)
+    location = lookup.origin.locate(lookup.tokens, block)
     return {"reason": reason, "block": longest // block_size, **location._asdict()}
 
 
-def _is_avoidable(case: Case, block: range, recall: Recall) -> bool:
+def _is_avoidable(lookup: CacheLookup, block: range, recall: HistoryMatch) -> bool:
     """Whether a divergence counts as a miss. Every chat diverges at its new question."""
-    region = case.origin.region(case.tokens, block)
+    region = lookup.origin.region(lookup.tokens, block)
     # After an eviction the sketch covers text that was seen anyway, so a match means nothing.
-    repeats = recall.repeats and block.start - case.cached <= TEMPLATE_TOKENS
-    allowed_tail = max(_NEW_TAIL_TOKENS, _NEW_TAIL_SHARE * len(case.tokens))
-    long_tail = case.reusable - block.start > allowed_tail
+    repeats = recall.repeats and block.start - lookup.cached <= TEMPLATE_TOKENS
+    allowed_tail = max(_NEW_TAIL_TOKENS, _NEW_TAIL_SHARE * len(lookup.tokens))
+    long_tail = lookup.reusable - block.start > allowed_tail
     return region == "history" or (long_tail and (region == "last_message_body" or repeats))

@@ -221,7 +221,7 @@ def test_a_stream_that_the_gateway_has_ended_stops_counting_at_once(spec):
     next_turn = fleet.request(prompt_of(1000))
 
     def cheapest():
-        estimates, _ = fleet.view.foresee(next_turn, "prefix", copies=False)
+        estimates, _ = fleet.view.dry_run(next_turn, "prefix", copies=False)
         return min(estimates, key=lambda estimate: estimate.cost_s).id
 
     assert cheapest() != home

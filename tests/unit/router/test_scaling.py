@@ -6,9 +6,11 @@ from itertools import pairwise
 import pytest
 
 from replica.protocol.stats import EngineLoad
-from router.scaling import History, Pressure, Rules, decide, pressure_of
+from router.scaling import History, Pressure, ScalingConfig, decide, pressure_of
 
-RULES = Rules(min_replicas=1, max_replicas=10, target_ttft_s=2.0, max_num_seqs=256, down_delay_s=60)
+RULES = ScalingConfig(
+    min_replicas=1, max_replicas=10, target_ttft_s=2.0, max_num_seqs=256, down_delay_s=60
+)
 TICK_S, START_S = 0.5, 20
 
 

@@ -8,14 +8,16 @@ from hypothesis import strategies as st
 from replica.protocol.block_hashes import hash_blocks, root_hash
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
-from serve_app.observability.misses.history import History, Recall, trace_of
+from serve_app.observability.misses.history import History, HistoryMatch, digest_prompt
 from serve_app.observability.misses.hot_prefixes import HotPrefixes
 from tests.support.engines import prompt_of
 
 
 def trace(tokens, size=16):
     hashes = hash_blocks(root_hash("", ""), tokens, size)
-    return trace_of(GenerationRequest("", "", "", tokens, SamplingParams(), hashes=hashes), size, 0)
+    return digest_prompt(
+        GenerationRequest("", "", "", tokens, SamplingParams(), hashes=hashes), size, 0
+    )
 
 
 @settings(deadline=None, derandomize=True)
@@ -26,15 +28,17 @@ def test_it_recalls_what_comparing_with_every_earlier_prompt_gives(prompts):
         starts = [old[:end] for old in prompts[:now] for end in range(len(old) + 1)]
         shared = max((len(start) for start in starts if prompt[: len(start)] == start), default=0)
         diverges = any(old[:shared] == prompt[:shared] and old[shared:] for old in prompts[:now])
-        assert history.recall(trace(prompt, 1), now) == Recall(shared, bool(shared and diverges))
+        assert history.recall(trace(prompt, 1), now) == HistoryMatch(
+            shared, bool(shared and diverges)
+        )
         history.add(trace(prompt, 1), now)
 
 
 def test_a_prompt_that_came_meanwhile_does_not_count():
     history, prompt = History(), trace(prompt_of(400))
     history.add(prompt, 5.0)
-    assert history.recall(prompt, before=4.0) == Recall()
-    assert history.recall(prompt, before=6.0) == Recall(25, False, True, True)
+    assert history.recall(prompt, before=4.0) == HistoryMatch()
+    assert history.recall(prompt, before=6.0) == HistoryMatch(25, False, True, True)
 
 
 def test_memory_is_bounded_and_what_is_in_use_stays():

@@ -188,7 +188,7 @@ def test_a_leaving_replica_hands_over_what_only_it_holds(spec):
             view = FleetView()
             view.update({"b": b.engine.stats(), "c": c.engine.stats()})
             await a.peer_connector.hand_over(
-                {"b": b.peer_connector, "c": c.peer_connector}, view.holds, 30
+                {"b": b.peer_connector, "c": c.peer_connector}, view.cached_blocks_by_replica, 30
             )
             assert [target.engine.counters().copied_blocks for target in (b, c)] == [12, 12]
             assert sorted(await cached(b, 1, 2) + await cached(c, 1, 2)) == [0, 0, 192, 192]

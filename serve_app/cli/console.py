@@ -39,7 +39,7 @@ class Console(logging.Handler):
                 say(stage)
         elif self._held is None:
             say(f"{when} {message}")
-        elif "event=joined" not in message:  # the ready lines count the first replicas
+        else:
             self._held.append(f"{when} {message}")
 
     def ready(

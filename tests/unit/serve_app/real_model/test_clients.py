@@ -15,4 +15,6 @@ QUIET = {
 
 @pytest.mark.slow
 def test_the_agents_sdk_litellm_and_langchain(server):
-    run_pytest("tests/e2e/serve_run/client_cases.py", SERVER_URL=f"{server.url}/v1", **QUIET)
+    run_pytest(
+        "tests/unit/serve_app/real_model/client_cases.py", SERVER_URL=f"{server.url}/v1", **QUIET
+    )

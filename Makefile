@@ -12,10 +12,10 @@ else # on a cluster that is running already
 endif
 
 test: $(INSTALLED)
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow"
 
 test-slow: install-clients
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

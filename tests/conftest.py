@@ -16,6 +16,20 @@ def tiny_model(tmp_path_factory):
     return save_tokenizer(save_model(tmp_path_factory.mktemp("tiny"), dtype=torch.bfloat16))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, tests that share a server go to one process, and so do all that start Ray."""
+    for item in items:
+        path = item.path.relative_to(Path(__file__).parent)
+        if path.parts[0] == "e2e":
+            group = "e2e"
+        elif item.path.with_name("conftest.py").exists():
+            group = path.parent.name
+        else:
+            group = path.as_posix()
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 def absent(what):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is absent")
 

@@ -1,4 +1,4 @@
-"""The manual against the product. real/test_examples.py runs the examples that need a server."""
+"""The manual against the product. test_examples.py runs the examples that need a server."""
 
 import re
 import shlex
@@ -44,9 +44,9 @@ def test_the_map_of_the_code_names_what_exists():
 
 def test_commands_and_settings_files_parse(monkeypatch):
     served, measured = [], []
-    monkeypatch.setattr(
-        "serve_app.cli.serve.serve_locally", lambda settings, **_: served.append(settings)
-    )
+    monkeypatch.setattr("serve_app.cli.serve.run", served.append)
+    monkeypatch.setattr("serve_app.cli.serve_config.use_quiet_environment", lambda: None)
+    monkeypatch.chdir(ROOT)
     for page in PAGES:
         text = page.read_text().replace("\\\n", " ")
         for command in re.findall(r"python -m benchmarks (\w[^`\n]*)", text):

@@ -1,23 +1,15 @@
 """One cluster for this folder. Each file deploys its own settings on it."""
 
-import shutil
-
 import pytest
-from safetensors.torch import load_file, save_file
 
 from tests.support.children import ROOT
-from tests.support.models import edit_json
 from tests.support.serving.clusters import ray_cluster
-from tests.support.serving.traffic import NAN_TOKEN
+from tests.support.serving.traffic import model_with_nan_token
 
 
 @pytest.fixture(scope="package")
 def settings(tiny_model, tmp_path_factory):
-    model = shutil.copytree(tiny_model, tmp_path_factory.mktemp("fleet") / "model")
-    edit_json(model / "config.json", max_position_embeddings=65536)
-    tensors = load_file(model / "model.safetensors")
-    tensors["model.embed_tokens.weight"][NAN_TOKEN] = float("nan")
-    save_file(tensors, model / "model.safetensors")
+    model = model_with_nan_token(tiny_model, tmp_path_factory.mktemp("fleet"))
     return {"model": str(model), "served_model_name": "tiny", "device": "cpu", "cpu_threads": 1}
 
 

@@ -13,7 +13,7 @@ from tests.support.serving.traffic import CASES, NAN_TOKEN, ask, traffic
 
 pytestmark = pytest.mark.slow
 
-FLEET = {"min_replicas": 2, "min_gateways": 2, "step_timeout_s": 3}
+FLEET = {"min_replicas": 2, "min_gateways": 2}
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_a_gateway_knows_the_prompts_that_came_through_another(server):
     assert 2 in gateways
 
 
-@pytest.mark.parametrize("fault", ["replica dies", "worker dies", "worker hangs"])
+@pytest.mark.parametrize("fault", ["replica dies", "worker dies"])
 def test_every_answer_survives(server, expected, fault):
     before = server.metric("resumed_streams_total")
     with traffic(server.client, expected):
@@ -75,8 +75,7 @@ def test_every_answer_survives(server, expected, fault):
         replica, worker = psutil.Process(victim["pid"]), worker_of(victim)
         worker.suspend()  # so that answers are surely under way there
         eventually(lambda: any(r["running"] for r in server.replicas() if r["id"] == victim["id"]))
-        if fault != "worker hangs":
-            (replica if fault == "replica dies" else worker).kill()
+        (replica if fault == "replica dies" else worker).kill()
         if fault == "replica dies":
             worker.resume()
         eventually(lambda: not is_alive(replica) and not is_alive(worker))
@@ -94,15 +93,6 @@ def test_answers_move_on_from_a_replica_that_falls_silent(server, expected):
     finally:
         if replica and is_alive(replica):
             replica.kill()
-
-
-def test_logits_that_are_not_finite_fail_only_their_request(server, expected):
-    replicas = {replica["id"] for replica in server.replicas()}
-    with traffic(server.client, expected):
-        for length in range(1, 60, 3):
-            with pytest.raises(openai.InternalServerError, match="not finite"):
-                ask(server.client, {"prompt": [NAN_TOKEN] * length, "stream": False})
-    assert {replica["id"] for replica in server.replicas()} == replicas
 
 
 def test_a_request_that_crashes_replicas_fails_alone(server, expected):

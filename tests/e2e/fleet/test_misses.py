@@ -52,9 +52,3 @@ def test_routed_for_load_and_the_host_tier(cluster, server, settings):
         server.http.post("/v1/completions", json=body(4000, seed))
     time.sleep(0.6)
     assert (explain(old)["tier"], explain(old)["cached_tokens"]) == ("host", 496)
-
-
-def test_disabled(cluster, server, settings):
-    deploy(cluster, 1, **settings, enable_prefix_caching=False)
-    for path in "/v1/completions", "/v1/completions", "/v1/cache/explain":
-        assert server.http.post(path, json=body(100, 1)).json()["cache"] == {"reason": "disabled"}

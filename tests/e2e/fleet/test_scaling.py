@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 
 def test_it_grows_from_zero_and_shrinks_back_and_loses_nothing(cluster, server, settings):
-    # Few seats, so that the tiny model can be overloaded.
+    # Few slots, so that the tiny model can be overloaded.
     sizes = {"min_replicas": 0, "max_replicas": 2, "max_gateways": 1, "max_num_seqs": 8}
     cluster.deploy(**settings | sizes | {"scale_down_delay_s": 3})
     eventually(lambda: cluster.application()["status"] == "RUNNING", 240)

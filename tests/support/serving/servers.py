@@ -72,6 +72,13 @@ class Server:
 
         eventually(listed, 240)
 
+    def wait_until_ready(self):
+        def ready():
+            assert self.process.poll() is None, self.log.read_text()
+            return "Hello!" in self.log.read_text()  # the last of the lines that say so
+
+        eventually(ready, 240)
+
     def wait_until_idle(self):
         def busy(replica):
             return replica["running"] or replica["waiting"] or replica["blocks"]["in_use"]
@@ -133,7 +140,7 @@ def running(command, port, key="none", cwd=ROOT, **env):
 
 @contextmanager
 def serve_run(folder, **args):
-    """`make serve`, on a free port."""
+    """`serve run` with the shipped serve.yaml, on a free port."""
     config, port = yaml.safe_load((ROOT / "serve.yaml").read_text()), free_port()
     config["http_options"]["port"] = port
     config["applications"][0]["args"] |= args
@@ -149,4 +156,12 @@ def warmroute_serve(*arguments, wrapper=(), **env):
     port = free_port()
     command = [*wrapper, WARMROUTE, "serve", *map(str, arguments), "--port", str(port)]
     with running(command, port, **env) as server:
+        yield server
+
+
+@contextmanager
+def standalone(*arguments, **env):
+    """A server with no Ray, once it has said that it is ready."""
+    with warmroute_serve(*arguments, "--standalone", **env) as server:
+        server.wait_until_ready()
         yield server

@@ -1,13 +1,16 @@
 """Clients that ask the same few things over and over, and note any answer that differs."""
 
+import shutil
 import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
 
+from safetensors.torch import load_file, save_file
+
 from tests.support.engines import prompt_of
-from tests.support.models import VOCAB
+from tests.support.models import VOCAB, edit_json
 
 NAN_TOKEN = VOCAB - 1  # in some test models, its embedding is not a number
 _LIST = {"type": "array", "items": {"type": "boolean"}, "minItems": 60, "maxItems": 60}
@@ -23,6 +26,15 @@ CASES = [
     kind | {"stream": stream, "prompt": [t % NAN_TOKEN for t in prompt_of(70, number)]}
     for number, (kind, stream) in enumerate(product(_KINDS, (True, False)))
 ]
+
+
+def model_with_nan_token(tiny_model, folder):
+    model = shutil.copytree(tiny_model, folder / "model")
+    edit_json(model / "config.json", max_position_embeddings=65536)
+    tensors = load_file(model / "model.safetensors")
+    tensors["model.embed_tokens.weight"][NAN_TOKEN] = float("nan")
+    save_file(tensors, model / "model.safetensors")
+    return model
 
 
 def ask(client, case, max_tokens=400):

@@ -1,23 +1,27 @@
-"""`warmroute serve`, from the first keystroke to Ctrl-C."""
+"""The command's flags, files and errors, and a standalone server from start to stop."""
 
-import ipaddress
-import json
 import os
-import re
-import shutil
+import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 
-import psutil
 import pytest
 
 from replica.errors import SetupError
 from replica.settings import Settings
+from serve_app import cli
 from serve_app.app import fit_to_cluster
 from serve_app.config import parse_settings
-from tests.support.models import BOS, edit_json
-from tests.support.serving.servers import WARMROUTE, eventually, free_port, warmroute_serve
+from tests.support.children import ROOT
+from tests.support.serving.servers import (
+    WARMROUTE,
+    free_port,
+    is_alive,
+    standalone,
+    warmroute_serve,
+)
 
 
 def refusal(*arguments):
@@ -38,6 +42,12 @@ def refusal(*arguments):
         (["m", "--port", "99999"], "port"),
         (["./no/such/folder"], "neither a folder nor a hub name"),
         ([], "required: model"),
+        (["m", "--model", "n"], "given twice"),
+        (["--swap-space", "4", "m", "-pp", "2", "--foo=1"], "settings swap_space, pp, foo"),
+        (["m", "--data-parallel-size", "2"], "use min_replicas and max_replicas"),
+        (["m", "-dp", "2"], "use min_replicas and max_replicas"),
+        (["m", "--standalone", "--max-replicas", "2"], "one replica and one gateway, but max_rep"),
+        (["--config", "no.yaml"], "cannot read no.yaml"),
     ],
 )
 def test_a_bad_setting_is_one_clear_line(arguments, said):
@@ -70,58 +80,89 @@ def test_there_are_never_more_replicas_than_gpus(monkeypatch):
     assert (fitted.device, fitted.min_replicas, fitted.effective_max_replicas) == ("cuda", 1, 1)
 
 
-@pytest.mark.slow
-def test_a_replica_that_cannot_start_ends_the_command_with_the_reason(tiny_model):
-    with warmroute_serve(tiny_model, "--kv-cache-tokens", 10**13) as server:
+SHIPPED = (ROOT / "serve.yaml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        (SHIPPED.replace("  port:", "     port:"), "line 4: this is not valid YAML"),
+        (
+            SHIPPED.replace("min_replicas", "min_replica"),
+            "min_replica (did you mean min_replicas?)",
+        ),
+        (SHIPPED.replace("host:", "hots:"), "unknown key hots (did you mean host?)"),
+        (SHIPPED.replace("args:", "arg:"), "unknown key arg (did you mean args?)"),
+        (SHIPPED.replace("serve_app:", "other:"), "no application has the import_path"),
+        (
+            "model: m\nmax-modle-len: 5\nfoo: 1",
+            "settings max_modle_len (did you mean max_model_len?), foo",
+        ),
+        ("model: m\nport: high", "port: Input should be a valid integer"),
+        ("model: m\nenable-chunked-prefill: false", "cannot be turned off"),
+        ("", "must hold settings"),
+    ],
+    ids=lambda value: value[-30:],
+)
+def test_a_bad_config_file_is_one_clear_line(tmp_path, text, said):
+    (config := tmp_path / "serve.yaml").write_text(text)
+    ended = subprocess.run(
+        [WARMROUTE, "serve", "--config", config], capture_output=True, text=True, timeout=120
+    )
+    (line,) = (ended.stdout + ended.stderr).splitlines()
+    assert (ended.returncode, said in line) == (1, True), line
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flags_override_a_config_file_as_vllm_writes_it(tmp_path, monkeypatch, encoding):
+    text = "model: m\nport: 9\nmax-num-seqs: 3\nblock_size: 32\ntool-call-parser: hermes\n"
+    (config := tmp_path / "vllm.yaml").write_text(text, encoding, newline="\r\n")
+    flags = "--max-num-seqs=5", "-tp", "2", "--enable-auto-tool-choice"
+    monkeypatch.setattr(sys, "argv", ["warmroute", "serve", "--config", str(config), *flags])
+    monkeypatch.setattr("serve_app.cli.serve.run", (served := []).append)
+    cli.main()
+    expected = Settings(model="m", max_num_seqs=5, block_size=32, tensor_parallel_size=2)
+    assert [(options.settings, options.port) for options in served] == [(expected, 9)]
+
+
+def test_version():
+    assert subprocess.check_output([WARMROUTE, "--version"], text=True).split() == [
+        "warmroute",
+        version("warmroute"),
+    ]
+
+
+def test_the_launcher_keeps_the_users_files_in_reach(tmp_path):
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text("mine")
+    command = [sys.executable, "-m", "serve_app.launcher", "sh", "-c", "cat ~/.aws/config ~/ray_b*"]
+    env = {"HOME": str(tmp_path), "PATH": os.defpath}
+    assert subprocess.check_output(command, env=env, cwd=ROOT) == b"minemax_workers: 0\n"
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".aws", ".cache", ".ray"]
+
+
+def test_a_standalone_engine_that_cannot_start_ends_the_command_with_the_reason(tiny_model):
+    with warmroute_serve(tiny_model, "--standalone", "--kv-cache-tokens", 10**13) as server:
         assert server.process.wait(240) == 1
-        assert "kv_cache_tokens = 10000000000000 needs" in server.log.read_text().splitlines()[-1]
+        assert "Traceback" not in (printed := server.log.read_text())
+        assert "kv_cache_tokens = 10000000000000 needs" in printed.splitlines()[-1]
 
 
-def test_from_start_to_ctrl_c(tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model, tmp_path / "model")
-    edit_json(model / "generation_config.json", max_new_tokens=5)
-    flags = "--min-replicas=2", "--routing-policy=round_robin", "--no-enable-prefix-caching"
-    with warmroute_serve(model, "--served-model-name", "it's tiny", *flags) as server:
-        server.wait_for_replicas(2)
-        eventually(lambda: "Ctrl-C" in server.log.read_text())
-        printed = server.log.read_text()
-        assert len(printed.splitlines()) < 10
-        suggested = re.search(r"curl .*\\\n.*", printed)[0]
-        reply = json.loads(subprocess.check_output(suggested, shell=True))
-        assert (reply["model"], reply["usage"]["completion_tokens"]) == ("it's tiny", 5)
-
-        body = {"messages": [{"role": "user", "content": "the cat " * 20}]}
-        assert server.http.post("/tokenize", json=body).json()["tokens"].count(BOS) == 1
-        replies = [server.http.post("/v1/chat/completions", json=body) for _ in range(4)]
-        names = [reply.headers["x-warmroute-replica"] for reply in replies]
-        assert names[:2] == names[2:] != names[1::-1]
-        assert replies[3].json()["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
-
-        assert server.interrupt() == []
-        assert server.process.returncode == 0
+def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
+    (tmp_path / "ray.py").write_text("raise ImportError('it imported Ray')")
+    (config := tmp_path / "vllm.yaml").write_text("api-key: old\nkv-cache-tokens: 2048")
+    flags = "--config", config, "--api-key", "new", "--no-enable-prefix-caching"
+    flags += "--enable-auto-tool-choice", "--reasoning-parser", "qwen3"
+    with standalone("--model", tiny_model, *flags, key="new", PYTHONPATH=str(tmp_path)) as server:
+        note, *lines = server.log.read_text().splitlines()
+        assert note.startswith("Not needed: --enable-auto-tool-choice, --reasoning-parser.")
+        assert lines[0] == "Loading the model..."
+        for said in f"{server.url}/v1", str(tiny_model), "2,048 tokens", "generic", "/dashboard":
+            assert any(said in line for line in lines)
+        for path in "/v1/completions", "/v1/completions", "/v1/cache/explain":
+            reply = server.http.post(path, json={"prompt": [5] * 100, "max_tokens": 1})
+            assert reply.json()["cache"] == {"reason": "disabled"}
+        (worker,) = server.processes()
+        server.process.send_signal(signal.SIGTERM)
+        assert (server.process.wait(60), is_alive(worker)) == (0, False)
         assert "Traceback" not in server.log.read_text()
-
-
-def is_loopback(text):
-    address = ipaddress.ip_address(text)
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-@pytest.mark.skipif(not shutil.which("strace") and not os.environ.get("CI"), reason="needs strace")
-@pytest.mark.slow
-def test_its_cluster_keeps_to_this_machine(tiny_model, tmp_path):
-    trace = tmp_path / "trace"
-    strace = "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace
-    with warmroute_serve(tiny_model, wrapper=strace) as server:
-        server.wait_for_replicas(1)
-        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
-        for process in server.processes():
-            listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
-            exposed = [c for c in listening if not is_loopback(c.laddr.ip)]
-            # Serve gives each replica one gRPC port on all interfaces, which Ray's token guards.
-            assert len(exposed) <= process.name().startswith("ray::ServeRepl")
-        (raylet,) = (process for process in server.processes() if process.name() == "raylet")
-        assert raylet.environ().get("RAY_AUTH_MODE", "token") == "token"
-    addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
-    assert addresses
-    assert {address for address in addresses if not is_loopback(address)} == set()

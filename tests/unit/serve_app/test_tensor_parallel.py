@@ -5,7 +5,7 @@ import pytest
 
 from replica import LLM
 from tests.support.engines import prompt_of
-from tests.support.serving.servers import warmroute_serve
+from tests.support.serving.servers import standalone
 
 
 @pytest.mark.slow
@@ -17,8 +17,7 @@ def test_two_ranks_agree_with_one_over_http(tiny_model):
     clear = next((n for n, margin in enumerate(margins) if margin < 0.005), 16)  # before a near tie
     assert clear >= 4
     flags = "--tensor-parallel-size=2", "--served-model-name=tiny", "--device=cpu"
-    with warmroute_serve(tiny_model, *flags) as server:
-        server.wait_for_replicas(1)
+    with standalone(tiny_model, *flags) as server:
         assert len(psutil.Process(server.replicas()[0]["pid"]).children()) == 2
         for cached in 0, 64:
             reply = server.client.completions.create(

@@ -1,18 +1,16 @@
-"""`warmroute serve` with a key and short queues, started once for this folder."""
+"""A standalone server with a key and short queues, started once for this folder."""
 
 import pytest
 
-from tests.support.serving.servers import eventually, warmroute_serve
+from tests.support.serving.servers import standalone
 
 KEY = "sk-9f2c7e41d0b8a6"
-QUEUE, TIMEOUT_S = 8, 4
+QUEUE = 8
+FLAGS = f"--api-key={KEY}", f"--max-queued-requests={QUEUE}", "--queue-timeout-s=4"
+FLAGS += "--served-model-name=tiny", "--max-num-seqs=4", "--kv-cache-tokens=2048", "--cpu-threads=1"
 
 
 @pytest.fixture(scope="package")
 def server(tiny_model):
-    flags = f"--api-key={KEY}", f"--max-queued-requests={QUEUE}", f"--queue-timeout-s={TIMEOUT_S}"
-    small = "--served-model-name=tiny", "--max-num-seqs=4", "--kv-cache-tokens=2048"
-    with warmroute_serve(tiny_model, *flags, *small, "--cpu-threads=1", key=KEY) as server:
-        server.wait_for_replicas(1)
-        eventually(lambda: "Ctrl-C" in server.log.read_text())
+    with standalone(tiny_model, *FLAGS, key=KEY) as server:
         yield server

@@ -72,7 +72,7 @@ def test_a_body_of_undeclared_length_is_cut_off_too(server):
 
 
 @contextmanager
-def no_free_seat(server):
+def no_free_slot(server):
     worker = worker_of(server.replicas()[0])
     worker.suspend()
     try:
@@ -88,7 +88,7 @@ def complete(server):
 
 
 def test_overload_is_a_429_and_those_that_queued_are_answered(server):
-    with ThreadPoolExecutor(QUEUE) as pool, no_free_seat(server):
+    with ThreadPoolExecutor(QUEUE) as pool, no_free_slot(server):
         queued = [pool.submit(complete, server) for _ in range(QUEUE)]
         eventually(lambda: server.http.get("/fleet").json()["queued"] == QUEUE)
         with pytest.raises(openai.RateLimitError) as refusal:
@@ -99,7 +99,7 @@ def test_overload_is_a_429_and_those_that_queued_are_answered(server):
 
 
 def test_a_request_that_no_replica_starts_in_time_is_a_503_that_says_why(server):
-    with no_free_seat(server):
+    with no_free_slot(server):
         reply = complete(server)
     assert reply.status_code == 503
     assert "within 4 s, because they are busy" in reply.json()["error"]["message"]

@@ -1,17 +1,16 @@
-"""The shipped serve.yaml with the real model, started once for this folder."""
+"""A standalone server with the real model, started once for this folder."""
 
 from functools import partial
 
 import pytest
 
 from tests.support.models import REAL_MODEL
-from tests.support.serving.servers import serve_run
+from tests.support.serving.servers import standalone
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
-    with serve_run(tmp_path_factory.mktemp("serve"), device="cpu", max_replicas=2) as server:
-        server.wait_for_replicas(2)
+def server():
+    with standalone(REAL_MODEL, "--device=cpu", "--kv-cache-tokens=131072") as server:
         yield server
 
 

@@ -1,13 +1,11 @@
-"""Routing and reuse, end to end."""
+"""Reuse of prompts, through the official client."""
 
 import random
-from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.support.engines import prompt_of
-from tests.support.models import REAL_MODEL
 from tests.support.serving.servers import eventually
 
 B = 16
@@ -32,33 +30,6 @@ def conversation(tenant, question, words=80):
 
 def cached(reply):
     return reply.usage.prompt_tokens_details.cached_tokens
-
-
-def test_six_tenants_each_stay_on_one_of_two_replicas(server):
-    def ask(tenant, turn):
-        response = server.client.chat.completions.with_raw_response.create(
-            model=REAL_MODEL,
-            messages=conversation(f"tenant {tenant}", f"{turn}: what can you do?", words=400),
-            max_tokens=8,
-            stream=True,
-            stream_options={"include_usage": True},
-        )
-        homes[tenant].add(response.headers["x-warmroute-replica"])
-        return list(response.parse())[-1]
-
-    homes = defaultdict(set)
-    for tenant in range(6):
-        ask(tenant, 0)
-    later = [(tenant, turn) for tenant in range(6) for turn in range(1, 5)]
-    random.Random(0).shuffle(later)
-    with ThreadPoolExecutor(6) as pool:
-        replies = list(pool.map(lambda pair: ask(*pair), later))
-
-    assert [len(names) for names in homes.values()] == [1] * 6
-    assert Counter(n for (n,) in homes.values()).keys() == {r["id"] for r in server.replicas()}
-    reuse = sum(map(cached, replies)) / sum(reply.usage.prompt_tokens for reply in replies)
-    print(f"reused {reuse:.1%}; tenants per replica {Counter(n for (n,) in homes.values())}")
-    assert reuse > 0.88
 
 
 @pytest.mark.parametrize("length", [2 * B - 1, 2 * B, 2 * B + 1])

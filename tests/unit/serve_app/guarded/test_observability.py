@@ -1,5 +1,6 @@
 """Metrics, the log, and `warmroute status`."""
 
+import json
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,11 @@ def test_status_prints_the_fleet_as_a_table(server):
     assert headings.split()[:3] == ["REPLICA", "PID", "RUNNING"]
     assert row.split()[:3] == [replica["id"], str(replica["pid"]), "0"]
     assert row.endswith("CPU, 1 threads")
+
+
+def test_status_prints_json_on_request(server):
+    fleet = json.loads(status("--url", server.url, "--api-key", KEY, "--json").stdout)
+    assert (fleet["model"], fleet["replicas"][0]["id"]) == ("tiny", server.replicas()[0]["id"])
 
 
 def test_status_says_in_one_line_why_it_cannot(server):

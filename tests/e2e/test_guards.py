@@ -1,0 +1,38 @@
+"""The unit tests of guards and of the log that Serve's proxy or Ray's own logs could break."""
+
+import pytest
+
+from tests.support.serving.servers import warmroute_serve
+from tests.unit.serve_app.guarded.conftest import FLAGS, KEY
+from tests.unit.serve_app.guarded.test_guards import (
+    test_a_body_of_undeclared_length_is_cut_off_too,
+    test_a_client_that_stops_reading_holds_no_blocks,
+    test_a_limit_is_stated_in_its_refusal,
+    test_a_request_that_no_replica_starts_in_time_is_a_503_that_says_why,
+    test_every_route_but_health_wants_the_key,
+    test_neither_the_key_nor_a_prompt_is_logged,
+    test_overload_is_a_429_and_those_that_queued_are_answered,
+)
+from tests.unit.serve_app.guarded.test_misses import (
+    test_new_then_hit_for_another_question_and_the_next_turn,
+)
+from tests.unit.serve_app.guarded.test_observability import (
+    test_a_clients_own_id_stays_text_in_the_log,
+    test_each_request_is_one_log_line_with_the_id_of_its_reply,
+    test_metrics_count_what_the_replies_say,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model):
+    with warmroute_serve(tiny_model, *FLAGS, key=KEY) as server:
+        server.wait_until_ready()
+        yield server
+
+
+def test_the_live_pages_figures_come_from_the_aggregator(server):
+    reply = server.http.post("/v1/completions", json={"prompt": [5] * 900, "max_tokens": 100})
+    assert reply.status_code == 200
+    assert server.http.get("/dashboard/data").json()["moments"][-1]["prompt_tokens"] >= 900

@@ -12,9 +12,9 @@ from torch import Tensor
 from replica.protocol.outputs import Logprobs
 from replica.protocol.steps import ModelRunnerOutput, StepTimings
 from replica.worker.inputs import SampleRows, ScheduledTokens
-from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sample import sampler
 from replica.worker.sequence_table import Integers, SequenceTable
+from replica.worker.timers import DeviceClock, HostClock
 from warmroute_kernels.interface import Download
 
 _NO_ROWS = SampleRows(*np.zeros((4, 0), np.int64))

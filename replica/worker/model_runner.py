@@ -21,11 +21,11 @@ from replica.worker.inputs import ScheduledTokens, fill_awaited, prepare
 from replica.worker.kv_offloader import KVOffloader
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.models.decoder import Decoder
-from replica.worker.phases import DeviceClock, HostClock
 from replica.worker.sample import sampler
 from replica.worker.sample.grammar_masks import GrammarMasks
 from replica.worker.sequence_table import SequenceTable
 from replica.worker.spec_decode.ngram_proposer import NgramProposer
+from replica.worker.timers import DeviceClock, HostClock
 from warmroute_kernels.interface import PAGE, Kernels
 
 if TYPE_CHECKING:

@@ -15,8 +15,8 @@ from replica.worker import kv_offloader, model_runner
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.loop import serve_steps
 from replica.worker.model_runner import ModelRunner
-from replica.worker.phases import HostClock
 from replica.worker.sample import sampler
+from replica.worker.timers import HostClock
 from tests.support.engines import Harness, spec_of
 from tests.unit.replica.test_determinism import PENALTIES, flat
 from warmroute_kernels.cpu.kernels import CpuKernels

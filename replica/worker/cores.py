@@ -1,4 +1,4 @@
-"""How many cores are free for this process just now.
+"""Measures how many cores are currently free for this process.
 
 Threads spin while they wait for each other, so more threads than free cores is many times slower.
 """
@@ -7,45 +7,54 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 _PERIOD_S = 0.25
-_SHARED = 0.6  # a core counts as free while others use up to this much of it, as a gateway does
+_MAX_LOAD = 0.6  # others, such as a gateway, may use this much of a core that counts as free
+# In /proc/stat: idle, iowait and steal. Fewer threads would not get stolen time back.
+_IDLE_COLUMNS = 4, 5, 8
 
 
 def idle_seconds() -> float | None:
-    """Summed over the processors that this process may use. Only Linux says."""
+    """The total idle time of the processors that this process may use. None except on Linux."""
     try:
         lines = Path("/proc/stat").read_text().splitlines()
     except OSError:
         return None
     allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
     rows = [words for words in map(str.split, lines) if words[0] in allowed]
-    # Idle, waiting for a disk, and taken by a hypervisor, which fewer threads would not get back.
-    ticks = sum(int(words[column]) for words in rows for column in (4, 5, 8))
+    ticks = sum(int(words[column]) for words in rows for column in _IDLE_COLUMNS)
     return ticks / os.sysconf("SC_CLK_TCK") if ticks else None
 
 
-def spare_seconds() -> tuple[float, float] | None:
-    """The time, and the processor time so far that was this process's or nobody's."""
+class CpuSample(NamedTuple):
+    at: float  # on the monotonic clock
+    available_s: float  # the processor time so far that was idle or used by this process
+
+
+def sample_cpu() -> CpuSample | None:
     idle = idle_seconds()
-    return None if idle is None else (time.monotonic(), idle + time.process_time())
+    if idle is None:
+        return None
+    return CpuSample(at=time.monotonic(), available_s=idle + time.process_time())
 
 
 class FreeCores:
     def __init__(
         self,
-        most: int,
-        share: int,
-        measure: Callable[[], tuple[float, float] | None] = spare_seconds,
+        max_cores: int,
+        initial_cores: int,
+        measure: Callable[[], CpuSample | None] = sample_cpu,
     ) -> None:
-        """`share` stands until there is a measurement."""
-        self._most, self._count, self._measure = most, share, measure
+        """The count is `initial_cores` until there is a measurement."""
+        self._max_cores, self._count, self._measure = max_cores, initial_cores, measure
         self._last = measure()
 
     def count(self, now: float) -> int:
-        if self._last and now >= self._last[0] + _PERIOD_S:
-            (then, before), self._last = self._last, self._measure()
-            if self._last:
-                free = (self._last[1] - before) / (self._last[0] - then)
-                self._count = max(1, min(int(free + _SHARED), self._most))
+        before = self._last
+        if before and now >= before.at + _PERIOD_S:
+            self._last = after = self._measure()
+            if after:
+                free = (after.available_s - before.available_s) / (after.at - before.at)
+                self._count = max(1, min(int(free + _MAX_LOAD), self._max_cores))
         return self._count

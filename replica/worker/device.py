@@ -27,7 +27,7 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
         device = take_gpu(shard)
         from warmroute_kernels.gpu.kernels import GpuKernels
 
-        # Borrowed code may wait for the GPU, which a graph cannot hold.
+        # transformers' code may synchronize with the GPU, which a CUDA graph cannot capture.
         eager = settings.enforce_eager or spec.architecture.transformers_backend
         graph_tokens = 0 if eager else settings.max_num_batched_tokens
         return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
@@ -40,30 +40,33 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
     return kernels
 
 
-def thread_governor(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
-    """Return what to call before each step, so that it uses the cores that are free."""
-    if spec.settings.cpu_threads or not (most := getattr(kernels, "threads", 0)):
+def make_thread_adjuster(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
+    """Return a function to call before each step. It sets the CPU threads to the free cores."""
+    max_threads = getattr(kernels, "threads", 0)
+    if spec.settings.cpu_threads or not max_threads:
         return lambda: None
-    share = max(1, most // spec.settings.effective_max_replicas)
-    if quota := hardware.core_quota():  # the machine's idle time says nothing of what is left of it
-        most = min(most, max(1, quota // spec.settings.max_workers))
-    cores = FreeCores(most, share)
+    fair_share = max(1, max_threads // spec.settings.effective_max_replicas)
+    # The machine's idle time does not show how much of a container's quota is left.
+    if quota := hardware.core_quota():
+        max_threads = min(max_threads, max(1, quota // spec.settings.max_workers))
+    cores = FreeCores(max_threads, initial_cores=fair_share)
 
-    def govern() -> None:
+    def adjust_threads() -> None:
         if (threads := cores.count(time.monotonic())) != kernels.threads:
             kernels.threads = threads
             torch.set_num_threads(threads)
 
-    return govern
+    return adjust_threads
 
 
-def describe(kernels: Kernels) -> str:
+def describe_hardware(kernels: Kernels) -> str:
     if kernels.overlaps:
         return torch.cuda.get_device_name()
     return f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} threads"
 
 
 def take_gpu(shard: Shard) -> torch.device:
+    """Check this rank's GPU, and make it the current device."""
     check_cuda()
     if (count := torch.cuda.device_count()) < shard.ranks:
         raise SetupError(f"tensor_parallel_size is {shard.ranks}, but CUDA finds {count} GPU(s)")

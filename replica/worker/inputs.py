@@ -1,7 +1,7 @@
-"""A step's tokens, positions and pages, and which of its tokens are sampled from.
+"""Builds a step's model inputs (token ids, positions, page tables) and its rows of logits.
 
-On a GPU a step is launched before the tokens of the one ahead have reached the host. The device
-then fills in each sequence's last token, and how far its draft has held.
+On a GPU, a step is launched before the previous step's tokens have reached the host. The device
+then fills in each sequence's pending token, and shifts its positions past the accepted draft.
 """
 
 from dataclasses import replace
@@ -10,131 +10,173 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from replica.settings import MAX_SPECULATIVE_TOKENS
 from replica.worker.sequence_table import Integers, SequenceTable
 from warmroute_kernels.interface import PAGE, Batch, Kernels
 
-NO_GUESS = -2  # equal to no pick
+NO_GUESS = -2  # no draft token follows. It equals no sampled token, not even NO_TOKEN.
 
 
 class ScheduledTokens(NamedTuple):
-    """The sequences of a step. Each computes its `known` tokens, and then any draft."""
+    """The sequences of a step. Each computes its known tokens, and then its draft if it has one."""
 
     slots: Integers
-    known: Integers
+    num_known_tokens: Integers
     drafts: dict[int, list[int]]  # by index in `slots`
 
 
 class SampleRows(NamedTuple):
-    """The rows of logits: for each sequence that samples, one and then one for each draft token."""
+    """A step's rows of logits. A sequence that samples has one, plus one for each draft token."""
 
-    places: Integers  # of each row's token in the step
+    token_indices: Integers  # of the row's input token among the step's tokens
     slots: Integers
-    offsets: Integers  # draft tokens before the row
-    guesses: Integers  # the draft token that follows, or NO_GUESS in a sequence's last row
+    draft_offsets: Integers  # 0 in a sequence's first row, and n in that of its nth draft token
+    next_draft_tokens: Integers  # the one that the row verifies, or NO_GUESS in the last row
 
 
-class Inputs(NamedTuple):
-    tokens: torch.Tensor
+class PromptEmbeds(NamedTuple):
+    """Embeddings that requests gave in place of token ids."""
+
+    token_indices: Tensor
+    vectors: Tensor
+
+
+class ModelInputs(NamedTuple):
+    tokens: Tensor
     batch: Batch
-    given: tuple[torch.Tensor, torch.Tensor] | None  # places, and the embeddings that requests gave
+    prompt_embeds: PromptEmbeds | None = None
 
-    def with_given(self, embedded: torch.Tensor) -> torch.Tensor:
-        if self.given:
-            embedded.index_copy_(0, self.given[0], self.given[1].to(embedded.dtype))
-        return embedded
+    def merge_prompt_embeds(self, embeddings: Tensor) -> Tensor:
+        """Overwrite, in place, the rows of `embeddings` that requests gave."""
+        if given := self.prompt_embeds:
+            embeddings.index_copy_(0, given.token_indices, given.vectors.to(embeddings.dtype))
+        return embeddings
 
 
-def prepare(
-    kernels: Kernels, table: SequenceTable, runs: ScheduledTokens
-) -> tuple[Inputs, SampleRows]:
-    slots, counts = runs.slots, runs.known.copy()
-    for index, draft in runs.drafts.items():
-        counts[index] += len(draft)
-    starts, first = _running_total(counts), table.position[slots]
-    owners = slots.repeat(counts)
-    positions = np.arange(len(owners)) + (first - starts[:-1]).repeat(counts)
-    tokens = table.tokens[owners, positions].astype(np.int64)
-    for index, draft in runs.drafts.items():
-        tokens[starts[index + 1] - len(draft) : starts[index + 1]] = draft
+def prepare_inputs(
+    kernels: Kernels, table: SequenceTable, scheduled: ScheduledTokens
+) -> tuple[ModelInputs, SampleRows]:
+    slots, query_lens = scheduled.slots, scheduled.num_known_tokens.copy()
+    for index, draft in scheduled.drafts.items():
+        query_lens[index] += len(draft)
+    starts = _cumulative_starts(query_lens)
+    num_computed = table.num_computed_tokens[slots]
+    token_slots = slots.repeat(query_lens)  # the sequence that each token belongs to
+    positions = np.arange(len(token_slots)) + (num_computed - starts[:-1]).repeat(query_lens)
+    tokens = table.tokens[token_slots, positions].astype(np.int64)
+    for index, draft in scheduled.drafts.items():
+        end = starts[index + 1]
+        tokens[end - len(draft) : end] = draft
 
-    places = table.pages[owners, positions // PAGE] * PAGE + positions % PAGE
-    places[positions < table.shared[owners]] = -1
-    ends = first + counts + MAX_SPECULATIVE_TOKENS  # a draft in the step ahead may shift them
-    widths = np.minimum(ends // PAGE + 1, table.page_count[slots])
+    slot_mapping = table.page_tables[token_slots, positions // PAGE] * PAGE + positions % PAGE
+    slot_mapping[positions < table.num_shared_tokens[token_slots]] = -1  # never written
+    # A draft that the previous step accepts moves a sequence's tokens further on.
+    max_seq_lens = num_computed + query_lens + MAX_SPECULATIVE_TOKENS
+    num_pages = np.minimum(max_seq_lens // PAGE + 1, table.num_pages[slots])
     batch = Batch(
         starts=starts,
         positions=positions.astype(np.int32),
-        slots=places.astype(np.int32),
-        table_starts=_running_total(widths),
-        pages=_leading(table.pages, slots, widths),
+        slots=slot_mapping.astype(np.int32),
+        table_starts=_cumulative_starts(num_pages),
+        pages=_concat_row_prefixes(table.page_tables, slots, num_pages),
     )
 
-    # Sampling begins at a sequence's last token. If that is awaited, it is the one at `first`.
-    offsets = positions - np.maximum(table.length[slots] - 1, first).repeat(counts)
-    (sampled,) = (offsets >= 0).nonzero()
-    rows = SampleRows(sampled, owners[sampled], offsets[sampled], np.full(len(sampled), NO_GUESS))
-    if runs.drafts:
-        (drafted,) = rows.offsets.nonzero()
-        rows.guesses[drafted - 1] = tokens[sampled[drafted]]
-    return Inputs(kernels.upload(tokens), batch, _given(kernels, table, runs, starts)), rows
+    # Sampling begins at a sequence's last token. If that is pending, it is at `num_computed`.
+    last_positions = np.maximum(table.num_tokens[slots] - 1, num_computed)
+    offsets = positions - last_positions.repeat(query_lens)
+    (token_indices,) = (offsets >= 0).nonzero()
+    rows = SampleRows(
+        token_indices=token_indices,
+        slots=token_slots[token_indices],
+        draft_offsets=offsets[token_indices],
+        next_draft_tokens=np.full(len(token_indices), NO_GUESS),
+    )
+    if scheduled.drafts:
+        (draft_rows,) = rows.draft_offsets.nonzero()
+        rows.next_draft_tokens[draft_rows - 1] = tokens[token_indices[draft_rows]]
+    device_tokens = kernels.upload(tokens)
+    prompt_embeds = _gather_prompt_embeds(kernels, table, scheduled, starts)
+    return ModelInputs(device_tokens, batch, prompt_embeds), rows
 
 
-def fill_awaited(
-    kernels: Kernels, inputs: Inputs, first_rows: Integers, ahead: SampleRows, picks: torch.Tensor
-) -> Inputs:
-    """Take last tokens from the picks of the step ahead, on the device.
+def fill_pending_tokens(
+    kernels: Kernels,
+    inputs: ModelInputs,
+    first_rows: Integers,
+    previous_rows: SampleRows,
+    previous_tokens: Tensor,
+) -> ModelInputs:
+    """Copy the tokens that the previous step sampled into this step's inputs, on the device.
 
-    `first_rows` has each sequence's first row in that step, or -1 if it awaits nothing.
+    `first_rows` has each sequence's first row in that step, or -1 if it has no pending token.
     """
-    (waiting,), batch = (first_rows >= 0).nonzero(), inputs.batch
-    if not len(waiting):
+    (pending,) = (first_rows >= 0).nonzero()
+    if not len(pending):
         return inputs
-    parts = batch.starts[waiting], first_rows[waiting]
-    if not ahead.offsets.any():
-        places, rows = _upload_all(kernels, *parts)
+    batch = inputs.batch
+    indices = batch.starts[pending], first_rows[pending]
+    if not previous_rows.draft_offsets.any():
+        token_indices, rows = _upload_together(kernels, *indices)
     else:
-        firsts = batch.starts[:-1].repeat(np.diff(batch.starts))
-        places, rows, guesses, starts = _upload_all(kernels, *parts, ahead.guesses, firsts)
-        # A draft holds up to the first row whose pick is not its guess.
-        wrong = (picks != guesses).long()
-        so_far = wrong.cumsum(0)
-        held = torch.searchsorted(so_far, (so_far - wrong)[rows], right=True) - rows
-        # Each token takes the shift that stands at its sequence's first place.
-        shifts = torch.zeros_like(starts).index_copy_(0, places, held).index_select(0, starts)
-        rows, batch = rows + held, replace(batch, shifts=shifts)
-    # After NO_TOKEN, this step still needs some valid token.
-    inputs.tokens.index_copy_(0, places, picks.index_select(0, rows).clamp_(min=0))
+        start_of_token = batch.starts[:-1].repeat(np.diff(batch.starts))
+        token_indices, rows, draft_tokens, starts = _upload_together(
+            kernels, *indices, previous_rows.next_draft_tokens, start_of_token
+        )
+        # A draft is accepted up to the first row whose sampled token differs from it.
+        mismatch = (previous_tokens != draft_tokens).long()
+        total = mismatch.cumsum(0)
+        num_accepted = torch.searchsorted(total, (total - mismatch)[rows], right=True) - rows
+        # Write each sequence's shift at its first token, and then spread it to its other tokens.
+        shifts = torch.zeros_like(starts).index_copy_(0, token_indices, num_accepted)
+        batch = replace(batch, shifts=shifts.index_select(0, starts))
+        rows = rows + num_accepted
+    # A sequence that sampled NO_TOKEN still needs some valid input token in this step.
+    tokens = previous_tokens.index_select(0, rows).clamp_(min=0)
+    inputs.tokens.index_copy_(0, token_indices, tokens)
     return inputs._replace(batch=batch)
 
 
-def _upload_all(kernels: Kernels, *arrays: NDArray[np.integer]) -> list[torch.Tensor]:
+def _upload_together(kernels: Kernels, *arrays: NDArray[np.integer]) -> list[Tensor]:
+    """Upload several arrays with one copy."""
     joined = kernels.upload(np.concatenate(arrays, dtype=np.int64))
     return [*joined.split_with_sizes([*map(len, arrays)])]
 
 
-def _running_total(counts: Integers) -> NDArray[np.int32]:
-    totals = np.zeros(len(counts) + 1, np.int32)
-    totals[1:] = counts.cumsum()
-    return totals
+def _cumulative_starts(lengths: Integers) -> NDArray[np.int32]:
+    """Where each item starts when they are laid end to end, and then where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int32)
+    starts[1:] = lengths.cumsum()
+    return starts
 
 
-def _leading(matrix: NDArray[np.int32], rows: Integers, widths: Integers) -> NDArray[np.int32]:
-    """The starts of some rows, end to end. One long row costs the others nothing."""
-    flat, firsts = matrix.ravel().data, rows * matrix.shape[1]
-    bounds = zip(firsts.tolist(), (firsts + widths).tolist(), strict=True)
-    return np.frombuffer(bytearray().join([flat[first:end] for first, end in bounds]), np.int32)
+def _concat_row_prefixes(
+    matrix: NDArray[np.int32], rows: Integers, lengths: Integers
+) -> NDArray[np.int32]:
+    """Concatenate each `matrix[row, :length]`. With no padding, a long row slows no others."""
+    flat, starts = matrix.ravel().data, rows * matrix.shape[1]
+    bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return np.frombuffer(bytearray().join([flat[start:end] for start, end in bounds]), np.int32)
 
 
-def _given(
-    kernels: Kernels, table: SequenceTable, runs: ScheduledTokens, starts: NDArray[np.int32]
-) -> tuple[torch.Tensor, torch.Tensor] | None:
-    places, rows = [], []
-    for index, slot in enumerate(runs.slots.tolist() if table.embeds else ()):
-        if slot in table.embeds and (position := table.position[slot]) < table.prompt_length[slot]:
-            rows.append(table.embeds[slot][position : position + runs.known[index]])
-            places.append(starts[index] + np.arange(len(rows[-1])))
-    if not rows:
+def _gather_prompt_embeds(
+    kernels: Kernels, table: SequenceTable, scheduled: ScheduledTokens, starts: NDArray[np.int32]
+) -> PromptEmbeds | None:
+    if not table.prompt_embeds:
         return None
-    return kernels.upload(np.concatenate(places)), kernels.upload(np.concatenate(rows))
+    token_indices, vectors = [], []
+    for index, slot in enumerate(scheduled.slots.tolist()):
+        if slot not in table.prompt_embeds:
+            continue
+        start = table.num_computed_tokens[slot]
+        if start < table.prompt_length[slot]:
+            chunk = table.prompt_embeds[slot][start : start + scheduled.num_known_tokens[index]]
+            vectors.append(chunk)
+            token_indices.append(starts[index] + np.arange(len(chunk)))
+    if not vectors:
+        return None
+    return PromptEmbeds(
+        token_indices=kernels.upload(np.concatenate(token_indices)),
+        vectors=kernels.upload(np.concatenate(vectors)),
+    )

@@ -1,9 +1,10 @@
-"""Makes a step's transfers: between the device and the host, and to and from bytes."""
+"""Copies KV blocks: within the device, between it and host memory, and to and from bytes."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,101 +13,129 @@ from torch import Tensor
 
 from replica.protocol.steps import BlockTransfer
 from replica.worker.layers.tensor_parallel import Shard
-from warmroute_kernels.interface import Batch, Download, Kernels
+from warmroute_kernels.interface import Batch, Download, Kernels, Pages
 
 
-class _Lane:
-    """A GPU's stream for moves between tiers. A step waits only for the moves of its own pages."""
+class StartedTransfers(NamedTuple):
+    """One step's transfers."""
 
-    def __init__(self, pool: Tensor, pages: int) -> None:
+    reads: list[Download]  # the contents of the blocks to return in the step's output
+    count_unfinished: Callable[[], int]  # among the transfers of this step and earlier ones
+
+
+class _PendingTransfer(NamedTuple):
+    number: int  # transfers are numbered from 1
+    done: torch.cuda.Event
+
+
+class _CopyStream:
+    """A CUDA stream for block copies. A step waits only for the copies that touch its pages."""
+
+    def __init__(self, pool: Tensor, num_pages: int) -> None:
         self._stream = torch.cuda.Stream()
-        pool.record_stream(self._stream)  # a worker may be dropped while a move still runs
-        self._moved_by = np.zeros(pages, np.int64)  # the last transfer to touch each page
-        self._pending: deque[tuple[int, torch.cuda.Event]] = deque()
+        pool.record_stream(self._stream)  # a worker may be dropped while a copy still runs
+        self._last_transfer = np.zeros(num_pages, np.int64)  # by page: the last one to touch it
+        self._pending: deque[_PendingTransfer] = deque()
 
     def first_unfinished(self) -> int | None:
-        while self._pending and self._pending[0][1].query():
+        """The number of the oldest transfer that is still running."""
+        while self._pending and self._pending[0].done.query():
             self._pending.popleft()
-        return self._pending[0][0] if self._pending else None
+        return self._pending[0].number if self._pending else None
 
     @contextmanager
-    def moving(self, number: int, pages: NDArray[np.int64]) -> Iterator[None]:
+    def transfer(self, number: int, pages: Pages) -> Iterator[None]:
+        """Run the body on this stream, as the transfer `number`, which touches `pages`."""
         self._stream.wait_stream(torch.cuda.current_stream())  # for the steps that use the pages
         with torch.cuda.stream(self._stream):
             yield
-            self._pending.append((number, torch.cuda.Event()))
-            self._pending[-1][1].record()
-        self._moved_by[pages] = number
+            done = torch.cuda.Event()
+            self._pending.append(_PendingTransfer(number, done))
+            done.record()
+        self._last_transfer[pages] = number
 
-    def wait_for(self, pages: NDArray[np.integer]) -> None:
-        """It is the device that waits, and not the host."""
-        last = self._moved_by[pages].max(initial=0)
-        for number, event in self._pending:
+    def wait_for_pages(self, pages: NDArray[np.integer]) -> None:
+        """Make the current stream wait for the transfers of `pages`. The host does not wait."""
+        last = self._last_transfer[pages].max(initial=0)
+        for number, done in self._pending:
             if number == last:
-                torch.cuda.current_stream().wait_event(event)
+                torch.cuda.current_stream().wait_event(done)
 
 
 class KVOffloader:
-    """Pages are numbered as blocks are: the device's, then the host's."""
+    """Executes BlockTransfers. Pages are numbered like blocks: the device's, then the host's."""
 
     def __init__(
-        self, kernels: Kernels, shard: Shard, device: Tensor, host_blocks: int, block_pages: int
+        self,
+        kernels: Kernels,
+        shard: Shard,
+        device_pool: Tensor,
+        num_host_blocks: int,
+        pages_per_block: int,
     ) -> None:
-        self._kernels, self._shard, self._block_pages = kernels, shard, np.arange(block_pages)
-        runs, self._device_pages, words = device.shape
-        host = kernels.new_host_pool((runs, host_blocks * block_pages, words))
-        self._pools, self._count = (device, host), 0
-        self.block_bytes = shard.ranks * runs * block_pages * words * device.itemsize
-        self._lane = _Lane(device, device.shape[1] + host.shape[1]) if kernels.overlaps else None
+        self._kernels, self._shard = kernels, shard
+        self._page_offsets = np.arange(pages_per_block)
+        planes, self._num_device_pages, words = device_pool.shape
+        num_host_pages = num_host_blocks * pages_per_block
+        self._device_pool = device_pool
+        self._host_pool = kernels.new_host_pool((planes, num_host_pages, words))
+        self._num_transfers = 0
+        self.block_bytes = shard.ranks * planes * pages_per_block * words * device_pool.itemsize
+        num_pages = self._num_device_pages + num_host_pages
+        self._stream = _CopyStream(device_pool, num_pages) if kernels.overlaps else None
 
-    def make(self, transfers: Sequence[BlockTransfer]) -> tuple[list[Download], Callable[[], int]]:
-        """Return the contents that are read, and a count of the transfers so far that still run."""
-        downloads = []
+    def start_transfers(self, transfers: Sequence[BlockTransfer]) -> StartedTransfers:
+        reads = []
         for sources, targets, data in transfers:
-            self._count += 1
+            self._num_transfers += 1
             if not targets:
-                downloads.append(self._read(self._pages(sources)))
+                reads.append(self._read(self._pages_of(sources)))
             elif not sources:
-                self._write(self._pages(targets), data)
+                self._write(self._pages_of(targets), data)
             else:
-                self._move(self._pages(sources), self._pages(targets))
-        return downloads, partial(self._unfinished, self._count)
+                self._copy(self._pages_of(sources), self._pages_of(targets))
+        return StartedTransfers(reads, partial(self._count_unfinished, self._num_transfers))
 
-    def prepare_for(self, batch: Batch) -> None:
-        if self._lane and self._lane.first_unfinished():
-            self._lane.wait_for(batch.pages)
+    def wait_for_transfers(self, batch: Batch) -> None:
+        """Make the next forward pass wait for the transfers that touch its pages."""
+        if self._stream and self._stream.first_unfinished():
+            self._stream.wait_for_pages(batch.pages)
 
-    def _unfinished(self, count: int) -> int:
-        first = self._lane and self._lane.first_unfinished()
-        return max(0, count + 1 - first) if first else 0
+    def _count_unfinished(self, last: int) -> int:
+        """How many of the transfers up to the number `last` are still running."""
+        first = self._stream and self._stream.first_unfinished()
+        return max(0, last + 1 - first) if first else 0
 
-    def _pages(self, blocks: Sequence[int]) -> NDArray[np.int64]:
-        firsts = np.array(blocks, np.int64) * len(self._block_pages)
-        return np.ravel(np.add.outer(firsts, self._block_pages))
+    def _pages_of(self, block_ids: Sequence[int]) -> Pages:
+        first_pages = np.array(block_ids, np.int64) * len(self._page_offsets)
+        return np.ravel(np.add.outer(first_pages, self._page_offsets))
 
-    def _locate(self, pages: NDArray[np.int64]) -> tuple[Tensor, NDArray[np.int64]]:
-        on_host = int(pages[0] >= self._device_pages)
-        return self._pools[on_host], pages - on_host * self._device_pages
+    def _locate(self, pages: Pages) -> tuple[Tensor, Pages]:
+        """Return the pool that holds all of `pages`, and their indices in it."""
+        if pages[0] < self._num_device_pages:
+            return self._device_pool, pages
+        return self._host_pool, pages - self._num_device_pages
 
-    def _move(self, sources: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+    def _copy(self, sources: Pages, targets: Pages) -> None:
         pages = np.concatenate([sources, targets])
-        with self._lane.moving(self._count, pages) if self._lane else nullcontext():
+        with self._stream.transfer(self._num_transfers, pages) if self._stream else nullcontext():
             self._kernels.copy_pages(*self._locate(sources), *self._locate(targets))
 
-    def _read(self, pages: NDArray[np.int64]) -> Download:
-        """The bytes go page by page, each with all ranks' parts, so they can be cut by block."""
-        if self._lane:
-            self._lane.wait_for(pages)
-        runs, _, words = self._pools[0].shape
-        own = self._pools[0].new_empty(runs, len(pages), words)
-        self._kernels.copy_pages(*self._locate(pages), own, np.arange(len(pages)))
-        parts = [part.transpose(0, 1) for part in self._shard.parts(own)]
-        return self._kernels.download([torch.stack(parts, 1)])
+    def _read(self, pages: Pages) -> Download:
+        """Download [pages, ranks, planes, words]. In that order, the bytes can be cut by block."""
+        if self._stream:
+            self._stream.wait_for_pages(pages)
+        planes, _, words = self._device_pool.shape
+        staging = self._device_pool.new_empty(planes, len(pages), words)
+        self._kernels.copy_pages(*self._locate(pages), staging, np.arange(len(pages)))
+        by_rank = [part.transpose(0, 1) for part in self._shard.all_gather(staging)]
+        return self._kernels.download([torch.stack(by_rank, 1)])
 
-    def _write(self, pages: NDArray[np.int64], data: bytes) -> None:
-        if self._lane:
-            self._lane.wait_for(pages)
-        runs, _, words = self._pools[0].shape
-        contents = np.frombuffer(data, np.int32).reshape(len(pages), -1, runs, words)
-        own = self._kernels.upload(contents[:, self._shard.rank].transpose(1, 0, 2).copy())
-        self._kernels.copy_pages(own, np.arange(len(pages)), *self._locate(pages))
+    def _write(self, pages: Pages, data: bytes) -> None:
+        """Store this rank's part of bytes that `_read` made."""
+        if self._stream:
+            self._stream.wait_for_pages(pages)
+        planes, _, words = self._device_pool.shape
+        contents = np.frombuffer(data, np.int32).reshape(len(pages), -1, planes, words)
+        staging = self._kernels.upload(contents[:, self._shard.rank].transpose(1, 0, 2).copy())
+        self._kernels.copy_pages(staging, np.arange(len(pages)), *self._locate(pages))

@@ -1,4 +1,4 @@
-"""A worker's loop in its own process: steps in, and results out as early as they can be."""
+"""The worker process's loop: it reads steps, and sends each output as soon as it is ready."""
 
 import select
 
@@ -6,24 +6,24 @@ from replica.executor.channel import WorkerEnd
 from replica.protocol import steps
 from replica.worker.model_runner import ModelRunner
 
-_POLL_S = 1e-4  # while the device works, for its result or for the next step
+_POLL_S = 1e-4  # while the device is busy: how often to check for its output or the next step
 
 
 def serve_steps(worker: ModelRunner, engine: WorkerEnd, reports: bool) -> None:
-    """It never returns. Of several ranks, only the first `reports`."""
+    """Execute steps for ever. Outputs are sent only if `reports`, which is true on rank 0."""
 
-    def report() -> None:
-        result = worker.receive()
+    def send_output() -> None:
+        output = worker.receive()
         if reports:
-            engine.write(steps.encode(result))
+            engine.write(steps.encode(output))
 
     while True:
         if worker.ready():
-            report()
+            send_output()
         elif not worker.busy or select.select([engine.socket], [], [], _POLL_S)[0]:
             worker.launch(steps.decode_step(engine.read()))
-            # The sampler must wait for the step ahead anyway. Reported first, that step is
-            # committed, and the next is scheduled, while the sampler is being set up.
+            # Sampling must wait for the previous step anyway. Sending that step's output first
+            # lets the engine process it, and schedule the next, while the sampler is set up.
             while worker.busy:
-                report()
+                send_output()
             worker.sample()

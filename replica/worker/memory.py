@@ -22,7 +22,8 @@ _REMEDIES = {
 
 
 @contextmanager
-def needed_for(purpose: str) -> Iterator[None]:
+def explain_oom(purpose: str) -> Iterator[None]:
+    """Turn an out-of-memory error into a SetupError that names the setting to change."""
     try:
         yield
     except MemoryError as error:
@@ -34,30 +35,33 @@ def needed_for(purpose: str) -> Iterator[None]:
         raise SetupError(f"the GPU has too little memory for {_REMEDIES[purpose]}") from None
 
 
-class Budget:
-    """Make it before the weights are loaded."""
+class MemoryProfiler:
+    """Finds how much memory is left for the KV cache. Create it before loading the weights."""
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         self._settings = spec.settings
         self._token_bytes = len(spec.architecture.windows) * kernels.page_bytes // PAGE
         self._on_gpu = spec.settings.device == "cuda"
         if self._on_gpu:
-            _return_unused()
-            self._free_at_first, self._total = torch.cuda.mem_get_info()
+            _empty_cache()
+            self._free_at_start, self._total = torch.cuda.mem_get_info()
 
-    def note_peak(self, blocks: int) -> None:
-        """Call it after the largest step, while torch holds on to what that took.
+    def record_peak(self, num_blocks: int) -> None:
+        """Record the GPU's free memory, not counting the current KV cache of `num_blocks`.
 
-        The driver's count also covers CUDA graphs, cuBLAS and NCCL. `blocks` is the cache's size.
+        Call it after the largest step, while torch's allocator still holds that step's memory.
+        It asks the driver, whose count also covers CUDA graphs, cuBLAS and NCCL.
         """
-        cache = blocks * self._settings.block_size * self._token_bytes
-        self._free_at_peak: int = torch.cuda.mem_get_info()[0] + cache
+        cache_bytes = num_blocks * self._settings.block_size * self._token_bytes
+        free, _ = torch.cuda.mem_get_info()
+        self._free_at_peak: int = free + cache_bytes
 
-    def cache_blocks(self) -> int:
+    def num_device_blocks(self) -> int:
         settings, token_bytes = self._settings, self._token_bytes
         if self._on_gpu:
-            _return_unused()
-            free, used = self._free_at_peak - _GPU_RESERVE, self._free_at_first - self._free_at_peak
+            _empty_cache()
+            free = self._free_at_peak - _GPU_RESERVE
+            used = self._free_at_start - self._free_at_peak
             budget = min(free, settings.gpu_memory_utilization * self._total - used)
             tokens = int(budget // token_bytes)
             remedy = "raise gpu_memory_utilization or tensor_parallel_size"
@@ -76,21 +80,20 @@ class Budget:
         return tokens // settings.block_size
 
 
-def host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
-    """`host_cache_gb` is for all of a replica's ranks together."""
+def num_host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
+    """The number of blocks that fit in `host_cache_gb`, which a replica's ranks share."""
     settings, free = spec.settings, hardware.free_memory()
-    own = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
-    # Pinned memory is taken at once. A CPU's is taken as it fills, so other replicas' may not show.
-    if (
-        1e9 * settings.host_cache_gb * (1 if kernels.overlaps else settings.effective_max_replicas)
-        > free
-    ):
+    rank_bytes = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
+    # A GPU worker pins its host cache at once. A CPU worker's takes memory only as it fills, so
+    # `free` may not yet reflect the other replicas' caches.
+    num_replicas = 1 if kernels.overlaps else settings.effective_max_replicas
+    if 1e9 * settings.host_cache_gb * num_replicas > free:
         size = f"host_cache_gb is {settings.host_cache_gb:g} for each replica"
         raise SetupError(f"{size}, but the host has {free / 1e9:.1f} GB free")
     page_bytes = len(spec.architecture.windows) * kernels.page_bytes
-    return int(own * PAGE / page_bytes / settings.block_size)
+    return int(rank_bytes * PAGE / page_bytes / settings.block_size)
 
 
-def _return_unused() -> None:
+def _empty_cache() -> None:
     gc.collect()
     torch.cuda.empty_cache()

@@ -1,7 +1,8 @@
-"""The worker: it keeps each sequence's state and runs steps on it.
+"""The model runner: it keeps each sequence's state, and executes the scheduler's steps.
 
-A GPU is given a step's forward pass while the step ahead still runs. Only the sampler needs that
-step's tokens on the host, and they arrive during the forward pass, so the device never waits.
+On a GPU, a step's forward pass is launched while the previous step still runs. Only the sampler
+needs the previous step's tokens on the host, and they arrive during the forward pass, so the device
+never waits.
 """
 
 from collections import deque
@@ -15,9 +16,9 @@ from torch import Tensor
 from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
-from replica.worker.device import describe, open_kernels, thread_governor
-from replica.worker.in_flight import InFlightBatch
-from replica.worker.inputs import ScheduledTokens, fill_awaited, prepare
+from replica.worker.device import describe_hardware, make_thread_adjuster, open_kernels
+from replica.worker.in_flight import NO_ROW, InFlightBatch, PromptLogprobs
+from replica.worker.inputs import ScheduledTokens, fill_pending_tokens, prepare_inputs
 from replica.worker.kv_offloader import KVOffloader
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.models.decoder import Decoder
@@ -25,57 +26,64 @@ from replica.worker.sample import sampler
 from replica.worker.sample.grammar_masks import GrammarMasks
 from replica.worker.sequence_table import SequenceTable
 from replica.worker.spec_decode.ngram_proposer import NgramProposer
-from replica.worker.timers import DeviceClock, HostClock
+from replica.worker.timers import DeviceTimer, HostTimer
 from warmroute_kernels.interface import PAGE, Kernels
 
 if TYPE_CHECKING:
     from replica.worker.models.transformers_backend import TransformersDecoder
 
-_SCORED_ROWS = 128  # prompt tokens whose logits are held at once
-_WHOLE = Shard()
+_PROMPT_LOGPROBS_CHUNK = 128  # prompt tokens whose logits are held in memory at once
+_UNSHARDED = Shard()
 
 
 class ModelRunner:
-    """Each step that it is sent has a result to receive, in order."""
+    """`send` starts a step, and `receive` returns the output of the oldest step in flight."""
 
     def __init__(
-        self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _WHOLE
+        self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _UNSHARDED
     ) -> None:
         self._kernels = kernels = kernels or open_kernels(spec, shard)
-        self._shard, self.constraints = shard, GrammarMasks(spec)
-        self._max_rows, block_size = max_logit_rows(spec.settings), spec.settings.block_size
-        vocab, self._block_pages = spec.architecture.vocab_size, block_size // PAGE
-        self._table = SequenceTable(self._max_rows, spec.max_length, block_size, vocab)
-        self._unreceived: deque[InFlightBatch] = deque()
-        self._unsettled: InFlightBatch | None = None  # its tokens are not yet in its sequences
-        self._unsampled: InFlightBatch | None = None
+        self._shard = shard
+        self.constraints = GrammarMasks(spec)
+        block_size, vocab_size = spec.settings.block_size, spec.architecture.vocab_size
+        self._max_rows = max_logit_rows(spec.settings)
+        self._pages_per_block = block_size // PAGE
+        self._table = SequenceTable(self._max_rows, spec.max_length, block_size, vocab_size)
+        self._launched: InFlightBatch | None = None  # between `launch` and `sample`
+        self._previous: InFlightBatch | None = None  # sampled, but its tokens are not in the table
+        self._in_flight: deque[InFlightBatch] = deque()  # sampled, but not yet received
         self._fixed_cost = 0.0  # of a step, in tokens of prefill
-        hardware, self._govern = describe(kernels), thread_governor(spec, kernels)
+        hardware = describe_hardware(kernels)
+        self._adjust_threads = make_thread_adjuster(spec, kernels)
 
-        budget, host_blocks = memory.Budget(spec, kernels), memory.host_blocks(spec, kernels)
-        with memory.needed_for("weights"):
-            self._decoder = _load(spec, kernels, shard)
+        profiler = memory.MemoryProfiler(spec, kernels)
+        num_host_blocks = memory.num_host_blocks(spec, kernels)
+        with memory.explain_oom("weights"):
+            self._decoder = _load_model(spec, kernels, shard)
         if spec.settings.device == "cuda":
-            with memory.needed_for("step"):
-                self._allocate(blocks := warmup.largest_step_blocks(spec))
-                self._rehearse(warmup.largest_step(spec))
-            budget.note_peak(blocks)
-            self._allocate(1)  # which lets go of the rest
-        blocks = int(shard.least(budget.cache_blocks(), kernels.device))
-        with memory.needed_for("cache"):
-            self._allocate(blocks, host_blocks)
-            self._rehearse(warmup.copying_step(blocks if host_blocks else None))
-            token_s, fixed_cost = warmup.measure_speed(spec, blocks, self._rehearse)
-        self._fixed_cost = shard.least(fixed_cost, kernels.device)
-        self.info = WorkerInfo(blocks, token_s, hardware, host_blocks, self._tiers.block_bytes)
+            self._profile_run(spec, profiler)
+        num_blocks = int(shard.all_reduce_min(profiler.num_device_blocks(), kernels.device))
+        with memory.explain_oom("cache"):
+            self._allocate_kv_cache(num_blocks, num_host_blocks)
+            self._dummy_run(warmup.transfer_step(num_blocks if num_host_blocks else None))
+            token_s, fixed_cost = warmup.measure_speed(spec, num_blocks, self._dummy_run)
+        self._fixed_cost = shard.all_reduce_min(fixed_cost, kernels.device)
+        self.info = WorkerInfo(
+            blocks=num_blocks,
+            token_s=token_s,
+            hardware=hardware,
+            host_blocks=num_host_blocks,
+            block_bytes=self._offloader.block_bytes,
+        )
 
     @property
     def busy(self) -> bool:
-        return bool(self._unreceived)
+        """True while there is an output to receive."""
+        return bool(self._in_flight)
 
     def ready(self) -> bool:
-        """Whether `receive` would return at once."""
-        return self.busy and self._unreceived[0].download.ready()
+        """True if `receive` would return at once."""
+        return self.busy and self._in_flight[0].download.ready()
 
     def send(self, step: SchedulerOutput) -> None:
         self.launch(step)
@@ -83,156 +91,189 @@ class ModelRunner:
 
     @torch.inference_mode()
     def launch(self, step: SchedulerOutput) -> None:
-        """The first half of `send`, as far as the logits. It needs no result of the step ahead."""
-        self._govern()
-        self._apply(step)
-        clock = DeviceClock() if self._kernels.overlaps else HostClock()
-        first_rows = np.full(self._max_rows, -1)
-        flight = InFlightBatch(
-            self._runs(step), clock, *self._tiers.make(step.transfers), first_rows
+        """The first half of `send`: transfers and the forward pass. It waits for no other step."""
+        self._adjust_threads()
+        self._update_states(step)
+        batch = InFlightBatch(
+            scheduled=self._schedule_tokens(step),
+            timer=DeviceTimer() if self._kernels.overlaps else HostTimer(),
+            transfers=self._offloader.start_transfers(step.transfers),
+            first_rows=np.full(self._max_rows, NO_ROW),
         )
         if step.scheduled_tokens:
-            self._forward(flight)
-        self._unsampled = flight
+            self._forward(batch)
+        self._launched = batch
 
     @torch.inference_mode()
     def sample(self) -> None:
-        """The second half, which waits for the step ahead. That may be received in between."""
-        kernels, flight, self._unsampled = self._kernels, self._unsampled, None
-        assert flight is not None
-        self._settle()
+        """The second half of `send`. It waits for the previous step's tokens.
+
+        The previous step's output may be received between the two halves.
+        """
+        kernels, batch = self._kernels, self._launched
+        assert batch is not None
+        self._launched = None
+        self._commit_previous()
         tensors = []
-        if len(flight.runs.slots):
-            with flight.clock.phase("sample"):
-                tensors = self._pick(flight)
-        tensors = tensors or [torch.zeros(1, device=kernels.device)]  # whose arrival ends the step
-        flight.download = kernels.download(tensors + [table for _, table in flight.prompt_scores])
-        self._unreceived.append(flight)
-        self._unsettled = flight
+        if len(batch.scheduled.slots):
+            with batch.timer.phase("sample"):
+                tensors = self._sample_tokens(batch)
+        if not tensors:  # the download's arrival marks the end of the step, so it cannot be empty
+            tensors = [torch.zeros(1, device=kernels.device)]
+        tensors += [chunk.packed for chunk in batch.prompt_logprobs]
+        batch.download = kernels.download(tensors)
+        self._in_flight.append(batch)
+        self._previous = batch
         if not kernels.overlaps:
-            self._settle()
+            self._commit_previous()
 
     def receive(self) -> ModelRunnerOutput:
-        return self._unreceived.popleft().result()
+        return self._in_flight.popleft().output()
 
     def execute(self, step: SchedulerOutput) -> ModelRunnerOutput:
         self.send(step)
         return self.receive()
 
-    def _allocate(self, blocks: int, host_blocks: int = 0) -> None:
-        pool = self._decoder.allocate_cache(blocks * self._block_pages)
-        self._tiers = KVOffloader(self._kernels, self._shard, pool, host_blocks, self._block_pages)
+    def _allocate_kv_cache(self, num_blocks: int, num_host_blocks: int = 0) -> None:
+        pool = self._decoder.allocate_cache(num_blocks * self._pages_per_block)
+        self._offloader = KVOffloader(
+            self._kernels, self._shard, pool, num_host_blocks, self._pages_per_block
+        )
 
-    def _rehearse(self, step: SchedulerOutput) -> ModelRunnerOutput:
-        result = self.execute(step)
-        for admission in step.new_requests:
-            self._release(admission.slot)
-        return result
+    def _profile_run(self, spec: ModelSpec, profiler: memory.MemoryProfiler) -> None:
+        """Run the largest step on a temporary KV cache, to measure the GPU's peak memory."""
+        num_blocks = warmup.largest_step_blocks(spec)
+        with memory.explain_oom("step"):
+            self._allocate_kv_cache(num_blocks)
+            self._dummy_run(warmup.largest_step(spec))
+        profiler.record_peak(num_blocks)
+        self._allocate_kv_cache(1)  # frees the temporary cache
 
-    def _apply(self, step: SchedulerOutput) -> None:
-        table, ahead = self._table, self._unsettled
+    def _dummy_run(self, step: SchedulerOutput) -> ModelRunnerOutput:
+        """Execute a warmup step, and free its sequences."""
+        output = self.execute(step)
+        for request in step.new_requests:
+            self._free(request.slot)
+        return output
+
+    def _update_states(self, step: SchedulerOutput) -> None:
+        """Apply the step's changes to the sequence table."""
+        table, previous = self._table, self._previous
         if step.forks:
-            if ahead and any(ahead.first_rows[parent] >= 0 for _, parent, _ in step.forks):
-                self._settle()  # the engine has had that result, so this does not wait
+            if previous and any(previous.first_rows[parent] >= 0 for _, parent, _ in step.forks):
+                self._commit_previous()  # the engine has had that output, so this does not wait
             table.fork(step.forks)
         for slot in step.freed_slots:
-            self._release(slot)
-        for admission in step.new_requests:
-            self._release(admission.slot)  # an engine that was replaced may have left it taken
-            table.admit(admission, self.constraints.matcher(admission))
-        for update in step.block_table_updates:
-            table.set_blocks(*update)
+            self._free(slot)
+        for request in step.new_requests:
+            self._free(request.slot)  # an engine that was replaced may have left the slot in use
+            table.admit(request, self.constraints.new_matcher(request))
+        for slot, start, block_ids in step.block_table_updates:
+            table.update_block_table(slot, start, block_ids)
 
-    def _release(self, slot: int) -> None:
-        self._table.release(slot)
-        if self._unsettled:
-            self._unsettled.first_rows[slot] = -1
+    def _free(self, slot: int) -> None:
+        self._table.free(slot)
+        if self._previous:
+            self._previous.first_rows[slot] = NO_ROW
 
-    def _runs(self, step: SchedulerOutput) -> ScheduledTokens:
-        """What a sequence is granted beyond the tokens that it has may go to a draft."""
-        table, ahead = self._table, self._unsettled
-        slots, granted = (
-            np.fromiter(chain.from_iterable(step.scheduled_tokens), np.int64).reshape(-1, 2).T
-        )
-        # An awaited token counts as known, since the device fills it in.
-        known = np.minimum(np.maximum(table.length[slots] - table.position[slots], 1), granted)
-        runs = ScheduledTokens(slots, known, {})
-        drafter = NgramProposer(self._fixed_cost, int(known.sum()))
-        (can_draft,) = (granted > known).nonzero()
-        if not (len(can_draft) and drafter.pays(1.0)):
-            return runs
+    def _schedule_tokens(self, step: SchedulerOutput) -> ScheduledTokens:
+        """Split each sequence's scheduled tokens into known ones and room for a draft."""
+        table, previous = self._table, self._previous
+        pairs = np.fromiter(chain.from_iterable(step.scheduled_tokens), np.int64)
+        slots, num_scheduled = pairs.reshape(-1, 2).T
+        num_uncomputed = table.num_tokens[slots] - table.num_computed_tokens[slots]
+        # A token that is pending from the previous step counts as known: the device fills it in.
+        num_known = np.minimum(np.maximum(num_uncomputed, 1), num_scheduled)
+        scheduled = ScheduledTokens(slots, num_known, drafts={})
+
+        proposer = NgramProposer(self._fixed_cost, int(num_known.sum()))
+        (can_draft,) = (num_scheduled > num_known).nonzero()
+        if not (len(can_draft) and proposer.is_worth_drafting(1.0)):
+            return scheduled
         free_rows = self._max_rows - len(slots)
-        candidates = np.array([np.arange(len(slots)), slots, table.length[slots], granted - known])
-        # A lookup takes the host's time, so with room for few drafts only the oldest are tried.
-        for index, slot, length, budget in candidates.T[can_draft[: 2 * free_rows]].tolist():
-            tokens = table.tokens[slot, :length].data
-            unchecked = ahead.draft_of(slot) if ahead else None
-            limit = min(free_rows, budget)
-            if draft := drafter.draft(table.lookups[slot], tokens, limit, unchecked):
-                runs.drafts[index] = draft
+        columns = np.arange(len(slots)), slots, table.num_tokens[slots], num_scheduled - num_known
+        # Proposing takes host time, so with room for few drafts only the oldest sequences try.
+        candidates = np.array(columns).T[can_draft[: 2 * free_rows]]
+        for index, slot, num_tokens, room in candidates.tolist():
+            tokens = table.tokens[slot, :num_tokens].data
+            pending_draft = previous.pending_draft(slot) if previous else None
+            max_tokens = min(free_rows, room)
+            draft = proposer.propose(table.ngram_tables[slot], tokens, max_tokens, pending_draft)
+            if draft:
+                scheduled.drafts[index] = draft
                 free_rows -= len(draft)
                 if not free_rows:
                     break
-        return runs
+        return scheduled
 
-    def _forward(self, flight: InFlightBatch) -> None:
-        kernels, table, runs, ahead = self._kernels, self._table, flight.runs, self._unsettled
-        inputs, rows = prepare(kernels, table, runs)
-        flight.rows = rows
-        if ahead and ahead.picks is not None:
-            first_rows = ahead.first_rows[runs.slots]
-            inputs = fill_awaited(kernels, inputs, first_rows, ahead.rows, ahead.picks)
+    def _forward(self, batch: InFlightBatch) -> None:
+        """Run the model, and leave in `batch` the logits to sample from."""
+        kernels, table, previous = self._kernels, self._table, self._previous
+        scheduled = batch.scheduled
+        inputs, rows = prepare_inputs(kernels, table, scheduled)
+        batch.rows = rows
+        if previous and previous.sampled_tokens is not None:
+            first_rows = previous.first_rows[scheduled.slots]
+            inputs = fill_pending_tokens(
+                kernels, inputs, first_rows, previous.rows, previous.sampled_tokens
+            )
         plan = kernels.plan(inputs.batch)
-        self._tiers.prepare_for(inputs.batch)
-        with flight.clock.phase("forward"):
+        self._offloader.wait_for_transfers(inputs.batch)
+        with batch.timer.phase("forward"):
             hidden = self._decoder.forward(inputs, plan)
-        with flight.clock.phase("logits"):
-            if table.prompt_logprobs:
-                self._score_prompts(flight, hidden, inputs.batch.starts.tolist())
-            if 0 < len(rows.places) < len(hidden):
-                hidden = hidden.index_select(0, kernels.upload(rows.places))
-            flight.logits = self._decoder.logits(hidden) if len(rows.places) else None
-        flight.first_rows[rows.slots] = np.arange(len(rows.slots)) - rows.offsets
-        table.position[runs.slots] += runs.known
+        with batch.timer.phase("logits"):
+            if table.num_prompt_logprobs:
+                self._compute_prompt_logprobs(batch, hidden, inputs.batch.starts.tolist())
+            num_rows = len(rows.token_indices)
+            if 0 < num_rows < len(hidden):
+                hidden = hidden.index_select(0, kernels.upload(rows.token_indices))
+            batch.logits = self._decoder.logits(hidden) if num_rows else None
+        batch.first_rows[rows.slots] = np.arange(num_rows) - rows.draft_offsets
+        table.num_computed_tokens[scheduled.slots] += scheduled.num_known_tokens
 
-    def _score_prompts(self, flight: InFlightBatch, hidden: Tensor, starts: list[int]) -> None:
-        table = self._table
-        for index, slot in enumerate(flight.runs.slots.tolist()):
-            if (alternatives := table.prompt_logprobs.get(slot)) is None:
+    def _compute_prompt_logprobs(
+        self, batch: InFlightBatch, hidden: Tensor, starts: list[int]
+    ) -> None:
+        """Each computed prompt token gives the logprob of the prompt token after it."""
+        table, scheduled = self._table, batch.scheduled
+        for index, slot in enumerate(scheduled.slots.tolist()):
+            if (num_logprobs := table.num_prompt_logprobs.get(slot)) is None:
                 continue
-            first = table.position[slot] + 1
-            end = min(first + flight.runs.known[index], table.prompt_length[slot])
-            scored, own = table.tokens[slot, first:end].astype(np.int64), hidden[starts[index] :]
-            for at in range(0, len(scored), _SCORED_ROWS):
-                chosen = self._kernels.upload(scored[at : at + _SCORED_ROWS])
-                logits = self._decoder.logits(own[at : at + len(chosen)])
-                scores = sampler.tabulate(logits.log_softmax(-1), chosen, alternatives)
-                flight.prompt_scores.append((index, scores))
+            start = table.num_computed_tokens[slot] + 1
+            end = min(start + scheduled.num_known_tokens[index], table.prompt_length[slot])
+            targets = table.tokens[slot, start:end].astype(np.int64)
+            states = hidden[starts[index] :]
+            for offset in range(0, len(targets), _PROMPT_LOGPROBS_CHUNK):
+                chunk = self._kernels.upload(targets[offset : offset + _PROMPT_LOGPROBS_CHUNK])
+                logits = self._decoder.logits(states[offset : offset + len(chunk)])
+                packed = sampler.pack_logprobs(logits.log_softmax(-1), chunk, num_logprobs)
+                batch.prompt_logprobs.append(PromptLogprobs(index, packed))
 
-    def _pick(self, flight: InFlightBatch) -> list[Tensor]:
-        """Return the picks, and their scores if any are wanted."""
-        kernels, table, logits, flight.logits = self._kernels, self._table, flight.logits, None
+    def _sample_tokens(self, batch: InFlightBatch) -> list[Tensor]:
+        """Return the tensors to download: the sampled tokens, then their logprobs if any."""
+        kernels, table, logits = self._kernels, self._table, batch.logits
         if logits is None:
             return []
-        bans = self.constraints.masks(kernels, table, flight.rows, logits.shape[1])
-        picks, flight.scored_rows, scores = sampler.sample(
-            kernels, logits, table, flight.rows, bans
-        )
-        flight.picks = picks
-        return [picks] if scores is None else [picks, scores]
+        batch.logits = None  # the batch outlives them, and they are large
+        mask = self.constraints.compute_mask(kernels, table, batch.rows, logits.shape[1])
+        output = sampler.sample(kernels, logits, table, batch.rows, mask)
+        batch.sampled_tokens, batch.num_logprobs = output.tokens, output.num_logprobs
+        return [output.tokens] if output.logprobs is None else [output.tokens, output.logprobs]
 
-    def _settle(self) -> None:
-        """Give sequences their new tokens. Ranks do so at the same point, and so draft alike."""
-        flight, self._unsettled = self._unsettled, None
-        if flight is not None:
-            flight.append_to(self._table)
+    def _commit_previous(self) -> None:
+        """Wait for the previous step's tokens, and append them to their sequences.
+
+        All ranks do this at the same point, so that they propose the same drafts.
+        """
+        previous, self._previous = self._previous, None
+        if previous is not None:
+            previous.commit(self._table)
 
 
-def _load(spec: ModelSpec, kernels: Kernels, shard: Shard) -> "Decoder | TransformersDecoder":
+def _load_model(spec: ModelSpec, kernels: Kernels, shard: Shard) -> "Decoder | TransformersDecoder":
     if not spec.architecture.transformers_backend:
         return Decoder(spec, kernels, shard)
-    from replica.worker.models.transformers_backend import (
-        TransformersDecoder,  # here, since transformers is slow to load
-    )
+    # Imported here, because transformers is slow to load.
+    from replica.worker.models.transformers_backend import TransformersDecoder
 
     return TransformersDecoder(spec, kernels)

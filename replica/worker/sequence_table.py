@@ -1,14 +1,15 @@
 """The state of every running sequence, in arrays that persist between steps.
 
-A sequence's row is its slot. Rows are written on admission, and a step reads and advances them
-for the whole batch at once. What only some sequences have is kept in dictionaries by slot.
+This is what vLLM calls the persistent batch. A sequence's row is its slot. A row is written when
+its sequence is added, and a step reads and advances the whole batch's rows at once. State that only
+some sequences have is kept in dictionaries by slot.
 """
 
 import mmap
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,86 +28,112 @@ Integers: TypeAlias = NDArray[np.int64]
 NO_LOGPROBS = -1
 
 
+class GrammarState(NamedTuple):
+    matcher: "LLMatcher"
+    stop_token_ids: Sequence[int]
+
+
 class SequenceTable:
-    def __init__(self, slots: int, max_length: int, block_size: int, vocab: int) -> None:
-        self._block_pages, self._vocab = block_size // PAGE, vocab
-        self.tokens = _lazy_zeros(slots, max_length + 1)
-        self.pages = _lazy_zeros(slots, -(-max_length // block_size) * self._block_pages)
+    def __init__(self, num_slots: int, max_length: int, block_size: int, vocab_size: int) -> None:
+        self._pages_per_block, self._vocab_size = block_size // PAGE, vocab_size
+        max_blocks = -(-max_length // block_size)
+        self.tokens = _lazy_zeros(num_slots, max_length + 1)
+        # Block tables, with each block expanded to its pages, which are the kernels' unit.
+        self.page_tables = _lazy_zeros(num_slots, max_blocks * self._pages_per_block)
 
-        self.length = np.zeros(slots, np.int64)  # of the tokens that the host knows
-        self.page_count = np.zeros(slots, np.int64)
-        self.prompt_length = np.zeros(slots, np.int64)
-        self.position = np.zeros(slots, np.int64)  # of the next token to compute
-        self.shared = np.zeros(slots, np.int64)  # tokens in shared blocks, which are never written
-        self.logprobs = np.zeros(slots, np.int64)  # alternatives to list, or NO_LOGPROBS
-        self.filters = np.zeros((slots, 4))  # temperature, top-k, top-p and min-p
-        self.seeds = np.zeros((slots, 2), np.uint64)  # the request's seed, and the choice
+        self.num_tokens = np.zeros(num_slots, np.int64)  # without those pending on the device
+        self.num_pages = np.zeros(num_slots, np.int64)
+        self.prompt_length = np.zeros(num_slots, np.int64)
+        self.num_computed_tokens = np.zeros(num_slots, np.int64)
+        self.num_shared_tokens = np.zeros(num_slots, np.int64)  # in blocks that are never written
+        self.num_logprobs = np.zeros(num_slots, np.int64)  # alternatives to list, or NO_LOGPROBS
+        self.filters = np.zeros((num_slots, 4))  # temperature, top-k, top-p and min-p
+        self.seeds = np.zeros((num_slots, 2), np.uint64)  # the request's seed, and the choice
 
-        self.prompt_logprobs: dict[int, int] = {}
-        self.embeds: dict[int, NDArray[np.float32]] = {}
-        self.edits: dict[int, LogitEdits] = {}
-        self.grammars: dict[int, tuple[LLMatcher, Sequence[int]]] = {}  # with the stop tokens
-        self.lookups: dict[int, NgramTable] = defaultdict(NgramTable)
+        self.num_prompt_logprobs: dict[int, int] = {}
+        self.prompt_embeds: dict[int, NDArray[np.float32]] = {}
+        self.logit_edits: dict[int, LogitEdits] = {}
+        self.grammars: dict[int, GrammarState] = {}
+        self.ngram_tables: dict[int, NgramTable] = defaultdict(NgramTable)
 
-    def admit(self, new: NewRequestData, matcher: "LLMatcher | None" = None) -> None:
-        slot, sampling, length = new.slot, new.sampling, len(new.tokens)
-        self.release(slot)
-        self.tokens[slot, :length] = new.tokens
-        self.length[slot], self.prompt_length[slot] = length, new.prompt_length
-        self.position[slot], self.shared[slot] = new.num_computed_tokens, new.num_shared_tokens
-        self.logprobs[slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
-        top_k = min(sampling.top_k or self._vocab, self._vocab)
+    def admit(self, request: NewRequestData, matcher: "LLMatcher | None" = None) -> None:
+        """Write a new sequence into its slot."""
+        slot, sampling, prompt_length = request.slot, request.sampling, request.prompt_length
+        self.free(slot)
+        self.num_tokens[slot] = num_tokens = len(request.tokens)
+        self.tokens[slot, :num_tokens] = request.tokens
+        self.prompt_length[slot] = prompt_length
+        self.num_computed_tokens[slot] = request.num_computed_tokens
+        self.num_shared_tokens[slot] = request.num_shared_tokens
+        self.num_logprobs[slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+        top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
         self.filters[slot] = sampling.temperature, top_k, sampling.top_p, sampling.min_p
-        self.seeds[slot] = sampling.seed, new.choice
+        self.seeds[slot] = sampling.seed, request.choice
         if sampling.prompt_logprobs is not None:
-            self.prompt_logprobs[slot] = sampling.prompt_logprobs
-        if new.embeds:
-            self.embeds[slot] = np.frombuffer(new.embeds, np.float32).reshape(new.prompt_length, -1)
+            self.num_prompt_logprobs[slot] = sampling.prompt_logprobs
+        if request.embeds:
+            embeds = np.frombuffer(request.embeds, np.float32)
+            self.prompt_embeds[slot] = embeds.reshape(prompt_length, -1)
         if LogitEdits.needed_for(sampling):
-            prompt = self.tokens[slot, : 0 if new.embeds else new.prompt_length]
-            self.edits[slot] = LogitEdits(sampling, prompt, new.tokens[new.prompt_length :])
+            # A prompt of embeddings has no tokens to penalize.
+            prompt = self.tokens[slot, : 0 if request.embeds else prompt_length]
+            self.logit_edits[slot] = LogitEdits(sampling, prompt, request.tokens[prompt_length:])
         if matcher is not None:
-            self.grammars[slot] = matcher, sampling.stop_token_ids
+            self.grammars[slot] = GrammarState(matcher, sampling.stop_token_ids)
 
-    def release(self, slot: int) -> None:
-        for held in self.prompt_logprobs, self.embeds, self.edits, self.grammars, self.lookups:
-            held.pop(slot, None)
+    def free(self, slot: int) -> None:
+        """Drop a slot's optional state. Its rows are overwritten by the next sequence."""
+        self.num_prompt_logprobs.pop(slot, None)
+        self.prompt_embeds.pop(slot, None)
+        self.logit_edits.pop(slot, None)
+        self.grammars.pop(slot, None)
+        self.ngram_tables.pop(slot, None)
 
     def fork(self, forks: Sequence[tuple[int, int, int]]) -> None:
-        """Copy beams, each with another last token. A child may take any parent's slot.
+        """Copy beams, and replace each copy's last token. A child may take any parent's slot.
 
-        Beams have no penalties, grammar or draft, and are past their prompts.
+        Only the arrays are copied: beams have no penalties, grammar or draft, and are past their
+        prompts.
         """
-        children, parents, tokens = np.array(forks).T
-        for rows, used in (self.tokens, self.length), (self.pages, self.page_count):
-            width = used[parents].max()
-            rows[children, :width] = rows[parents, :width]
-        counts = self.length, self.page_count, self.prompt_length, self.position, self.shared
-        for column in *counts, self.logprobs, self.filters, self.seeds:
-            column[children] = column[parents]
-        self.tokens[children, self.length[children] - 1] = tokens
+        children, parents, last_tokens = np.array(forks).T
+        for matrix, lengths in (self.tokens, self.num_tokens), (self.page_tables, self.num_pages):
+            width = lengths[parents].max()
+            matrix[children, :width] = matrix[parents, :width]
+        for array in (
+            self.num_tokens,
+            self.num_pages,
+            self.prompt_length,
+            self.num_computed_tokens,
+            self.num_shared_tokens,
+            self.num_logprobs,
+            self.filters,
+            self.seeds,
+        ):
+            array[children] = array[parents]
+        self.tokens[children, self.num_tokens[children] - 1] = last_tokens
         for child in children.tolist():
-            self.release(child)
+            self.free(child)
 
-    def set_blocks(self, slot: int, index: int, blocks: Sequence[int]) -> None:
-        """Replace a block table from its `index`th block on."""
-        each = self._block_pages
-        pages = [block * each + page for block in blocks for page in range(each)]
-        self.page_count[slot] = end = index * each + len(pages)
-        self.pages[slot, index * each : end] = pages
+    def update_block_table(self, slot: int, start: int, block_ids: Sequence[int]) -> None:
+        """Do `block_table[start:] = block_ids`."""
+        per_block = self._pages_per_block
+        pages = [block * per_block + page for block in block_ids for page in range(per_block)]
+        self.num_pages[slot] = end = start * per_block + len(pages)
+        self.page_tables[slot, start * per_block : end] = pages
 
-    def append(self, slots: Integers, offsets: Integers, tokens: Integers) -> None:
-        """Add sampled tokens. `offsets` numbers each sequence's from 0."""
-        self.tokens[slots, self.length[slots] + offsets] = tokens
-        np.add.at(self.length, slots, 1)
-        # An accepted draft token has been computed. A rejected one is written over later.
-        np.add.at(self.position, slots, np.sign(offsets))
-        if self.edits or self.grammars:
+    def append_tokens(self, slots: Integers, offsets: Integers, tokens: Integers) -> None:
+        """Append sampled tokens. A slot may repeat, and `offsets` numbers its tokens from 0."""
+        self.tokens[slots, self.num_tokens[slots] + offsets] = tokens
+        np.add.at(self.num_tokens, slots, 1)
+        # Each token after a sequence's first follows an accepted draft token, which is already
+        # computed. The keys and values of a rejected one are overwritten later.
+        np.add.at(self.num_computed_tokens, slots, np.sign(offsets))
+        if self.logit_edits or self.grammars:
             for slot, token in zip(slots.tolist(), tokens.tolist(), strict=True):
-                if slot in self.edits:
-                    self.edits[slot].append(token)
+                if slot in self.logit_edits:
+                    self.logit_edits[slot].append(token)
                 if slot in self.grammars:
-                    self.grammars[slot][0].consume_token(token)
+                    self.grammars[slot].matcher.consume_token(token)
 
 
 def _lazy_zeros(rows: int, width: int) -> NDArray[np.int32]:

@@ -1,4 +1,4 @@
-"""Times the phases of a step."""
+"""Timers for the phases of a step: forward, logits and sample."""
 
 import time
 from collections.abc import Iterator
@@ -7,34 +7,40 @@ from contextlib import contextmanager
 import torch
 
 
-class HostClock:
+class HostTimer:
+    """Times phases by the host's clock, for kernels that have finished when they return."""
+
     def __init__(self) -> None:
-        self._phases: list[int] = []
+        self._microseconds: list[int] = []
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        began = time.perf_counter()
+        start = time.perf_counter()
         yield
-        self._phases.append(int(1e6 * (time.perf_counter() - began)))
+        self._microseconds.append(int(1e6 * (time.perf_counter() - start)))
 
     def microseconds(self) -> list[int]:
-        return self._phases
+        return self._microseconds
 
 
-class DeviceClock:
-    """A GPU runs behind the host, whose clock would bill the forward pass to the sampler."""
+class DeviceTimer:
+    """Times phases with CUDA events.
+
+    A GPU runs behind the host, so the host's clock would count the forward pass as sampling.
+    """
 
     def __init__(self) -> None:
-        self._events: list[list[torch.cuda.Event]] = []
+        self._events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        self._events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._events.append((start, end))
         with torch.cuda.nvtx.range(name):
-            self._events[-1][0].record()
+            start.record()
             yield
-            self._events[-1][1].record()
+            end.record()
 
     def microseconds(self) -> list[int]:
-        """Call it once the step's results have arrived. It then has nothing to wait for."""
+        """Each phase's time. Call it after the step's download, when all events have completed."""
         return [int(1e3 * start.elapsed_time(end)) for start, end in self._events]

@@ -1,4 +1,4 @@
-"""The steps that a worker runs before it reports ready, to compile kernels and to measure."""
+"""Dummy steps that a worker runs at start-up, to compile kernels and measure memory and speed."""
 
 from collections.abc import Callable
 
@@ -12,22 +12,22 @@ from replica.protocol.steps import (
     max_logit_rows,
 )
 
-_PREFILL_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be bound by arithmetic
-_DEMANDING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=20)
+_PREFILL_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be compute-bound
+_WORST_CASE_SAMPLING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=20)
 
 
 def largest_step(spec: ModelSpec) -> SchedulerOutput:
-    """The most tokens and the most logits. Its sequences write over each other's blocks."""
-    rows, tokens = max_logit_rows(spec.settings), spec.settings.max_num_batched_tokens
-    admitted = []
-    for slot in range(rows):
-        length = min(tokens - (rows - 1 - slot), spec.max_length)
-        sampling = _DEMANDING._replace(prompt_logprobs=None if slot else 20)
-        admitted.append(NewRequestData(slot, [0] * length, length, 0, 0, 0, sampling))
-        tokens -= length
-    table = range(largest_step_blocks(spec))
-    runs = [(slot, len(admission.tokens)) for slot, admission in enumerate(admitted)]
-    return SchedulerOutput([], admitted, [(slot, 0, table) for slot in range(rows)], runs)
+    """A step with the most tokens and rows of logits. Its sequences all use the same blocks."""
+    num_seqs = max_logit_rows(spec.settings)
+    token_budget = spec.settings.max_num_batched_tokens
+    requests = []
+    for slot in range(num_seqs):
+        num_later_seqs = num_seqs - 1 - slot  # each needs one token
+        length = min(token_budget - num_later_seqs, spec.max_length)
+        sampling = _WORST_CASE_SAMPLING._replace(prompt_logprobs=None if slot else 20)
+        requests.append(_dummy_request(slot, length, sampling))
+        token_budget -= length
+    return _prefill_step(requests, largest_step_blocks(spec))
 
 
 def largest_step_blocks(spec: ModelSpec) -> int:
@@ -35,27 +35,49 @@ def largest_step_blocks(spec: ModelSpec) -> int:
     return -(-longest // spec.settings.block_size)
 
 
-def copying_step(host_block: int | None) -> SchedulerOutput:
-    moves = (
-        []
-        if host_block is None
-        else [BlockTransfer([0], [host_block]), BlockTransfer([host_block], [0])]
-    )
-    return SchedulerOutput([], [], [], [], [*moves, BlockTransfer([0], [])])
+def transfer_step(host_block: int | None) -> SchedulerOutput:
+    """A step that reads a block, after copying it to `host_block` and back if there is one."""
+    transfers = []
+    if host_block is not None:
+        transfers.append(BlockTransfer(sources=[0], targets=[host_block]))
+        transfers.append(BlockTransfer(sources=[host_block], targets=[0]))
+    transfers.append(BlockTransfer(sources=[0], targets=[]))
+    return SchedulerOutput(transfers=transfers)
 
 
 def measure_speed(
-    spec: ModelSpec, blocks: int, execute: Callable[[SchedulerOutput], ModelRunnerOutput]
+    spec: ModelSpec, num_blocks: int, execute: Callable[[SchedulerOutput], ModelRunnerOutput]
 ) -> tuple[float, float]:
-    """Return a token's prefill time, and a step's fixed cost in such tokens."""
-    settings, size = spec.settings, spec.settings.block_size
-    limits = settings.max_num_batched_tokens, blocks * size, spec.max_length
-    length = min(_PREFILL_TOKENS[settings.device], *limits)
-    table = 0, 0, range(-(-length // size))
-    seconds: dict[int, float] = {}
-    for count in 1, length, 1, length, 1:
-        admission = NewRequestData(0, [0] * count, count, 0, 0, 0, SamplingParams(top_p=0.9))
-        result = execute(SchedulerOutput([], [admission], [table], [(0, count)]))
-        seconds[count] = min(result.seconds, seconds.get(count, result.seconds))
-    token_s = seconds[length] / length
-    return token_s, max(0.0, seconds[1] / token_s - 1)
+    """Return the seconds to prefill one token, and a step's fixed cost in such tokens."""
+    settings, block_size = spec.settings, spec.settings.block_size
+    limits = settings.max_num_batched_tokens, num_blocks * block_size, spec.max_length
+    prefill_length = min(_PREFILL_TOKENS[settings.device], *limits)
+    prefill_blocks = -(-prefill_length // block_size)
+    fastest_s: dict[int, float] = {}  # by length
+    for length in 1, prefill_length, 1, prefill_length, 1:
+        request = _dummy_request(0, length, SamplingParams(top_p=0.9))
+        seconds = execute(_prefill_step([request], prefill_blocks)).seconds
+        fastest_s[length] = min(seconds, fastest_s.get(length, seconds))
+    token_s = fastest_s[prefill_length] / prefill_length
+    return token_s, max(0.0, fastest_s[1] / token_s - 1)
+
+
+def _dummy_request(slot: int, length: int, sampling: SamplingParams) -> NewRequestData:
+    return NewRequestData(
+        slot=slot,
+        tokens=[0] * length,
+        prompt_length=length,
+        num_computed_tokens=0,
+        num_shared_tokens=0,
+        choice=0,
+        sampling=sampling,
+    )
+
+
+def _prefill_step(requests: list[NewRequestData], num_blocks: int) -> SchedulerOutput:
+    """A step that computes the whole of each prompt, all in the first `num_blocks` blocks."""
+    return SchedulerOutput(
+        new_requests=requests,
+        block_table_updates=[(request.slot, 0, range(num_blocks)) for request in requests],
+        scheduled_tokens=[(request.slot, len(request.tokens)) for request in requests],
+    )

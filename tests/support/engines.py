@@ -3,7 +3,7 @@
 import random
 from array import array
 from collections import defaultdict, deque
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 
 import torch
@@ -13,7 +13,7 @@ from replica.input_processor import make_request
 from replica.model_config.spec import resolve
 from replica.protocol import steps
 from replica.protocol.outputs import Logprobs
-from replica.protocol.steps import ModelRunnerOutput, StepTimings, WorkerInfo
+from replica.protocol.steps import ModelRunnerOutput, NewRequestData, StepTimings, WorkerInfo
 from replica.settings import Settings
 from replica.worker.model_runner import ModelRunner
 from tests.support.models import VOCAB
@@ -28,107 +28,157 @@ def prompt_of(length, seed=0):
 
 
 def next_token(prefix):
+    """The fake model: its next token is a hash of the prefix."""
     return hash(tuple(prefix)) % (VOCAB - 4) + 4
 
 
 def alternatives(prefix, count):
-    chance = random.Random(hash(tuple(prefix)))
-    tokens, logprobs = (
-        chance.sample(range(4, 24), 20),
-        sorted(-4 * chance.random() for _ in range(20)),
-    )
-    return Logprobs(logprobs[-1], tokens[:count], logprobs[::-1][:count])
+    """The fake model's top `count` logprobs after a prefix."""
+    rng = random.Random(hash(tuple(prefix)))
+    tokens = rng.sample(range(4, 24), 20)
+    logprobs = sorted((-4 * rng.random() for _ in range(20)), reverse=True)
+    return Logprobs(logprob=logprobs[0], top_tokens=tokens[:count], top_logprobs=logprobs[:count])
 
 
 def continuation(prompt, length):
+    """The `length` tokens that the fake model generates from a prompt."""
     tokens = list(prompt)
     for _ in range(length):
         tokens.append(next_token(tokens))
     return tokens[len(prompt) :]
 
 
+def new_request(tokens, sampling, *, slot=0, prompt_length=None, choice=0):
+    """A sequence with nothing cached. By default, all of `tokens` are its prompt."""
+    return NewRequestData(
+        slot=slot,
+        tokens=tokens,
+        prompt_length=len(tokens) if prompt_length is None else prompt_length,
+        num_computed_tokens=0,
+        num_shared_tokens=0,
+        choice=choice,
+        sampling=sampling,
+    )
+
+
+@dataclass
+class FakeSequence:
+    tokens: list[int]
+    num_computed_tokens: int
+    num_shared_tokens: int
+    num_logprobs: int | None
+    block_table: list[int]
+
+
 class FakeWorker:
-    """Stores in each KV slot the prefix that it was computed from, and checks every read."""
+    """A worker with no model. Each KV slot holds a hash of its prefix, and each read is checked."""
 
     def __init__(self, spec, token_s=1e-3, drafts=False, host_blocks=0):
-        self.size, self.drafts = spec.settings.block_size, drafts and random.Random(0)
-        blocks = spec.settings.kv_cache_tokens // self.size
-        self.info = WorkerInfo(blocks, token_s, "", host_blocks, 8 * self.size)
-        self.kv, self.sequences = {}, {}
-        self.computed = []  # the prefix that ends at each token computed
+        self.block_size = spec.settings.block_size
+        self.draft_rng = random.Random(0) if drafts else None
+        self.info = WorkerInfo(
+            blocks=spec.settings.kv_cache_tokens // self.block_size,
+            token_s=token_s,
+            host_blocks=host_blocks,
+            block_bytes=8 * self.block_size,
+        )
+        self.kv = {}  # by (block id, offset)
+        self.sequences = {}  # by slot
+        self.computed = []  # for each token computed, the hash of the prefix that ends with it
 
     def execute(self, step):
+        self._update_states(step)
+        contents = [data for transfer in step.transfers if (data := self._transfer(*transfer))]
+        num_before = len(self.computed)
+        tokens, logprobs = [], {}
+        for index, (slot, num_scheduled) in enumerate(step.scheduled_tokens):
+            sequence = self.sequences[slot]
+            tokens.append(self._run(sequence, num_scheduled))
+            if len(tokens[index]) == 1 and sequence.num_logprobs:
+                logprobs[index] = [alternatives(sequence.tokens[:-1], sequence.num_logprobs)]
+        seconds = self.info.token_s * (len(self.computed) - num_before)
+        return ModelRunnerOutput(
+            tokens=tokens,
+            logprobs=logprobs,
+            prompt_logprobs={},
+            timings=StepTimings(forward_us=int(1e6 * seconds)),
+            contents=contents,
+        )
+
+    def _update_states(self, step):
         parents = [self.sequences[parent] for _, parent, _ in step.forks]
         for slot in step.freed_slots:
             self.sequences.pop(slot, None)
         for (slot, _, token), parent in zip(step.forks, parents, strict=True):
-            tokens = [*parent["tokens"][:-1], token]
-            self.sequences[slot] = parent | {"tokens": tokens, "table": list(parent["table"])}
-        for new in step.new_requests:
-            assert new.slot not in self.sequences
-            self.sequences[new.slot] = new._asdict() | {"tokens": list(new.tokens), "table": []}
-        for slot, index, blocks in step.block_table_updates:
-            self.sequences[slot]["table"][index:] = blocks
-        contents = [data for transfer in step.transfers if (data := self.transfer(*transfer))]
-        before = len(self.computed)
-        results = [self.run(self.sequences[slot], tokens) for slot, tokens in step.scheduled_tokens]
-        seconds = self.info.token_s * (len(self.computed) - before)
-        logprobs = {
-            index: [alternatives(sequence["tokens"][:-1], sequence["sampling"].logprobs)]
-            for index, sequence in enumerate(
-                self.sequences[slot] for slot, _ in step.scheduled_tokens
+            self.sequences[slot] = replace(
+                parent, tokens=[*parent.tokens[:-1], token], block_table=list(parent.block_table)
             )
-            if len(results[index]) == 1 and sequence["sampling"].logprobs
-        }
-        return ModelRunnerOutput(results, logprobs, {}, StepTimings(int(1e6 * seconds)), contents)
+        for request in step.new_requests:
+            assert request.slot not in self.sequences
+            self.sequences[request.slot] = FakeSequence(
+                tokens=list(request.tokens),
+                num_computed_tokens=request.num_computed_tokens,
+                num_shared_tokens=request.num_shared_tokens,
+                num_logprobs=request.sampling.logprobs,
+                block_table=[],
+            )
+        for slot, start, block_ids in step.block_table_updates:
+            self.sequences[slot].block_table[start:] = block_ids
 
-    def transfer(self, sources, targets, data):
+    def _transfer(self, sources, targets, data):
         assert len(set(targets)) == len(targets)
-        values = [self.kv.get((block, slot), 0) for block in sources for slot in range(self.size)]
+        offsets = range(self.block_size)
+        values = [self.kv.get((block, offset), 0) for block in sources for offset in offsets]
         if not targets:
             return array("q", values).tobytes()
-        places = [(block, slot) for block in targets for slot in range(self.size)]
-        self.kv.update(zip(places, values or array("q", data), strict=True))
+        kv_slots = [(block, offset) for block in targets for offset in offsets]
+        self.kv.update(zip(kv_slots, values or array("q", data), strict=True))
         return None
 
-    def run(self, sequence, granted):
-        spare = sequence["num_computed_tokens"] + granted - len(sequence["tokens"])
-        assert spare <= 0 or granted == spare + 1, "only a decode may be given room for a draft"
-        new = self.compute(sequence, granted - max(0, spare))
-        if spare > 0 and self.drafts:
-            right = self.drafts.randint(0, spare)
-            for _ in range(right):
-                new += self.compute(sequence, 1)
-            for wrong in range(
-                sequence["num_computed_tokens"], sequence["num_computed_tokens"] + spare - right
-            ):
-                self.kv[sequence["table"][wrong // self.size], wrong % self.size] = -1
-        return new
+    def _run(self, sequence, num_scheduled):
+        """Return the sampled tokens. A random part of any room for a draft is accepted."""
+        room = sequence.num_computed_tokens + num_scheduled - len(sequence.tokens)
+        assert room <= 0 or num_scheduled == room + 1, "only a decode may be given room for a draft"
+        sampled = self._compute(sequence, num_scheduled - max(0, room))
+        if room > 0 and self.draft_rng:
+            num_accepted = self.draft_rng.randint(0, room)
+            for _ in range(num_accepted):
+                sampled += self._compute(sequence, 1)
+            for rejected in range(room - num_accepted):
+                self.kv[self._kv_slot(sequence, sequence.num_computed_tokens + rejected)] = -1
+        return sampled
 
-    def compute(self, sequence, length):
-        tokens, start = sequence["tokens"], sequence["num_computed_tokens"]
-        end = sequence["num_computed_tokens"] = start + length
+    def _compute(self, sequence, num_tokens):
+        tokens, start = sequence.tokens, sequence.num_computed_tokens
+        end = sequence.num_computed_tokens = start + num_tokens
         prefix = 0
         for position in range(end):
             prefix = hash((prefix, tokens[position]))
-            place = sequence["table"][position // self.size], position % self.size
+            kv_slot = self._kv_slot(sequence, position)
             if position >= start:
                 self.computed.append(prefix)
-            if position >= max(start, sequence["num_shared_tokens"]):
-                self.kv[place] = prefix
-            assert self.kv[place] == prefix, "a sequence read another's keys and values"
+            if position >= max(start, sequence.num_shared_tokens):
+                self.kv[kv_slot] = prefix
+            assert self.kv[kv_slot] == prefix, "a sequence read another's keys and values"
         if end < len(tokens):
             return []
         tokens.append(next_token(tokens))
         return tokens[-1:]
 
+    def _kv_slot(self, sequence, position):
+        return sequence.block_table[position // self.block_size], position % self.block_size
+
 
 class Harness:
+    """An engine and its worker, on a clock that advances by each step's reported time."""
+
     def __init__(self, spec, worker=None):
         self.spec, self.worker, self.now = spec, worker or ModelRunner(spec), 0.0
         self.engine = Engine(spec, self.worker.info, lambda: self.now)
         self.outputs, self.finished = defaultdict(list), {}
-        self.sent, self.received, self.queue, self.names = [], [], deque(), count()
+        self.sent, self.received = [], []  # every encoded message
+        self.queue = deque()  # steps that are scheduled but not yet executed
+        self.names = count()
 
     def add(self, prompt, **options):
         options = {"ignore_eos": True, "temperature": 0} | options
@@ -174,10 +224,10 @@ def logits_through_engine(spec, kernels, prompt, new_tokens):
     """Generate with chunked prefill. Return the tokens, and the logits at each position."""
     spec = replace(spec, settings=replace(spec.settings, speculative_tokens=0))
     worker, seen = ModelRunner(spec, kernels), []
-    project = worker._decoder.logits
+    compute_logits = worker._decoder.logits
 
     def record(hidden):
-        seen.append(project(hidden))
+        seen.append(compute_logits(hidden))
         return seen[-1].clone()
 
     worker._decoder.logits = record

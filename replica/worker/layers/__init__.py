@@ -1,1 +1,1 @@
-"""Parts that models share."""
+"""Layers that models share: tensor parallelism, the embedding and the LM head."""

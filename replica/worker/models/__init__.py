@@ -1,1 +1,1 @@
-"""The models' weights and forward passes."""
+"""The models' forward passes, and the loading of their weights."""

@@ -24,18 +24,18 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._unread
 
-    def take(
+    def load(
         self, name: str, *shape: int, part: tuple[slice, ...] = (), dtype: torch.dtype | None = None
     ) -> torch.Tensor:
-        """The file is mapped, so what lies outside `part` is not read."""
+        """Load `part` of a float tensor. The file is memory-mapped, so the rest is not read."""
         if self._dummy:
             return _random(name, shape, self._device)[part].to(dtype or self._dtype, copy=True)
         tensor = self._read(name)
-        fits = tensor.is_floating_point() and tensor.dtype.itemsize >= 2
-        _check(name, tensor, fits, "floats", shape)
+        dtype_ok = tensor.is_floating_point() and tensor.dtype.itemsize >= 2
+        _check(name, tensor, dtype_ok, "floats", shape)
         return tensor[part].to(dtype or self._dtype).contiguous()
 
-    def take_words(self, name: str, *shape: int, part: tuple[slice, ...]) -> torch.Tensor:
+    def load_int32(self, name: str, *shape: int, part: tuple[slice, ...]) -> torch.Tensor:
         if self._dummy:
             return _random(name, shape, self._device).view(torch.int32)[part]
         tensor = self._read(name)
@@ -45,20 +45,22 @@ class Checkpoint:
     def _read(self, name: str) -> torch.Tensor:
         if name not in self._unread:
             raise SetupError(f"the checkpoint has no tensor {name}")
-        # Opened for each tensor, so that its mapped pages go when the tensor does.
+        # Opened for each tensor, so that its mapped pages are freed with the tensor.
         with safe_open(self._unread.pop(name), "pt") as file:
             tensor: torch.Tensor = file.get_tensor(name)
         return tensor
 
-    def check_all_read(self) -> None:
-        """A tensor that the model has no use for belongs to a feature that it lacks."""
+    def check_all_loaded(self) -> None:
+        """Refuse a checkpoint with a tensor left over: it needs a feature that the model lacks."""
         for name in self._unread:
             if not name.endswith("rotary_emb.inv_freq"):
                 raise SetupError(f"the checkpoint has the tensor {name}, which is not supported")
 
 
-def _check(name: str, tensor: torch.Tensor, fits: bool, kind: str, shape: tuple[int, ...]) -> None:
-    if tensor.shape != shape or not fits:
+def _check(
+    name: str, tensor: torch.Tensor, dtype_ok: bool, kind: str, shape: tuple[int, ...]
+) -> None:
+    if tensor.shape != shape or not dtype_ok:
         raise SetupError(
             f"{name} is {tensor.dtype} {list(tensor.shape)}, "
             f"but config.json implies {kind} of {list(shape)}"
@@ -66,7 +68,7 @@ def _check(name: str, tensor: torch.Tensor, fits: bool, kind: str, shape: tuple[
 
 
 def _random(name: str, shape: tuple[int, ...], device: torch.device) -> torch.Tensor:
-    """The same on every replica, and scaled to keep activations near 1."""
+    """Dummy weights: the same on every replica, and scaled to keep activations near 1."""
     if name.endswith("norm.weight"):
         return torch.ones(shape, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))

@@ -1,14 +1,14 @@
-"""A model outside our families: transformers' own code, with our paged attention plugged in.
+"""Runs a model that has no native implementation: transformers' code, with our paged attention.
 
-The model sees a step as one long sequence with odd positions. Only attention mixes tokens, and that
-is ours. A check at start-up refuses any model for which this is not so.
+The model sees a step as one packed sequence with explicit position ids. That is correct as long as
+only attention mixes tokens, and a check at start-up refuses any model in which something else does.
 """
 
 import math
 from contextvars import ContextVar
 from copy import copy
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,67 +18,87 @@ from torch import Tensor
 from replica.errors import SetupError, one_line
 from replica.model_config.spec import ModelSpec
 from replica.model_config.transformers_backend import check_attention_backend, pretrained_kwargs
-from replica.worker.inputs import Inputs
+from replica.worker.inputs import ModelInputs
 from replica.worker.layers.tensor_parallel import Shard
 from warmroute_kernels.interface import PAGE, Array, Batch, Kernels, LayerCache, Plan, Pool
 from warmroute_kernels.reference import ReferenceKernels
 
-_NAME = "warmroute"
-_VARIANTS = {"softcap": "soft-capped attention", "s_aux": "attention sinks", "alibi": "ALiBi"}
-# Not every model hands its keywords down to attention.
-_running: ContextVar["TransformersDecoder"] = ContextVar("running")
+_ATTENTION_NAME = "warmroute"
+_UNSUPPORTED_OPTIONS = {
+    "softcap": "soft-capped attention",
+    "s_aux": "attention sinks",
+    "alibi": "ALiBi",
+}
+# How the attention function finds its decoder: not every model passes keyword arguments down to it.
+_current_decoder: ContextVar["TransformersDecoder"] = ContextVar("current_decoder")
+
+
+class _Chunk(NamedTuple):
+    """Positions `start` to `end` of the start-up check's prompt, cached in one page."""
+
+    page: int
+    start: int
+    end: int
 
 
 class TransformersDecoder:
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
-        self._shape = spec.architecture
+        self._config = spec.architecture
         self._model = _load(spec, kernels.device).requires_grad_(False)
         self._body = self._model.get_decoder()
         self.caches: list[LayerCache] = []
-        exact = self._model.dtype == torch.float32
-        checks = [(kernels, 0.02 if exact and spec.kv_dtype in ("float16", "float32") else 0.2)]
-        if spec.kv_dtype == "int4":  # whose own error would hide any other
-            heads, types = Shard().heads(self._shape), (torch.float32, torch.float32)
-            plain = ReferenceKernels(heads, *types, kernels.device)
-            checks = [(plain, 0.02 if exact else 0.2), (kernels, math.inf)]
-        half = spec.max_length, self._shape.head_size // 2
-        for tried, margin in checks:
-            self._kernels: Kernels = tried
-            # The model has applied its own positions, so ours turn by nothing.
-            still = torch.cat([torch.ones(half), torch.zeros(half)], 1)
-            self._rotations = self._kernels.from_torch(still)
+        is_float32 = self._model.dtype == torch.float32
+        is_precise = is_float32 and spec.kv_dtype in ("float16", "float32")
+        checks = [(kernels, 0.02 if is_precise else 0.2)]  # each with its tolerance
+        if spec.kv_dtype == "int4":
+            # Its quantization error would hide any other, so parity is checked on a float32 cache.
+            heads, types = Shard().heads(self._config), (torch.float32, torch.float32)
+            reference = ReferenceKernels(heads, *types, kernels.device)
+            checks = [(reference, 0.02 if is_float32 else 0.2), (kernels, math.inf)]
+        half = spec.max_length, self._config.head_size // 2
+        for checked_kernels, tolerance in checks:
+            self._kernels: Kernels = checked_kernels
+            # The model applies its own position encoding, so our RoPE is the identity.
+            identity = torch.cat([torch.ones(half), torch.zeros(half)], 1)
+            self._cos_sin_cache = self._kernels.from_torch(identity)
             try:
-                self._check(min(PAGE, spec.max_length), margin)
+                self._check_parity(min(PAGE, spec.max_length), tolerance)
             except (AttributeError, TypeError) as error:
-                raise self._refusal(f"code that cannot be driven step by step ({error})") from error
+                what = f"code that cannot be driven step by step ({error})"
+                raise self._unsupported(what) from error
 
-    def allocate_cache(self, pages: int) -> Pool:
-        caches = self._kernels.new_cache(pages, len(self._shape.windows))
+    def allocate_cache(self, num_pages: int) -> Pool:
+        caches = self._kernels.new_cache(num_pages, len(self._config.windows))
         self.caches = list(caches)
         return self._kernels.as_pool(caches)
 
-    def forward(self, inputs: Inputs, plan: Plan) -> Tensor:
-        tokens, batch, _ = inputs
+    def forward(self, inputs: ModelInputs, plan: Plan) -> Tensor:
+        batch = inputs.batch
         positions = self._kernels.upload(batch.positions.astype(np.int64))
         if batch.shifts is not None:
             positions += batch.shifts
-        self._plan, self._layers_run = plan, 0
-        running = _running.set(self)
+        self._plan, self._num_layers_run = plan, 0
+        reset_token = _current_decoder.set(self)
         try:
+            embeddings = self._model.get_input_embeddings()(inputs.tokens)
             self._output = self._body(
-                inputs_embeds=inputs.with_given(self._model.get_input_embeddings()(tokens))[None],
+                inputs_embeds=inputs.merge_prompt_embeds(embeddings)[None],
                 position_ids=positions[None],
                 use_cache=False,
             )
         finally:
-            _running.reset(running)
-        if self._layers_run != len(self.caches):
-            raise self._refusal(f"{self._layers_run} attention layers of {len(self.caches)}")
+            _current_decoder.reset(reset_token)
+        if self._num_layers_run != len(self.caches):
+            what = f"{self._num_layers_run} attention layers of {len(self.caches)}"
+            raise self._unsupported(what)
         hidden: Tensor = self._output.last_hidden_state[0]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """By the model's own head, with any scale or cap, behind a body that returns `hidden`."""
+        """Apply the model's own LM head, with any scaling or soft cap that it has.
+
+        Those are in the model's `forward`, so that is called with its body stubbed out.
+        """
         output = copy(self._output)
         output.last_hidden_state = hidden[None]
         self._body.forward = lambda *_, **__: output
@@ -89,81 +109,87 @@ class TransformersDecoder:
         return logits.float().contiguous()
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        """Each is [1, heads, tokens, size]. Return [1, tokens, heads, size]."""
-        shape, layer = self._shape, self._layers_run
-        for key, variant in _VARIANTS.items():
+        """The next layer's attention, from [1, heads, tokens, size] to [1, tokens, heads, size]."""
+        config, layer = self._config, self._num_layers_run
+        for key, variant in _UNSUPPORTED_OPTIONS.items():
             if options.get(key) is not None:
-                raise self._refusal(variant)
+                raise self._unsupported(variant)
         if options["is_causal"] is False:
-            raise self._refusal("attention that is not causal")
+            raise self._unsupported("attention that is not causal")
         heads = [(x.shape[1], x.shape[3]) for x in (q, k, v)]
         expected = [
-            (n, shape.head_size) for n in (shape.query_heads, shape.kv_heads, shape.kv_heads)
+            (n, config.head_size) for n in (config.query_heads, config.kv_heads, config.kv_heads)
         ]
         if heads != expected or layer == len(self.caches):
-            raise self._refusal("attention of other shapes than its config.json gives")
-        if options.get("sliding_window", shape.windows[layer]) not in (shape.windows[layer], None):
-            raise self._refusal("windows other than its config.json gives")
-        if (scale := (options.get("scaling") or shape.head_size**-0.5) * shape.head_size**0.5) != 1:
+            raise self._unsupported("attention of other shapes than its config.json gives")
+        if options.get("sliding_window") not in (config.windows[layer], None):
+            raise self._unsupported("windows other than its config.json gives")
+        # The kernels scale by 1 / sqrt(head size), so any other factor goes into the queries.
+        scale = (options.get("scaling") or config.head_size**-0.5) * config.head_size**0.5
+        if scale != 1:
             q = q * scale
         qkv = torch.cat([x[0].transpose(0, 1).flatten(1) for x in (q, k, v)], 1)
-        self._layers_run += 1
+        self._num_layers_run += 1
         out = self._attend(self._kernels.from_torch(qkv), self._plan, layer)
-        return torch.as_tensor(out).to(q.dtype).view(1, len(qkv), shape.query_heads, -1)
+        return torch.as_tensor(out).to(q.dtype).view(1, len(qkv), config.query_heads, -1)
 
     def _attend(self, qkv: Array, plan: Plan, layer: int) -> Array:
-        self._kernels.rope_write(qkv, self._rotations, self.caches[layer], plan)
-        return self._kernels.attend(qkv, self.caches[layer], plan, self._shape.windows[layer])
+        self._kernels.rope_write(qkv, self._cos_sin_cache, self.caches[layer], plan)
+        return self._kernels.attend(qkv, self.caches[layer], plan, self._config.windows[layer])
 
     @torch.inference_mode()
-    def _check(self, length: int, margin: float) -> None:
-        """A prompt's last logits must be the model's own, whatever shares their step."""
-        kernels, shape = self._kernels, self._shape
-        prompt = torch.arange(1, length + 1, device=kernels.device) * 7 % shape.vocab_size
+    def _check_parity(self, length: int, tolerance: float) -> None:
+        """Check that a prompt's last logits match eager attention's, alone and in a batch."""
+        kernels, config = self._kernels, self._config
+        prompt = torch.arange(1, length + 1, device=kernels.device) * 7 % config.vocab_size
         self._model.set_attn_implementation("eager")
         expected = self._model(prompt[None], use_cache=False).logits[0, -1].float()
-        self._model.set_attn_implementation(_NAME)
+        self._model.set_attn_implementation(_ATTENTION_NAME)
         self.allocate_cache(2)
 
-        def last_logits(*runs: tuple[int, int, int]) -> Tensor:
-            """Each run is a page, and a span of the prompt."""
-            spans = [np.arange(first, end, dtype=np.int32) for _, first, end in runs]
-            pages = np.array([page for page, _, _ in runs], np.int32)
-            slots = np.concatenate([page * PAGE + s for page, s in zip(pages, spans, strict=True)])
-            starts = np.cumsum([0, *map(len, spans)], dtype=np.int32)
-            one_each = np.arange(len(runs) + 1, dtype=np.int32)
-            batch = Batch(starts, np.concatenate(spans), slots, one_each, pages)
+        def last_logits(*chunks: _Chunk) -> Tensor:
+            """Run a step with a sequence for each chunk, and return its last token's logits."""
+            positions = [np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in chunks]
+            pages = np.array([chunk.page for chunk in chunks], np.int32)
+            slots = [page * PAGE + span for page, span in zip(pages, positions, strict=True)]
+            batch = Batch(
+                starts=np.cumsum([0, *map(len, positions)], dtype=np.int32),
+                positions=np.concatenate(positions),
+                slots=np.concatenate(slots),
+                table_starts=np.arange(len(chunks) + 1, dtype=np.int32),
+                pages=pages,
+            )
             plan, tokens = kernels.plan(batch), prompt[kernels.upload(batch.positions)]
-            if kernels.overlaps:  # which compiles every kernel that a step may launch
-                width = (shape.query_heads + 2 * shape.kv_heads) * shape.head_size
-                for layer in map(shape.windows.index, set(shape.windows)):
+            if kernels.overlaps:  # compile every kernel that a step may launch
+                width = (config.query_heads + 2 * config.kv_heads) * config.head_size
+                for layer in map(config.windows.index, set(config.windows)):
                     qkv = kernels.from_torch(torch.zeros(len(tokens), width))
                     kernels.capture(partial(self._attend, layer=layer))(qkv, plan)
-            return self.logits(self.forward(Inputs(tokens, batch, None), plan)[-1:])[0]
+            return self.logits(self.forward(ModelInputs(tokens, batch), plan)[-1:])[0]
 
-        last_logits((0, 0, length - 1))
-        alone, joined = (
-            last_logits((0, length - 1, length)),
-            last_logits((1, 0, min(3, length)), (0, length - 1, length)),
-        )
+        last_logits(_Chunk(page=0, start=0, end=length - 1))  # the prefill
+        decode = _Chunk(page=0, start=length - 1, end=length)
+        alone = last_logits(decode)
+        batched = last_logits(_Chunk(page=1, start=0, end=min(3, length)), decode)
         spread = float((expected - expected.mean()).norm())
-        near = 1e-3 if self._model.dtype == torch.float32 else 0.1
-        if (alone - joined).norm() > near * spread or (alone - expected).norm() > margin * spread:
-            raise self._refusal("layers that mix tokens in a way that paged attention does not")
+        batch_tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.1
+        depends_on_batch = (alone - batched).norm() > batch_tolerance * spread
+        if depends_on_batch or (alone - expected).norm() > tolerance * spread:
+            raise self._unsupported("layers that mix tokens in a way that paged attention does not")
 
-    def _refusal(self, what: str) -> SetupError:
+    def _unsupported(self, what: str) -> SetupError:
         return SetupError(
-            f"model_type = {self._shape.transformers_backend!r} has {what}, which is not supported"
+            f"model_type = {self._config.transformers_backend!r} has {what}, which is not supported"
         )
 
 
 def _attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **options: Any) -> Any:
     options = {"is_causal": getattr(module, "is_causal", None)} | options
-    return _running.get().attend(q, k, v, options), None
+    return _current_decoder.get().attend(q, k, v, options), None
 
 
 def _load(spec: ModelSpec, device: torch.device) -> Any:
-    transformers.AttentionInterface.register(_NAME, _attention)
+    transformers.AttentionInterface.register(_ATTENTION_NAME, _attention)
     files, auto = spec.files(), transformers.AutoModelForCausalLM
     source = pretrained_kwargs(files, spec.settings.trust_remote_code)
     dtype = getattr(torch, spec.dtype) if spec.settings.device == "cuda" else torch.float32

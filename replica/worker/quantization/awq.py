@@ -17,29 +17,38 @@ _SHIFTS = 0, 16, 4, 20, 8, 24, 12, 28  # of a word's eight outputs: the even one
 _MIN_GROUP = 32
 
 
-def take_awq(
+def load_awq(
     checkpoint: Checkpoint, name: str, shape: tuple[int, int], part: tuple[slice, slice], group: int
 ) -> AWQWeight:
-    """`shape` and `part` are of [outputs, inputs]. A group of -1 is all of the inputs."""
-    (outputs, inputs), group = shape, shape[1] if group < 0 else group
-    (top, bottom, _), (first, last, _) = (s.indices(n) for s, n in zip(part, shape, strict=True))
-    # Where a rank's share cuts a group, the groups become smaller ones with equal scales.
-    own = math.gcd(group, first, last)
-    if inputs % group or outputs % 8 or own % _MIN_GROUP:
+    """Load `part` of an [outputs, inputs] matrix. A `group` size of -1 means all of the inputs."""
+    outputs, inputs = shape
+    output_part, input_part = part
+    out_start, out_end, _ = output_part.indices(outputs)
+    in_start, in_end, _ = input_part.indices(inputs)
+    if group < 0:
+        group = inputs
+    # Where a rank's inputs end within a group, the groups become smaller ones with equal scales.
+    local_group = math.gcd(group, in_start, in_end)
+    if inputs % group or outputs % 8 or local_group % _MIN_GROUP:
         raise SetupError(
             f"{name} is {outputs} by {inputs} in AWQ groups of {group}, of which this worker takes "
-            f"inputs {first} to {last}: "
+            f"inputs {in_start} to {in_end}: "
             f"these must be multiples of {_MIN_GROUP}, and the outputs of 8"
         )
-    words, groups = slice(top // 8, -(-bottom // 8)), torch.arange(first, last, own) // group
+    words = slice(out_start // 8, -(-out_end // 8))
 
-    def unpacked(kind: str, rows: int, wanted: slice) -> Tensor:
-        packed = checkpoint.take_words(f"{name}.{kind}", rows, outputs // 8, part=(wanted, words))
+    def unpack(kind: str, num_rows: int, rows: slice) -> Tensor:
+        """Return uint8 [this rank's outputs, rows]."""
+        packed = checkpoint.load_int32(f"{name}.{kind}", num_rows, outputs // 8, part=(rows, words))
         codes = torch.stack([(packed >> shift & 15).to(torch.uint8) for shift in _SHIFTS], -1)
-        return codes.flatten(1)[:, top % 8 :][:, : bottom - top].T
+        return codes.flatten(1)[:, out_start % 8 :][:, : out_end - out_start].T
 
-    zeros = unpacked("qzeros", inputs // group, slice(None))
-    scales = checkpoint.take(f"{name}.scales", inputs // group, outputs, dtype=torch.float16)
-    groups = groups.to(zeros.device)
-    codes = unpacked("qweight", inputs, slice(first, last))
-    return AWQWeight(codes, zeros[:, groups], scales.T[top:bottom, groups])
+    zeros = unpack("qzeros", inputs // group, slice(None))
+    scales = checkpoint.load(f"{name}.scales", inputs // group, outputs, dtype=torch.float16)
+    # For each local group, the checkpoint's group that it lies in.
+    groups = (torch.arange(in_start, in_end, local_group) // group).to(zeros.device)
+    return AWQWeight(
+        codes=unpack("qweight", inputs, slice(in_start, in_end)),
+        zeros=zeros[:, groups],
+        scales=scales.T[out_start:out_end, groups],
+    )

@@ -1,8 +1,8 @@
-"""Constrained decoding: before sampling, tokens that a grammar forbids are ruled out."""
+"""Structured output: masks the tokens that a sequence's grammar forbids, before sampling."""
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import NewRequestData
 from replica.structured_output.compiler import GrammarCompiler
 from replica.worker.inputs import NO_GUESS, SampleRows
-from replica.worker.sequence_table import SequenceTable
+from replica.worker.sequence_table import GrammarState, SequenceTable
 from warmroute_kernels.interface import Kernels
 
 if TYPE_CHECKING:
@@ -22,75 +22,91 @@ if TYPE_CHECKING:
 _BITS = (1 << np.arange(8)).astype(np.uint8)
 
 
-def banned(kernels: Kernels, allowed: NDArray[np.uint8], vocab: int) -> torch.Tensor:
-    """Only the bits travel to the device, where each becomes a boolean."""
-    bits = kernels.upload(allowed)[:, :, None] & kernels.upload(_BITS)
-    return (bits == 0).flatten(1)[:, :vocab]
+class GrammarMask(NamedTuple):
+    rows: slice  # of the logits, from the first row with a grammar to the last
+    banned: torch.Tensor  # bool [rows, vocabulary]
+
+
+def banned(kernels: Kernels, bitmask: NDArray[np.uint8], vocab_size: int) -> torch.Tensor:
+    """Expand a bitmask of allowed tokens into booleans that are true for the others.
+
+    This runs on the device, so that only the bits are uploaded.
+    """
+    bits = kernels.upload(bitmask)[:, :, None] & kernels.upload(_BITS)
+    return (bits == 0).flatten(1)[:, :vocab_size]
 
 
 class GrammarMasks:
+    """Holds the compiled grammars, and computes each step's mask from its sequences' matchers."""
+
     def __init__(self, spec: ModelSpec) -> None:
         self.compiler = GrammarCompiler(spec)
-        self._kept: dict[str, LLMatcher] = {}
-        self._last: tuple[str, LLMatcher] | None = None
+        self._precompiled: dict[str, LLMatcher] = {}
+        self._last_compiled: dict[str, LLMatcher] = {}  # the last one that was not precompiled
 
     def keep(self, grammar: str) -> None:
-        """Compile a grammar ahead of its sequences. Another thread may call this."""
+        """Compile a grammar before its sequences arrive. Another thread may call this."""
         with suppress(RequestError):
-            self._kept[grammar] = self.compiler.compile(grammar)
+            self._precompiled[grammar] = self.compiler.compile(grammar)
 
     def drop(self, grammar: str) -> None:
-        self._kept.pop(grammar, None)
+        self._precompiled.pop(grammar, None)
 
-    def matcher(self, admission: NewRequestData) -> "LLMatcher | None":
-        """A sequence's own, which has read the output that the sequence comes with."""
-        if not (grammar := admission.sampling.grammar):
+    def new_matcher(self, request: NewRequestData) -> "LLMatcher | None":
+        """A matcher for a new sequence, advanced past any output that it already has."""
+        if not (grammar := request.sampling.grammar):
             return None
-        if (compiled := self._kept.get(grammar)) is None:
-            if self._last is None or self._last[0] != grammar:
-                self._last = grammar, self.compiler.compile(grammar)
-            compiled = self._last[1]
+        if (compiled := self._precompiled.get(grammar)) is None:
+            if grammar not in self._last_compiled:
+                self._last_compiled = {grammar: self.compiler.compile(grammar)}
+            compiled = self._last_compiled[grammar]
         matcher = compiled.deep_copy()
-        matcher.consume_tokens(list(admission.tokens[admission.prompt_length :]))
+        matcher.consume_tokens(list(request.tokens[request.prompt_length :]))
         return matcher
 
-    def masks(
-        self, kernels: Kernels, table: SequenceTable, rows: SampleRows, vocab: int
-    ) -> tuple[slice, torch.Tensor] | None:
-        """The rows of logits from the first that is constrained to the last, and what they ban."""
+    def compute_mask(
+        self, kernels: Kernels, table: SequenceTable, rows: SampleRows, vocab_size: int
+    ) -> GrammarMask | None:
+        """The step's mask, or None if no row has a grammar."""
         slots = rows.slots.tolist() if table.grammars else []
-        if not (bound := [row for row, slot in enumerate(slots) if slot in table.grammars]):
+        constrained = [row for row, slot in enumerate(slots) if slot in table.grammars]
+        if not constrained:
             return None
-        first, end, guesses = bound[0], bound[-1] + 1, rows.guesses.tolist()
-        allowed = np.full((end - first, -(-vocab // 32) * 4), 0xFF, np.uint8)
-        for row in bound:
-            if not rows.offsets[row]:
-                draft = guesses[row : guesses.index(NO_GUESS, row)]
-                self._allow(allowed[row - first :], *table.grammars[slots[row]], draft)
-        return slice(first, end), banned(kernels, allowed, vocab)
+        start, end = constrained[0], constrained[-1] + 1
+        draft_tokens = rows.next_draft_tokens.tolist()
+        row_bytes = -(-vocab_size // 32) * 4  # llguidance writes 32-bit words
+        bitmask = np.full((end - start, row_bytes), 0xFF, np.uint8)
+        for row in constrained:
+            if not rows.draft_offsets[row]:  # a sequence's first row
+                draft = draft_tokens[row : draft_tokens.index(NO_GUESS, row)]
+                self._fill_rows(bitmask[row - start :], table.grammars[slots[row]], draft)
+        return GrammarMask(slice(start, end), banned(kernels, bitmask, vocab_size))
 
-    def _allow(
-        self, rows: NDArray[np.uint8], matcher: "LLMatcher", stops: Sequence[int], draft: list[int]
-    ) -> None:
-        """A row after a token that ends the answer, or is banned, is never used."""
-        read = 0
-        self._fill(rows[0], matcher, stops)
+    def _fill_rows(self, rows: NDArray[np.uint8], grammar: GrammarState, draft: list[int]) -> None:
+        """Fill one sequence's rows: advance its matcher through the draft, and then roll it back.
+
+        The rows after a stop token or a banned token are never used, so they are not filled.
+        """
+        matcher, stops = grammar
+        num_consumed = 0
+        self._fill_row(rows[0], matcher, stops)
         for token in draft:
-            if token in stops or not rows[read, token // 8] & _BITS[token % 8]:
+            if token in stops or not rows[num_consumed, token // 8] & _BITS[token % 8]:
                 break
             matcher.consume_token(token)
-            read += 1
-            self._fill(rows[read], matcher, stops)
-        if read:
-            matcher.rollback(read)
+            num_consumed += 1
+            self._fill_row(rows[num_consumed], matcher, stops)
+        if num_consumed:
+            matcher.rollback(num_consumed)
 
-    def _fill(self, row: NDArray[np.uint8], matcher: "LLMatcher", stops: Sequence[int]) -> None:
+    def _fill_row(self, row: NDArray[np.uint8], matcher: "LLMatcher", stops: Sequence[int]) -> None:
         matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.size)
-        if matcher.is_error():  # it has outgrown llguidance's limits, so the request must fail
+        if matcher.is_error():  # it exceeds llguidance's limits: ban everything to fail the request
             row[:] = 0
             return
-        # The request's end tokens stand in for llguidance's.
+        # The request's stop tokens replace llguidance's EOS tokens.
         for token in getattr(self.compiler.vocabulary, "eos_tokens", ()):
             row[token // 8] &= ~_BITS[token % 8]
-        for token in stops if matcher.is_accepting() else ():
-            row[token // 8] |= _BITS[token % 8]
+        if matcher.is_accepting():
+            for token in stops:
+                row[token // 8] |= _BITS[token % 8]

@@ -1,4 +1,4 @@
-"""A sequence's changes to single logits: its bias, its penalties, and the ban on stopping early."""
+"""Logit bias, penalties and `min_tokens`, kept for each sequence as sparse edits to its logits."""
 
 from bisect import bisect_left
 from collections import ChainMap, Counter
@@ -16,80 +16,85 @@ _TOKEN, _BIAS, _PENALTY, _OFFSET = range(4)  # the columns that `Kernels.edit_lo
 
 
 class LogitEdits:
-    """A table with a line for each token that is changed. A new token updates one line."""
+    """A table with a row for each token whose logit changes. A new token updates only one row."""
 
     def __init__(
         self, sampling: SamplingParams, prompt: NDArray[np.int32], output: Sequence[int]
     ) -> None:
-        self._sampling, self._length = sampling, len(output)
-        self._penalizes = _penalizes(sampling)  # if not, the table ignores the output's tokens
-        self._counts: MutableMapping[int, int] = Counter(output if self._penalizes else ())
-        self._stops = frozenset(sampling.stop_token_ids if sampling.min_tokens else ())
+        self._sampling = sampling
+        self._num_output_tokens = len(output)
+        self._has_penalties = _has_penalties(sampling)  # if not, output tokens get no rows
+        self._counts: MutableMapping[int, int] = Counter(output if self._has_penalties else ())
+        self._stop_tokens = frozenset(sampling.stop_token_ids if sampling.min_tokens else ())
         biased, biases = np.array(sampling.logit_bias).reshape(-1, 2).T
         repeated = prompt if sampling.repetition_penalty != 1 else prompt[:0]
         tokens = np.union1d(biased, repeated).astype(np.int32)
-        self._sorted = tokens.data  # the tokens of the first lines
-        self._lines: MutableMapping[int, int] = {}  # by token, once it is looked up or added
-        self._used = len(self._sorted)
-        self._table = table = np.zeros((self._used, 4), np.float32)
+        self._initial_tokens = tokens.data  # sorted. Other tokens get rows after these.
+        self._row_of: MutableMapping[int, int] = {}  # filled as tokens are looked up or added
+        self._num_rows = len(self._initial_tokens)
+        self._table = table = np.zeros((self._num_rows, 4), np.float32)
         table[:, _TOKEN], table[:, _PENALTY] = tokens, 1
         table[tokens.searchsorted(biased), _BIAS] = biases
         table[tokens.searchsorted(repeated), _PENALTY] = sampling.repetition_penalty
-        for token in *self._counts, *self._stops:
+        for token in *self._counts, *self._stop_tokens:
             self._update(token)
 
     @staticmethod
     def needed_for(sampling: SamplingParams) -> bool:
-        return bool(_penalizes(sampling) or sampling.logit_bias or sampling.min_tokens)
+        return bool(_has_penalties(sampling) or sampling.logit_bias or sampling.min_tokens)
 
-    def table(self) -> NDArray[np.float32]:
-        return self._table[: self._used]
+    def entries(self) -> NDArray[np.float32]:
+        return self._table[: self._num_rows]
 
     def append(self, token: int) -> None:
-        self._length += 1
-        if self._penalizes:
+        self._num_output_tokens += 1
+        if self._has_penalties:
             self._counts[token] += 1
             self._update(token)
-        if self._length == self._sampling.min_tokens:
-            for stop in self._stops:
+        if self._num_output_tokens == self._sampling.min_tokens:
+            for stop in self._stop_tokens:
                 self._update(stop)
 
-    def after(self, token: int) -> Self:
-        """The edits with one more token, for the logits that follow a drafted one."""
-        if not self._penalizes and self._length >= self._sampling.min_tokens:
+    def with_token(self, token: int) -> Self:
+        """The edits for the logits that follow a draft token. This object is not changed."""
+        if not self._has_penalties and self._num_output_tokens >= self._sampling.min_tokens:
             return self
-        later = copy(self)
-        later._table = self._table.copy()
-        later._lines, later._counts = ChainMap({}, self._lines), ChainMap({}, self._counts)
-        later.append(token)
-        return later
+        extended = copy(self)
+        extended._table = self._table.copy()
+        extended._row_of = ChainMap({}, self._row_of)
+        extended._counts = ChainMap({}, self._counts)
+        extended.append(token)
+        return extended
 
     def _update(self, token: int) -> None:
-        sampling, line, offset = self._sampling, self._line(token), 0.0
+        sampling, row = self._sampling, self._find_row(token)
+        offset = 0.0
         if count := self._counts[token]:
-            self._table[line, _PENALTY] = sampling.repetition_penalty
-            offset = _offset(sampling.presence_penalty, sampling.frequency_penalty, count)
-        banned = self._length < sampling.min_tokens and token in self._stops
-        self._table[line, _OFFSET] = -np.inf if banned else offset
+            self._table[row, _PENALTY] = sampling.repetition_penalty
+            offset = _count_penalty(sampling.presence_penalty, sampling.frequency_penalty, count)
+        banned = self._num_output_tokens < sampling.min_tokens and token in self._stop_tokens
+        self._table[row, _OFFSET] = -np.inf if banned else offset
 
-    def _line(self, token: int) -> int:
-        if token not in self._lines:
-            line = bisect_left(self._sorted, token)
-            if line == len(self._sorted) or self._sorted[line] != token:
-                line, self._used = self._used, self._used + 1
-                if line == len(self._table):
-                    self._table = np.resize(self._table, (line + line // 4 + 64, 4))
-                self._table[line] = token, 0, 1, 0
-            self._lines[token] = line
-        return self._lines[token]
+    def _find_row(self, token: int) -> int:
+        """The token's row, which is added if it has none."""
+        if token not in self._row_of:
+            row = bisect_left(self._initial_tokens, token)
+            if row == len(self._initial_tokens) or self._initial_tokens[row] != token:
+                row = self._num_rows
+                self._num_rows += 1
+                if row == len(self._table):
+                    self._table = np.resize(self._table, (row + row // 4 + 64, 4))
+                self._table[row] = token, 0, 1, 0
+            self._row_of[token] = row
+        return self._row_of[token]
 
 
-def _penalizes(sampling: SamplingParams) -> bool:
+def _has_penalties(sampling: SamplingParams) -> bool:
     counted = sampling.presence_penalty or sampling.frequency_penalty
     return bool(counted) or sampling.repetition_penalty != 1
 
 
 @lru_cache(1024)
-def _offset(presence: float, frequency: float, count: int) -> float:
-    """Each operation rounds to float32, on which seeded answers depend."""
+def _count_penalty(presence: float, frequency: float, count: int) -> float:
+    """The presence and frequency penalties. Seeded outputs depend on this rounding to float32."""
     return float(-presence - frequency * np.float32(count))

@@ -1,4 +1,4 @@
-"""Picks every sequence's next token in one pass, whatever their settings.
+"""Samples the whole batch's next tokens in one pass, whatever each sequence's SamplingParams.
 
 Each operation works row by row in a fixed order, so a row's token does not depend on the batch.
 """
@@ -14,29 +14,21 @@ from torch import Tensor
 from replica.protocol.outputs import Logprobs
 from replica.protocol.steps import NO_TOKEN
 from replica.worker.inputs import SampleRows
-from replica.worker.sequence_table import NO_LOGPROBS, SequenceTable
+from replica.worker.sample.grammar_masks import GrammarMask
+from replica.worker.sequence_table import NO_LOGPROBS, Integers, SequenceTable
 from warmroute_kernels.interface import Kernels
 
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_TEMPERATURE = 0  # its column in `SequenceTable.filters`
 _HASHER = blake2b(digest_size=6)
+_KEY_BYTES = 24  # a seed, a choice and a position
 _NO_EDITS = np.zeros((0, 4), np.float32)
 
 
-def uniforms(keys: NDArray[np.uint64]) -> NDArray[np.float64]:
-    """For each (seed, choice, position), a number in (0, 1) that any replica would draw."""
-    data, digests = keys.astype("<u8").tobytes(), []
-    for at in range(0, len(data), 24):
-        hasher = _HASHER.copy()
-        hasher.update(data[at : at + 24])
-        digests.append(hasher.digest())
-    numbers: NDArray[np.uint64] = np.array(digests, "S8").view("<u8")  # padded with zeros
-    return (numbers + 0.5) / 2**48
-
-
-class Sampled(NamedTuple):
-    tokens: Tensor
-    scored: dict[int, int]  # the rows that want logprobs, and their numbers of alternatives
-    scores: Tensor | None  # a line for each of those
+class SamplerOutput(NamedTuple):
+    tokens: Tensor  # one for each row, or NO_TOKEN where the logits are not finite
+    num_logprobs: dict[int, int]  # by row, for the rows that request logprobs
+    logprobs: Tensor | None  # of those rows, from `pack_logprobs`
 
 
 def sample(
@@ -44,58 +36,87 @@ def sample(
     logits: Tensor,
     table: SequenceTable,
     rows: SampleRows,
-    bans: tuple[slice, Tensor] | None = None,
-) -> Sampled:
-    """It changes `logits`, and reads nothing back from the device."""
-    alternatives = table.logprobs[rows.slots]
-    (listed,) = (alternatives != NO_LOGPROBS).nonzero()
-    if wanted := dict(zip(listed.tolist(), alternatives[listed].tolist(), strict=True)):
-        scored = kernels.upload(listed)
-        logprobs = logits[scored].log_softmax(-1)
-    if table.edits:
-        _edit(kernels, logits, table, rows)
-    if bans:
-        logits[bans[0]].masked_fill_(bans[1], -torch.inf)
+    grammar_mask: GrammarMask | None = None,
+) -> SamplerOutput:
+    """Sample a token for each row. It modifies `logits`, and reads nothing back from the device."""
+    # Logprobs are the model's own, from before any penalty, mask or temperature.
+    counts = table.num_logprobs[rows.slots]
+    (requested,) = (counts != NO_LOGPROBS).nonzero()
+    num_logprobs = dict(zip(requested.tolist(), counts[requested].tolist(), strict=True))
+    if num_logprobs:
+        logprob_rows = kernels.upload(requested)
+        raw_logprobs = logits[logprob_rows].log_softmax(-1)
+    if table.logit_edits:
+        _apply_logit_edits(kernels, logits, table, rows)
+    if grammar_mask:
+        logits[grammar_mask.rows].masked_fill_(grammar_mask.banned, -torch.inf)
 
     tokens = kernels.argmax(logits)
-    peaks = logits.gather(1, tokens[:, None])  # NaN counts as the largest value
+    max_logits = logits.gather(1, tokens[:, None])  # NaN counts as the largest value
     filters = table.filters[rows.slots]
-    (drawn,) = (filters[:, 0] >= _GREEDY_BELOW).nonzero()
-    if len(drawn):
-        slots, keys = rows.slots[drawn], np.empty((len(drawn), 3), np.uint64)
-        keys[:, :2] = table.seeds[slots]
-        keys[:, 2] = table.length[slots] - table.prompt_length[slots] + rows.offsets[drawn]
-        picks = kernels.draw(logits, np.column_stack([drawn, filters[drawn], uniforms(keys)]))
-        every_row = len(drawn) == len(tokens)
-        tokens = picks if every_row else tokens.index_copy_(0, kernels.upload(drawn), picks)
-    scores = tabulate(logprobs, tokens[scored], max(wanted.values())) if wanted else None
-    return Sampled(tokens.masked_fill_(~peaks[:, 0].isfinite(), NO_TOKEN), wanted, scores)
+    (random_rows,) = (filters[:, _TEMPERATURE] >= _GREEDY_BELOW).nonzero()
+    if len(random_rows):
+        uniforms = _seeded_uniforms(table, rows.slots[random_rows], rows.draft_offsets[random_rows])
+        drawn = kernels.draw(logits, np.column_stack([random_rows, filters[random_rows], uniforms]))
+        if len(random_rows) == len(tokens):
+            tokens = drawn
+        else:
+            tokens.index_copy_(0, kernels.upload(random_rows), drawn)
+
+    logprobs = None
+    if num_logprobs:
+        logprobs = pack_logprobs(raw_logprobs, tokens[logprob_rows], max(num_logprobs.values()))
+    tokens.masked_fill_(~max_logits[:, 0].isfinite(), NO_TOKEN)
+    return SamplerOutput(tokens, num_logprobs, logprobs)
 
 
-def _edit(kernels: Kernels, logits: Tensor, table: SequenceTable, rows: SampleRows) -> None:
-    tables, edits = [], None
-    for row, (slot, drafted) in enumerate(
-        zip(rows.slots.tolist(), rows.offsets.tolist(), strict=True)
-    ):
-        edits = (
-            edits.after(int(rows.guesses[row - 1])) if edits and drafted else table.edits.get(slot)
-        )
-        tables.append(edits.table() if edits else _NO_EDITS)
-    starts = np.cumsum([0, *map(len, tables)], dtype=np.int32)
+def _seeded_uniforms(
+    table: SequenceTable, slots: Integers, draft_offsets: Integers
+) -> NDArray[np.float64]:
+    """A number in (0, 1) for each row, hashed from its seed, choice and position in the output.
+
+    There is no generator state, so any replica draws the same number.
+    """
+    keys = np.empty((len(slots), 3), np.uint64)
+    keys[:, :2] = table.seeds[slots]
+    keys[:, 2] = table.num_tokens[slots] - table.prompt_length[slots] + draft_offsets
+    data, digests = keys.astype("<u8").tobytes(), []
+    for start in range(0, len(data), _KEY_BYTES):
+        hasher = _HASHER.copy()
+        hasher.update(data[start : start + _KEY_BYTES])
+        digests.append(hasher.digest())
+    numbers: NDArray[np.uint64] = np.array(digests, "S8").view("<u8")  # padded with zeros
+    return (numbers + 0.5) / 2**48
+
+
+def _apply_logit_edits(
+    kernels: Kernels, logits: Tensor, table: SequenceTable, rows: SampleRows
+) -> None:
+    """Apply bias, penalties and `min_tokens`. A draft's rows also count the draft before them."""
+    entries, edits = [], None
+    slots, draft_offsets = rows.slots.tolist(), rows.draft_offsets.tolist()
+    for row, (slot, draft_offset) in enumerate(zip(slots, draft_offsets, strict=True)):
+        if edits and draft_offset:
+            edits = edits.with_token(int(rows.next_draft_tokens[row - 1]))
+        else:
+            edits = table.logit_edits.get(slot)
+        entries.append(edits.entries() if edits else _NO_EDITS)
+    starts = np.cumsum([0, *map(len, entries)], dtype=np.int32)
     if starts[-1]:
-        kernels.edit_logits(logits, starts, np.concatenate(tables))
+        kernels.edit_logits(logits, starts, np.concatenate(entries))
 
 
-def tabulate(logprobs: Tensor, tokens: Tensor, alternatives: int) -> Tensor:
-    """Lines of: the token's logprob, the likeliest tokens, and their logprobs."""
-    top = logprobs.topk(min(alternatives, logprobs.shape[1]))
+def pack_logprobs(logprobs: Tensor, tokens: Tensor, num_logprobs: int) -> Tensor:
+    """One tensor to download. A row is: the token's logprob, the top tokens, their logprobs."""
+    top = logprobs.topk(min(num_logprobs, logprobs.shape[1]))
     parts = logprobs.gather(1, tokens[:, None]), top.indices, top.values
     # JSON has no infinity. OpenAI gives -9999 for a token that is out of the question.
     return torch.cat([part.double() for part in parts], 1).nan_to_num_(-9999, neginf=-9999)
 
 
-def entry(line: list[float], alternatives: int | None = None) -> Logprobs:
-    """Read a line of a table."""
-    middle = len(line) // 2 + 1
-    tokens = [int(token) for token in line[1:middle][:alternatives]]
-    return Logprobs(line[0], tokens, line[middle:][:alternatives])
+def unpack_logprobs(packed: list[float], num_logprobs: int | None = None) -> Logprobs:
+    """Read a row of `pack_logprobs`, and keep the first `num_logprobs` of its top tokens."""
+    middle = len(packed) // 2 + 1
+    top_tokens = [int(token) for token in packed[1:middle][:num_logprobs]]
+    top_logprobs = packed[middle:][:num_logprobs]
+    return Logprobs(packed[0], top_tokens, top_logprobs)

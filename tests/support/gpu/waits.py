@@ -14,7 +14,7 @@ from tests.support.children import ROOT
 
 _PACKAGES = {"replica/worker": ROOT, "warmroute_kernels/gpu": ROOT / "kernels"}
 _CUDA_CALLS = "wait_stream", "wait_event", "record_stream", "synchronize", "query"
-_OUR_CALLS = "wait_for", "prepare_for"
+_OUR_CALLS = "wait_for_pages", "wait_for_transfers"
 
 
 class Wait(NamedTuple):

@@ -36,8 +36,8 @@ def on(device, folder, **settings):
 def test_logprobs_match_transformers_cold_and_cached(tmp_path, family, config, settings):
     folder, prompt = save_model(tmp_path, family, **config), prompt_of(64)
     driver = on("cuda", folder, **settings)
-    for cached, scored in (0, 0), (63, None):
-        name = driver.add(prompt, max_tokens=3, logprobs=0, prompt_logprobs=scored)
+    for cached, prompt_logprobs in (0, 0), (63, None):
+        name = driver.add(prompt, max_tokens=3, logprobs=0, prompt_logprobs=prompt_logprobs)
         driver.drain()
         outputs, tokens = driver.outputs[name], prompt + driver.tokens(name)
         entries = [*outputs[0].prompt_logprobs, *(e for out in outputs for e in out.logprobs)]
@@ -47,7 +47,7 @@ def test_logprobs_match_transformers_cold_and_cached(tmp_path, family, config, s
 
 
 def test_drafts_in_overlapped_steps_keep_the_tokens_of_plain_decoding(tmp_path):
-    """A draft that holds in part moves the next step, which is by then on the device."""
+    """A partly accepted draft shifts the positions of the next step, which is already launched."""
     model = save_model(tmp_path, num_hidden_layers=1)
     drafting, plain = on("cuda", model), on("cpu", model, speculative_tokens=0)
     drafting.worker._fixed_cost = 1e4
@@ -77,7 +77,7 @@ def test_a_grammar_with_drafts_in_overlapped_steps(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["awq", "gemma"])
-def test_beams_from_embeddings_beside_a_stream_are_the_cpus(tmp_path, kind):
+def test_beams_from_embeddings_beside_a_stream_match_the_cpu(tmp_path, kind):
     one = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = save_model(tmp_path / "source", "llama" if kind == "awq" else kind, **WIDE | one)
     model = save_awq(model, tmp_path, 32)[0] if kind == "awq" else model

@@ -11,7 +11,8 @@ import torch
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import TINY
 from replica.protocol.sampling_params import SamplingParams
-from replica.protocol.steps import BlockTransfer, NewRequestData, SchedulerOutput
+from replica.protocol.steps import BlockTransfer, SchedulerOutput
+from tests.support.engines import new_request
 from tests.support.gpu.fake_cuda import interpreted_gpu
 from tests.support.gpu.waits import removed
 
@@ -38,12 +39,15 @@ def new_worker(enforce_eager=True):
 
 def prefill(block):
     """A step that writes a token's keys and values to `block`."""
-    admission = NewRequestData(0, [1, 2], 2, 0, 0, 0, SamplingParams(temperature=0))
-    return SchedulerOutput([], [admission], [(0, 0, [block])], [(0, 1)])
+    return SchedulerOutput(
+        new_requests=[new_request([1, 2], SamplingParams(temperature=0))],
+        block_table_updates=[(0, 0, [block])],
+        scheduled_tokens=[(0, 1)],
+    )
 
 
 def transfer(sources, targets, data=b""):
-    return SchedulerOutput([], [], [], [], [BlockTransfer(sources, targets, data)])
+    return SchedulerOutput(transfers=[BlockTransfer(sources, targets, data)])
 
 
 def run(worker, *steps):
@@ -73,7 +77,7 @@ def offload_after_a_step():
 
 
 def step_after_an_offload():
-    """The offload is not the last move, and its own step has been received."""
+    """The offload is not the last transfer, and its own step has been received."""
     worker = new_worker()
     run(worker, transfer([1], [HOST]), transfer([2], [HOST + 1]))
     run(worker, prefill(1))
@@ -101,14 +105,38 @@ CASES = {
     "PinnedDownload.ready: query": (poll_for_a_result, "ready before the device has finished"),
     "PinnedDownload.arrays: synchronize": (two_steps_in_flight, "numpy on the host"),
     "Graphs._record: wait_stream": (start_with_graphs, "Graphs.* on the default stream"),
-    "_Lane.__init__: record_stream": (drop_a_worker_during_a_restore, "record_stream.* by _copy"),
-    "_Lane.first_unfinished: query": (step_after_an_offload, "wait for .* _copy on .*_Lane"),
-    "_Lane.moving: wait_stream": (offload_after_a_step, "_copy on .*_Lane.* on the default stream"),
-    "_Lane.wait_for: wait_event": (step_after_an_offload, "wait for .* _copy on .*_Lane"),
-    "KVOffloader.prepare_for: wait_for": (step_after_an_offload, "rope_write .* a read by _copy"),
-    "KVOffloader._read: wait_for": (read_after_a_restore, "a read by _copy .* a write by _copy"),
-    "KVOffloader._write: wait_for": (write_after_an_offload, "a write by _copy .* a read by _copy"),
-    "ModelRunner._forward: prepare_for": (step_after_an_offload, "rope_write .* a read by _copy"),
+    "_CopyStream.__init__: record_stream": (
+        drop_a_worker_during_a_restore,
+        "record_stream.* by _copy",
+    ),
+    "_CopyStream.first_unfinished: query": (
+        step_after_an_offload,
+        "wait for .* _copy on .*_CopyStream",
+    ),
+    "_CopyStream.transfer: wait_stream": (
+        offload_after_a_step,
+        "_copy on .*_CopyStream.* on the default stream",
+    ),
+    "_CopyStream.wait_for_pages: wait_event": (
+        step_after_an_offload,
+        "wait for .* _copy on .*_CopyStream",
+    ),
+    "KVOffloader.wait_for_transfers: wait_for_pages": (
+        step_after_an_offload,
+        "rope_write .* a read by _copy",
+    ),
+    "KVOffloader._read: wait_for_pages": (
+        read_after_a_restore,
+        "a read by _copy .* a write by _copy",
+    ),
+    "KVOffloader._write: wait_for_pages": (
+        write_after_an_offload,
+        "a write by _copy .* a read by _copy",
+    ),
+    "ModelRunner._forward: wait_for_transfers": (
+        step_after_an_offload,
+        "rope_write .* a read by _copy",
+    ),
 }
 
 
@@ -124,6 +152,6 @@ def test_a_scenario_fails_without_its_wait(name):
         scenario()
 
 
-def test_a_step_runs_beside_a_move_of_other_pages():
+def test_a_step_runs_beside_a_transfer_of_other_pages():
     *_, result = run(new_worker(), transfer([HOST], [2]), prefill(1), prefill(3))
     assert result.unfinished_transfers == 1

@@ -5,18 +5,19 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from replica.worker.cores import FreeCores, idle_seconds
-from replica.worker.device import thread_governor
+from replica.worker.cores import CpuSample, FreeCores, idle_seconds
+from replica.worker.device import make_thread_adjuster
 from tests.support.engines import spec_of
 
 
-def counts(free_cores, most=4, share=2):
-    """What it says at each second, given the cores that others left free in the one before."""
-    readings = [(0.0, 0.0)]
+def counts(free_cores, max_cores=4, initial_cores=2):
+    """The count at each second, given the cores that others left free in the one before."""
+    readings = [CpuSample(at=0.0, available_s=0.0)]
     for free in free_cores:
-        readings.append((readings[-1][0] + 1, readings[-1][1] + free))
-    cores = FreeCores(most, share, iter(readings).__next__)
-    return [cores.count(now) for now, _ in readings]
+        last = readings[-1]
+        readings.append(CpuSample(at=last.at + 1, available_s=last.available_s + free))
+    cores = FreeCores(max_cores, initial_cores, iter(readings).__next__)
+    return [cores.count(reading.at) for reading in readings]
 
 
 def test_it_takes_the_cores_that_others_leave():
@@ -29,7 +30,7 @@ def test_replicas_share_a_containers_quota_however_idle_the_machine(tiny_model, 
     monkeypatch.setattr("replica.worker.cores._PERIOD_S", 0)
     monkeypatch.setattr("replica.worker.cores.idle_seconds", iter([0, 1e6]).__next__)
     kernels = SimpleNamespace(threads=4)
-    thread_governor(spec_of(tiny_model, max_replicas=2), kernels)()
+    make_thread_adjuster(spec_of(tiny_model, max_replicas=2), kernels)()
     assert kernels.threads == 2
 
 

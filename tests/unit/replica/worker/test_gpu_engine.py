@@ -37,10 +37,10 @@ def card_with(config, arch=90, gib=None, **settings):
 
 
 def serve_a_bit_of_everything(driver):
-    chance = Random(0)
-    system = chance.choices(range(1000), k=5000)
+    rng = Random(0)
+    system = rng.choices(range(1000), k=5000)
     for length in 1, 17, 6000:  # one at a time, for the smallest steps and the largest
-        driver.add(chance.choices(range(1000), k=length), max_tokens=3, prompt_logprobs=1)
+        driver.add(rng.choices(range(1000), k=length), max_tokens=3, prompt_logprobs=1)
         driver.drain()
     for n in range(40):
         options = EVERYTHING | {"stop_token_ids": [9]} if n % 3 else {"temperature": 0}
@@ -92,7 +92,7 @@ def test_awq_quantized_kv_beams_and_embeddings_fit_the_card_and_compile_early(ar
         check_resources(kernel, arch, load_bits=64)
 
 
-def test_a_step_is_launched_before_the_one_ahead_is_waited_for():
+def test_a_step_is_launched_before_the_previous_one_is_waited_for():
     with card_with(LLAMA, max_num_batched_tokens=16) as (card, _, driver):
         driver.worker._fixed_cost = 0  # no drafts
         driver.add([1, 2, 3], max_tokens=8)
@@ -102,7 +102,7 @@ def test_a_step_is_launched_before_the_one_ahead_is_waited_for():
     assert card.log == ["replay", "wait", "download"] * 6 + ["wait"]
 
 
-def test_moves_between_tiers_hold_up_neither_the_host_nor_other_sequences():
+def test_offload_transfers_block_neither_the_host_nor_other_sequences():
     settings = {"kv_cache_tokens": 4096, "host_cache_gb": 0.1, "max_num_batched_tokens": 512}
     with card_with(LLAMA, speculative_tokens=0, **settings) as (card, compiled, driver):
         at_ready, card.strict = set(compiled), True
@@ -159,7 +159,7 @@ def test_too_little_memory_names_the_setting(gib, settings, advice):
         lambda x: torch.ones(2).pin_memory().to(x.device),
     ],
 )
-def test_the_stand_in_catches_mistakes(mistake):
+def test_fake_cuda_catches_mistakes(mistake):
     with fake_cuda("meta") as card, torch.inference_mode():
         x, card.strict = torch.ones(4, device="meta"), True
         with pytest.raises(DeviceMistake):

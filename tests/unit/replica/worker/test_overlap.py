@@ -1,4 +1,4 @@
-"""Steps that are launched before the tokens of the one ahead are known, as on a GPU."""
+"""Steps that are launched before the previous step's tokens are known, as on a GPU."""
 
 import random
 import socket
@@ -10,14 +10,14 @@ import torch
 
 from replica.protocol import steps
 from replica.protocol.sampling_params import SamplingParams
-from replica.protocol.steps import NewRequestData, SchedulerOutput
+from replica.protocol.steps import SchedulerOutput
 from replica.worker import kv_offloader, model_runner
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.loop import serve_steps
 from replica.worker.model_runner import ModelRunner
 from replica.worker.sample import sampler
-from replica.worker.timers import HostClock
-from tests.support.engines import Harness, spec_of
+from replica.worker.timers import HostTimer
+from tests.support.engines import Harness, new_request, spec_of
 from tests.unit.replica.test_determinism import PENALTIES, flat
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import PAGE
@@ -44,35 +44,33 @@ class Overlapping(CpuKernels):
 
 @pytest.fixture
 def overlapping(monkeypatch):
-    monkeypatch.setattr(model_runner, "DeviceClock", HostClock)
-    monkeypatch.setattr(model_runner, "describe", lambda _: "")
-    monkeypatch.setattr(kv_offloader, "_Lane", lambda *_: None)
+    monkeypatch.setattr(model_runner, "DeviceTimer", HostTimer)
+    monkeypatch.setattr(model_runner, "describe_hardware", lambda _: "")
+    monkeypatch.setattr(kv_offloader, "_CopyStream", lambda *_: None)
 
     def start(spec):
         kernels = Overlapping(Shard().heads(spec.architecture), torch.float16, 1)
         worker = ModelRunner(spec, kernels)
-        worker._fixed_cost = 1e4  # so that every guess is drafted
+        worker._fixed_cost = 1e4  # so that every predicted token is drafted
         return worker, kernels
 
     return start
 
 
-def random_request(chance):
-    prompt = [5] * chance.choice([1, 40]) + chance.choices((7, 8, 9), k=chance.randrange(1, 40))
-    options = {"max_tokens": chance.randint(1, 40), "logprobs": chance.choice([None, 2])}
-    if chance.random() < 0.15:
+def random_request(rng):
+    prompt = [5] * rng.choice([1, 40]) + rng.choices((7, 8, 9), k=rng.randrange(1, 40))
+    options = {"max_tokens": rng.randint(1, 40), "logprobs": rng.choice([None, 2])}
+    if rng.random() < 0.15:
         return prompt, options | {"use_beam_search": True, "n": 2, "max_tokens": 5}
-    options |= {"temperature": chance.choice([0, 1]), "seed": chance.randrange(99)}
-    options |= {"n": chance.choice([1, 2]), "prompt_logprobs": chance.choice([None, None, 1])}
+    options |= {"temperature": rng.choice([0, 1]), "seed": rng.randrange(99)}
+    options |= {"n": rng.choice([1, 2]), "prompt_logprobs": rng.choice([None, None, 1])}
     stopping = {"stop_token_ids": [9], "min_tokens": options["max_tokens"] // 2}
-    options |= chance.choice([{}, PENALTIES, stopping])
+    options |= rng.choice([{}, PENALTIES, stopping])
     return prompt, options | {"logit_bias": {7: 12, 8: 11, 9: 9}}
 
 
 @pytest.mark.parametrize("block_size", [16, 32])
-def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
-    tiny_model, overlapping, block_size
-):
+def test_outputs_match_plain_decoding_while_slots_are_reused(tiny_model, overlapping, block_size):
     spec = spec_of(
         tiny_model,
         block_size=block_size,
@@ -80,20 +78,18 @@ def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
         max_num_seqs=5,
         max_num_batched_tokens=32,
     )
-    (worker, kernels), chance = overlapping(spec), random.Random(block_size)
-    busy, plain = (
-        Harness(spec, worker),
-        Harness(spec_of(tiny_model, speculative_tokens=0, cpu_threads=1)),
-    )
+    (worker, kernels), rng = overlapping(spec), random.Random(block_size)
+    busy = Harness(spec, worker)
+    plain = Harness(spec_of(tiny_model, speculative_tokens=0, cpu_threads=1))
     cancelled = set()
     for _ in range(60):
-        prompt, options = random_request(chance)
+        prompt, options = random_request(rng)
         plain.add(prompt, **options)
         plain.drain()
         name = busy.add(prompt, **options)
-        for _ in range(chance.randrange(12)):
+        for _ in range(rng.randrange(12)):
             busy.step()
-        if chance.random() < 0.2:
+        if rng.random() < 0.2:
             busy.schedule()
             busy.engine.abort_request(name)
             cancelled.add(name)
@@ -104,13 +100,15 @@ def test_answers_are_those_of_plain_decoding_while_slots_change_hands(
     assert busy.engine.counters().preemptions
 
 
-def test_a_result_is_reported_before_the_next_step_is_sampled(tiny_model, overlapping, monkeypatch):
+def test_an_output_is_sent_before_the_next_step_is_sampled(tiny_model, overlapping, monkeypatch):
     worker, events = overlapping(spec_of(tiny_model))[0], []
-    admission = NewRequestData(0, [5, 6], 2, 0, 0, 0, SamplingParams())
-    unread = [
-        SchedulerOutput([], [admission], [(0, 0, [0])], [(0, 2)]),
-        *[SchedulerOutput([], [], [], [(0, 1)])] * 2,
-    ]
+    prefill = SchedulerOutput(
+        new_requests=[new_request([5, 6], SamplingParams())],
+        block_table_updates=[(0, 0, [0])],
+        scheduled_tokens=[(0, 2)],
+    )
+    decode = SchedulerOutput(scheduled_tokens=[(0, 1)])
+    unread = [prefill, decode, decode]
     ours, theirs = socket.socketpair()
     ours.send(b"there is always a step to read")
 

@@ -31,7 +31,7 @@ def side(request):
         yield torch.cuda.Stream()
 
 
-def settled(*shape):
+def synchronized_zeros(*shape):
     tensor = torch.zeros(shape)
     torch.cuda.synchronize()
     return tensor
@@ -66,7 +66,7 @@ def through_a_third_stream(stream):
     ],
 )
 def test_unordered_uses_with_a_write_race(side, first, second):
-    x = settled(4)
+    x = synchronized_zeros(4)
     with torch.cuda.stream(side):
         first(x)
     with pytest.raises(Race):
@@ -83,7 +83,7 @@ def test_unordered_uses_with_a_write_race(side, first, second):
     ],
 )
 def test_reads_views_and_disjoint_writes_do_not_race(side, first, second):
-    x = settled(4)
+    x = synchronized_zeros(4)
     with torch.cuda.stream(side):
         first(x)
     second(x)
@@ -102,7 +102,7 @@ def test_reads_views_and_disjoint_writes_do_not_race(side, first, second):
     ],
 )
 def test_a_wait_orders_only_the_work_before_it(side, wait):
-    before, after = settled(2, 4)
+    before, after = synchronized_zeros(2, 4)
     with torch.cuda.stream(side):
         before.zero_()
     wait(side)
@@ -123,7 +123,7 @@ def test_a_wait_orders_only_the_work_before_it(side, wait):
     ],
 )
 def test_the_wrong_wait_orders_nothing(side, wait):
-    x = settled(4)
+    x = synchronized_zeros(4)
     with torch.cuda.stream(side):
         x.zero_()
     wait(side)
@@ -132,7 +132,7 @@ def test_the_wrong_wait_orders_nothing(side, wait):
 
 
 def test_the_host_must_wait_for_a_download(side):
-    x, host = settled(4), torch.empty(4, pin_memory=True)
+    x, host = synchronized_zeros(4), torch.empty(4, pin_memory=True)
     host.copy_(x)
     host.numpy()
     host.copy_(x, non_blocking=True)
@@ -149,7 +149,7 @@ def test_the_host_must_not_refill_a_pinned_buffer_during_its_upload(side):
 
 @pytest.mark.parametrize("remedy", ["record_stream", "wait_stream", None])
 def test_memory_that_another_stream_uses_must_not_be_reused(side, remedy):
-    x = settled(4)
+    x = synchronized_zeros(4)
     with torch.cuda.stream(side):
         x.sum()
     if remedy == "record_stream":
@@ -165,7 +165,7 @@ def test_memory_that_another_stream_uses_must_not_be_reused(side, remedy):
 
 
 def test_a_graph_runs_on_the_stream_that_replays_it(side):
-    x, graph = settled(4), torch.cuda.CUDAGraph()
+    x, graph = synchronized_zeros(4), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=side):
         x.zero_()
     graph.replay()

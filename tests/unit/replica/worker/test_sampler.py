@@ -12,11 +12,12 @@ import transformers as hf
 from torch.overrides import TorchFunctionMode
 
 from replica.protocol.sampling_params import SamplingParams
-from replica.protocol.steps import NO_TOKEN, NewRequestData
+from replica.protocol.steps import NO_TOKEN
 from replica.worker.inputs import NO_GUESS, SampleRows
 from replica.worker.sample import sampler
 from replica.worker.sample.penalties import LogitEdits
 from replica.worker.sequence_table import SequenceTable
+from tests.support.engines import new_request
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.interface import Heads
 from warmroute_kernels.reference import ReferenceKernels
@@ -27,7 +28,10 @@ REFERENCE = ReferenceKernels(Heads(1, 1, 2), torch.float32, torch.float32)
 
 
 def sample(kernels, logits, sequences, appended=0, drafted=0):
-    """Of each output's last tokens, some reach the table one by one, and some are only drafted."""
+    """Return each sequence's next token, and the logprobs by slot.
+
+    An output's last `drafted` tokens are a draft. The `appended` before those are added one by one.
+    """
     table = SequenceTable(
         len(sequences), max(len(s.tokens) for s in sequences), 16, logits.shape[1]
     )
@@ -37,20 +41,23 @@ def sample(kernels, logits, sequences, appended=0, drafted=0):
         admitted = max(s.prompt_length, sampled - appended)
         table.admit(s._replace(slot=slot, tokens=s.tokens[:admitted]))
         for token in s.tokens[admitted:sampled]:
-            table.append(*np.array([[slot], [0], [token]]))
-        lines += [(0, slot, *pair) for pair in enumerate([*s.tokens[sampled:], NO_GUESS])]
+            table.append_tokens(np.array([slot]), offsets=np.array([0]), tokens=np.array([token]))
+        for offset, token in enumerate([*s.tokens[sampled:], NO_GUESS]):
+            lines.append(SampleRows(0, slots=slot, draft_offsets=offset, next_draft_tokens=token))
     rows = SampleRows(*np.array(lines).T)
     logits = logits[rows.slots].to(kernels.device)
-    tokens, scored, scores = sampler.sample(kernels, logits, table, rows)
-    listed = zip(scored.items(), [] if scores is None else scores.tolist(), strict=True)
-    entries = {rows.slots[row]: sampler.entry(line, count) for (row, count), line in listed}
-    return tokens.cpu().numpy()[rows.guesses == NO_GUESS].tolist(), entries
+    output = sampler.sample(kernels, logits, table, rows)
+    packed_rows = [] if output.logprobs is None else output.logprobs.tolist()
+    entries = {
+        rows.slots[row]: sampler.unpack_logprobs(packed, count)
+        for (row, count), packed in zip(output.num_logprobs.items(), packed_rows, strict=True)
+    }
+    return output.tokens.cpu().numpy()[rows.next_draft_tokens == NO_GUESS].tolist(), entries
 
 
 def sequence(prompt=(0,), output=(), choice=0, **settings):
-    return NewRequestData(
-        0, [*prompt, *output], len(prompt), 0, 0, choice, SamplingParams(**settings)
-    )
+    sampling = SamplingParams(**settings)
+    return new_request([*prompt, *output], sampling, prompt_length=len(prompt), choice=choice)
 
 
 def uniform(seed, choice, position):
@@ -141,7 +148,7 @@ def test_without_penalties_the_edits_do_not_grow_with_the_answer(settings):
     edits = LogitEdits(SamplingParams(**settings), np.arange(50, dtype=np.int32), range(50, 100))
     for token in range(100, V):
         edits.append(token)
-        assert edits.after(token + 1).table()[:, 0].tolist() == [7]
+        assert edits.with_token(token + 1).entries()[:, 0].tolist() == [7]
 
 
 def test_a_tiny_temperature_is_greedy():

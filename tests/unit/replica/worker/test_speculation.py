@@ -12,12 +12,12 @@ from tests.support.engines import Harness, prompt_of, spec_of
 from tests.unit.replica.test_determinism import PENALTIES, flat
 from warmroute_kernels.reference import ReferenceKernels
 
-# Few tokens are likely, so answers repeat themselves in part: some drafts hold and some fail.
+# Few tokens are likely, so answers repeat themselves in part: only some drafts are accepted.
 FEW = {"logit_bias": dict.fromkeys((7, 8, 9), 9.0), "max_tokens": 150, "logprobs": 2}
 
 
-def eager(spec, kernels=None):
-    """As on a device where a draft costs nothing, whatever this one measured."""
+def always_drafting(spec, kernels=None):
+    """A harness whose worker drafts as if drafts were free, whatever speed it measured."""
     worker = ModelRunner(spec, kernels)
     worker._fixed_cost = 1e4
     return Harness(spec, worker)
@@ -39,11 +39,13 @@ def test_the_tokens_and_the_cache_are_those_of_plain_decoding(tiny_model, option
         harness.drain()
         second = harness.add(prompt_of(30) + harness.tokens(first), **FEW | options)
         harness.drain()
-        return {key: flat(outputs) for key, outputs in harness.outputs.items()}, harness.cached(
-            second
-        )
+        outputs = {key: flat(outputs) for key, outputs in harness.outputs.items()}
+        return outputs, harness.cached(second)
 
-    plain, drafting = Harness(spec_of(tiny_model, speculative_tokens=0)), eager(spec_of(tiny_model))
+    plain, drafting = (
+        Harness(spec_of(tiny_model, speculative_tokens=0)),
+        always_drafting(spec_of(tiny_model)),
+    )
     assert converse(drafting) == converse(plain)
     assert drafting.engine.counters().accepted_draft_tokens > 20
     assert plain.engine.counters().accepted_draft_tokens == 0
@@ -52,7 +54,7 @@ def test_the_tokens_and_the_cache_are_those_of_plain_decoding(tiny_model, option
 
 def test_a_draft_never_runs_past_the_context_or_the_cache(tiny_model):
     for limit in {"max_model_len": 70}, {"kv_cache_tokens": 64}:
-        harness = eager(spec_of(tiny_model, **limit))
+        harness = always_drafting(spec_of(tiny_model, **limit))
         name = harness.add([7] * 10, logit_bias={7: 100})
         harness.drain()
         assert harness.tokens(name) == [7] * (next(iter(limit.values())) - 10)
@@ -60,7 +62,7 @@ def test_a_draft_never_runs_past_the_context_or_the_cache(tiny_model):
 
 def test_on_the_reference_kernels(tiny_model):
     spec = spec_of(tiny_model, dtype="float32", kv_cache_tokens=512)
-    harness = eager(
+    harness = always_drafting(
         spec, ReferenceKernels(Shard().heads(spec.architecture), torch.float32, torch.float32)
     )
     plain = Harness(spec_of(tiny_model, dtype="float32", speculative_tokens=0))
@@ -71,8 +73,8 @@ def test_on_the_reference_kernels(tiny_model):
     assert harness.engine.counters().accepted_draft_tokens > 20
 
 
-def draft(tokens, fixed_cost=8, rows=1, lookup=None):
-    return NgramProposer(fixed_cost, rows).draft(lookup or NgramTable(), tokens, 7)
+def draft(tokens, fixed_cost=8, num_tokens=1, ngrams=None):
+    return NgramProposer(fixed_cost, num_tokens).propose(ngrams or NgramTable(), tokens, 7)
 
 
 def test_it_follows_the_longest_match_and_then_the_latest():
@@ -85,14 +87,14 @@ def test_it_follows_the_longest_match_and_then_the_latest():
 @pytest.mark.parametrize("chunk", [1, 7, 100, 5000])
 def test_a_repeat_is_found_however_its_tokens_arrived(chunk):
     """One by one and many at once, and while the table grows."""
-    tokens, lookup = random.Random(0).sample(range(200_000), 5000), NgramTable()
+    tokens, ngrams = random.Random(0).sample(range(200_000), 5000), NgramTable()
     for end in range(chunk, len(tokens), chunk):
-        lookup.catch_up(tokens[:end])
+        ngrams.update(tokens[:end])
     found = 0
     for start in range(0, 4900, 49):
         tokens += tokens[start : start + 6]
-        lookup.catch_up(tokens)
-        found += [token for token, _ in lookup.guesses(2)] == tokens[start + 6 : start + 8]
+        ngrams.update(tokens)
+        found += [token for token, _ in ngrams.predict(2)] == tokens[start + 6 : start + 8]
     assert found >= 95
 
 
@@ -105,26 +107,26 @@ def test_a_new_token_reads_few_of_the_earlier_ones():
             self.reads += len(found) if isinstance(index, slice) else 1
             return found
 
-    tokens, lookup = Counting(prompt_of(30_000)), NgramTable()
-    lookup.catch_up(tokens)
+    tokens, ngrams = Counting(prompt_of(30_000)), NgramTable()
+    ngrams.update(tokens)
     tokens.reads = 0
     for token in prompt_of(100, seed=1):
         tokens.append(token)
-        draft(tokens, 1e4, lookup=lookup)
+        draft(tokens, 1e4, ngrams=ngrams)
     assert 0 < tokens.reads < 100 * 50
 
 
-def test_it_backs_off_when_the_batch_is_bound_by_arithmetic():
+def test_it_backs_off_when_the_batch_is_compute_bound():
     tokens = prompt_of(40) + prompt_of(40)[:20]
-    lengths = [len(draft(tokens, rows=rows)) for rows in (1, 4, 32)]
+    lengths = [len(draft(tokens, num_tokens=num_tokens)) for num_tokens in (1, 4, 32)]
     assert lengths[0] > lengths[1] > lengths[2] == 0
 
 
-def test_it_backs_off_when_drafts_fail():
-    lookup, tokens, drafted = NgramTable(), [], []
+def test_it_backs_off_when_drafts_are_rejected():
+    ngrams, tokens, drafted = NgramTable(), [], []
     for other in range(100, 130):  # 1, 2, 3 is never followed by the same token
         for token in 1, 2, 3, other:
-            drafted += [bool(draft(tokens, lookup=lookup))] if token == other else []
+            drafted += [bool(draft(tokens, ngrams=ngrams))] if token == other else []
             tokens.append(token)
     assert drafted[1]
     assert not any(drafted[10:])

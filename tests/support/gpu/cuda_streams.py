@@ -17,11 +17,11 @@ from torch.utils._pytree import tree_leaves
 
 
 class DeviceMistake(AssertionError):
-    pass
+    """Code that would fail on a real GPU, or make the host wait for it."""
 
 
 class Race(DeviceMistake):
-    pass
+    """Two accesses to the same memory, one of them a write, with no wait between them."""
 
 
 class Clock(dict):
@@ -80,7 +80,7 @@ class Access(NamedTuple):
 
 @dataclass
 class Buffer:
-    """What is known of one storage."""
+    """One tensor storage: how it was allocated, and its accesses that may still be running."""
 
     address: int
     pinned: bool = False
@@ -181,7 +181,7 @@ class RaceDetector:
         for earlier in buffer.unordered(stream.clock):
             if (writes or earlier.writes) and ranges.overlaps(earlier.ranges):
                 raise Race(f"{access} does not wait for {earlier}")
-        if stream is not self.host:  # whose accesses are over before any later launch
+        if stream is not self.host:  # the host's accesses end before any later launch
             own = buffer.accesses[stream]
             while own and own[0].tick <= self.host.clock[stream]:
                 own.popleft()

@@ -27,10 +27,12 @@ from tests.support.gpu.triton_checks import checked_interpreter
 CARDS = {80: (108, 164, 40), 89: (142, 100, 48), 90: (132, 228, 80)}  # SMs, KiB in each, GiB
 _COPIES = "to", "_to_copy", "copy_"
 _HOST_READS = "item", "tolist", "numpy", "cpu", "__bool__", "__int__", "__float__", "__index__"
-_POLLS = 20  # an event that nothing waits for has happened after this many queries
+_POLLS = 20  # an event that nothing waits for completes after this many queries
 
 
 class Card:
+    """The fake GPU: its properties, its memory in use, and a log of what the host asked of it."""
+
     def __init__(self, device, arch, gib, processors):
         self.device, (sms, shared, memory) = torch.device(device), CARDS[arch]
         self.properties = SimpleNamespace(
@@ -40,13 +42,13 @@ class Card:
             total_memory=int((gib or memory) * 2**30),
         )
         self.log = []  # of downloads, waits and replays
-        self.strict = False  # turned on once the model has loaded
-        self.tape = None
+        self.strict = False  # if set, a blocking copy raises. Set it once the model has loaded.
+        self.tape = None  # the operations of the CUDA graph that is being captured
         self.allocated = self.reserved = 0
         self.races = RaceDetector()
         self._storages, self._capture_stream = set(), None
 
-    def note(self, tensor):
+    def track_allocation(self, tensor):
         storage = tensor.untyped_storage()
         if tensor.is_meta and self.device.type == "meta" and id(storage) not in self._storages:
             if self.allocated + storage.nbytes() > self.properties.total_memory:
@@ -61,7 +63,7 @@ class Card:
         return tensor
 
     def check_copy(self, name, tensors, flags):
-        """For an operation that has both host and device tensors."""
+        """Check an operation on both host and device tensors: it must be an asynchronous copy."""
         host = next(tensor for tensor in tensors if not tensor.is_meta)
         if name not in _COPIES:
             raise DeviceMistake(f"{name} mixes devices")
@@ -71,7 +73,7 @@ class Card:
     def record(self, operation, args, kwargs, results):
         """Add to the graph that is being captured."""
         if self.races.current is not self._capture_stream:
-            raise DeviceMistake("work on another stream inside a recording")
+            raise DeviceMistake("work on another stream during graph capture")
         self.tape.append((operation, args, kwargs, results))
 
     def _free(self, key, size):
@@ -80,31 +82,32 @@ class Card:
 
     def _wait(self, clock):
         if self.tape is not None:
-            raise DeviceMistake("a wait inside a recording")
+            raise DeviceMistake("a wait during graph capture")
         self.log.append("wait")
         self.races.host.clock.join(clock)
 
-    def _has_happened(self, clock):
-        """With values, other streams are as slow as can be, to expose races. Else they keep up."""
+    def _has_completed(self, clock):
+        """On `cpu`, other streams lag as far as they may, to expose races. On `meta`, none does."""
         known = self.races.host.clock
         if self.device.type == "meta":
             return max(clock.values(), default=0) <= max(known.values(), default=0)
         return all(tick <= known[stream] for stream, tick in clock.items())
 
     def functions(card):
+        """The replacements for `torch.cuda`'s attributes, by name."""
         races = card.races
 
         class Event:
             def __init__(self, enable_timing=False):
-                self._timed, self._asked, self.clock = enable_timing, 0, Clock()
+                self._timed, self._num_queries, self.clock = enable_timing, 0, Clock()
 
             def record(self, stream=None):
-                self.clock, self._asked = races.enqueue(stream or races.current), 0
+                self.clock, self._num_queries = races.enqueue(stream or races.current), 0
                 self._time = time.perf_counter()
 
             def query(self):
-                self._asked += 1
-                if happened := self._asked > _POLLS or card._has_happened(self.clock):
+                self._num_queries += 1
+                if happened := self._num_queries > _POLLS or card._has_completed(self.clock):
                     races.host.clock.join(self.clock)
                 return happened
 
@@ -194,6 +197,8 @@ class Card:
 
 
 class _Operations(TorchDispatchMode):
+    """Passes each torch operation to the memory count, graph capture and race detector."""
+
     def __init__(self, card):
         super().__init__()
         self.card = card
@@ -211,7 +216,7 @@ class _Operations(TorchDispatchMode):
         if card.device.type == "meta" and len({t.is_meta for t in tensors + made}) > 1:
             card.check_copy(name, tensors + made, [flag for flag in leaves if flag is True])
         for tensor in made:
-            card.note(tensor)
+            card.track_allocation(tensor)
         if card.tape is not None and card.device.type == "cpu":
             card.record(operation, args, kwargs, results)
         elif card.device.type == "cpu":
@@ -220,7 +225,7 @@ class _Operations(TorchDispatchMode):
 
 
 class _Calls(TorchFunctionMode):
-    """Catches what never reaches the dispatcher."""
+    """Checks the calls that never reach the dispatcher, such as `pin_memory` and `tolist`."""
 
     def __init__(self, card):
         super().__init__()
@@ -263,7 +268,7 @@ def fake_cuda(device, arch=90, gib=None, processors=None):
     card, run = Card(device, arch, gib, processors), InterpretedFunction.run
 
     def launch(kernel, *args, **kwargs):
-        if card.tape is not None:  # as on a GPU, a launch that is recorded does not run
+        if card.tape is not None:  # as on a GPU, a launch that is captured does not run
             return card.record(launch, (kernel, *args), kwargs, None)
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             run(kernel, *args, **kwargs)

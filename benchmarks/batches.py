@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from warmroute_kernels.interface import PAGE, Batch, Heads, Kernels
+from warmroute_kernels.interface import PAGE_SIZE, Batch, Heads, Kernels
 
 Span: TypeAlias = tuple[int, int]  # the positions that a step computes for a sequence: start, end
 Sharing: TypeAlias = tuple[Sequence[int], int]  # sequences, and the leading tokens that they share
@@ -20,7 +20,9 @@ def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
     return Batch(
         starts=np.cumsum([0] + [len(positions) for positions, _ in kept], dtype=np.int32),
         positions=np.concatenate([positions for positions, _ in kept], dtype=np.int32),
-        slots=np.concatenate([t[p // PAGE] * PAGE + p % PAGE for p, t in kept]).astype(np.int32),
+        slots=np.concatenate(
+            [t[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p, t in kept]
+        ).astype(np.int32),
         table_starts=np.cumsum([0] + [len(table) for _, table in kept], dtype=np.int32),
         pages=np.concatenate([table for _, table in kept]).astype(np.int32),
     )
@@ -28,10 +30,10 @@ def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
 
 def shared_tables(lengths: Sequence[int], *sharing: Sharing) -> NDArray[Any]:
     """Shuffled block tables, in which the sequences of each `Sharing` have the same first pages."""
-    width = -(-max(lengths) // PAGE)
+    width = -(-max(lengths) // PAGE_SIZE)
     tables = np.random.default_rng(0).permutation(len(lengths) * width).reshape(-1, width)
     for sequences, tokens in sharing:
-        tables[sequences, : tokens // PAGE] = tables[sequences[0], : tokens // PAGE]
+        tables[sequences, : tokens // PAGE_SIZE] = tables[sequences[0], : tokens // PAGE_SIZE]
     return tables
 
 
@@ -51,7 +53,9 @@ def attention(
     cache = kernels.new_cache(first_page + tables.size)[0]
     if isinstance(cache, torch.Tensor):
         cache[first_page:] = torch.nan if cache.is_floating_point() else 255  # exposes bad reads
-    angles = torch.arange(tables.shape[1] * PAGE)[:, None] * 0.9 ** torch.arange(heads.size // 2)
+    angles = torch.arange(tables.shape[1] * PAGE_SIZE)[:, None] * 0.9 ** torch.arange(
+        heads.size // 2
+    )
     rotations = kernels.from_torch(torch.cat([angles.cos(), angles.sin()], 1))
     width = (heads.query + 2 * heads.kv) * heads.size
     rows = [

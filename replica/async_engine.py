@@ -78,15 +78,13 @@ class AsyncEngine:
             max(gc.get_threshold()[0], _GC_OBJECTS_PER_SEQUENCE * spec.settings.max_num_seqs)
         )
         self.name, self._spec, self._worker = name, spec, worker
-        self.engine = Engine(spec, worker.info, time.time)  # routers compare replicas' times
-        self._loop = EngineLoop(self.engine, self._send)
-        self.peer_connector = PeerConnector(
-            self.engine.kv_connector, spec.fingerprint, self._submit
-        )
+        self.core = Engine(spec, worker.info, time.time)  # routers compare replicas' times
+        self._loop = EngineLoop(self.core, self._send)
+        self.peer_connector = PeerConnector(self.core.kv_connector, spec.fingerprint, self._submit)
         self._get_peer, self._copies = get_peer, set[asyncio.Task[None]]()
         self._buffers: dict[str, _OutputBuffer] = {}
         self._queued: set[str] = set()  # the requests that have not started
-        self._last_load = self.engine.load()
+        self._last_load = self.core.load()
         self._suspect_lock = asyncio.Lock()
         self.running = asyncio.create_task(self._run())  # it ends only by failing, or by `close`
 
@@ -110,7 +108,7 @@ class AsyncEngine:
                 yield update
 
     async def compute_warm_prompts(self) -> None:
-        for request in pin_warm_prompts(self._spec, self.engine.block_pool):
+        for request in pin_warm_prompts(self._spec, self.core.block_pool):
             async for _ in self._stream(request):
                 pass
 
@@ -123,7 +121,7 @@ class AsyncEngine:
         self._check_running()
         if self._get_peer is None or (request.holder and request.holder.replica == self.name):
             request = replace(request, holder=None)
-        if (copy := self.engine.add_request(request)) and self._get_peer:
+        if (copy := self.core.add_request(request)) and self._get_peer:
             self._start_copy(copy, self._get_peer(copy.replica))
         buffer = self._buffers[request.id] = _OutputBuffer(set(request.outputs))
         self._queued.add(request.id)
@@ -141,7 +139,7 @@ class AsyncEngine:
         finally:
             del self._buffers[request.id]
             self._queued.discard(request.id)
-            self.engine.abort_request(request.id)
+            self.core.abort_request(request.id)
             self._submit()
 
     async def _run(self) -> None:
@@ -172,7 +170,7 @@ class AsyncEngine:
     def _send(self, step: SchedulerOutput) -> None:
         self._worker.send(step)
         if step.new_requests:
-            for request_id in [*filter(self.engine.has_started, self._queued)]:
+            for request_id in [*filter(self.core.has_started, self._queued)]:
                 self._queued.remove(request_id)
                 self._buffers[request_id].ready.set()
 
@@ -185,8 +183,8 @@ class AsyncEngine:
 
     def _load(self) -> EngineLoad:
         """Measuring it visits every sequence, so the updates after one step share it."""
-        if self._last_load.version != self.engine.version:
-            self._last_load = self.engine.load()
+        if self._last_load.version != self.core.version:
+            self._last_load = self.core.load()
         return self._last_load
 
     def _update_interval_s(self) -> float:
@@ -201,7 +199,7 @@ class AsyncEngine:
     async def _watchdog(self) -> None:
         """Raise if the worker hangs. It counts its own rounds, so that a pause of this process
         is not blamed on the worker."""
-        engine, timeout_s, stalled_s = self.engine, self._spec.settings.step_timeout_s, 0.0
+        engine, timeout_s, stalled_s = self.core, self._spec.settings.step_timeout_s, 0.0
         while stalled_s < max(timeout_s, _SLOW_STEP * engine.expected_step_s()):
             steps, busy = engine.counters().steps, engine.steps_in_flight
             await asyncio.sleep(_WATCHDOG_PERIOD_S)

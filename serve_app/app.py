@@ -107,7 +107,13 @@ def _engine_count(settings: Settings) -> dict[str, Any]:
     if low == high:
         return {"num_replicas": low}
     target_s = settings.target_ttft_ms / 1000
-    rules = ScalingConfig(low, high, target_s, settings.max_num_seqs, settings.scale_down_delay_s)
+    rules = ScalingConfig(
+        min_replicas=low,
+        max_replicas=high,
+        target_ttft_s=target_s,
+        max_num_seqs=settings.max_num_seqs,
+        down_delay_s=settings.scale_down_delay_s,
+    )
     scaling = {
         "min_replicas": low,
         "max_replicas": high,

@@ -39,7 +39,7 @@ class EngineDeployment:
             self._handover = asyncio.create_task(self._hand_over_on_drain(peers, timeout_s))
         await engine.compute_warm_prompts()
         gc.freeze()  # a full collection of Ray's objects would hold up several steps
-        self._reported_at, self._reported_work_s = time.monotonic(), engine.engine.counters().work_s
+        self._reported_at, self._reported_work_s = time.monotonic(), engine.core.counters().work_s
 
     async def generate(
         self, *, request: GenerationRequest, prefer: str | None = None
@@ -60,13 +60,13 @@ class EngineDeployment:
         """For `start_router`."""
 
     async def record_routing_stats(self) -> dict[str, Any]:
-        return {"stats": self._engine.engine.stats()}
+        return {"stats": self._engine.core.stats()}
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        now, work_s = time.monotonic(), self._engine.engine.counters().work_s
+        now, work_s = time.monotonic(), self._engine.core.counters().work_s
         compute = (work_s - self._reported_work_s) / max(now - self._reported_at, 1e-3)
         self._reported_at, self._reported_work_s = now, work_s
-        return pressure_of(self._engine.engine.load(), compute)._asdict()
+        return pressure_of(self._engine.core.load(), compute)._asdict()
 
     async def __del__(self) -> None:
         if handover := getattr(self, "_handover", None):

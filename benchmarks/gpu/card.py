@@ -28,7 +28,7 @@ class Card:
             fake = importlib.import_module("tests.support.gpu.fake_cuda")
             self._stack.enter_context(fake.interpreted_gpu())
         try:
-            device.take_gpu(Shard())
+            device.init_gpu(Shard())
         except SetupError as error:
             raise Skipped(f"{error}. Without a GPU, pass --tiny.") from None
         return {

@@ -37,7 +37,7 @@ class ProcessDriver:
         self._loop = asyncio.new_event_loop()
         self.worker, self._async_engine = self._loop.run_until_complete(self._start())
         self._async_engine.running.add_done_callback(self._record_error)
-        self.engine = self._async_engine.engine
+        self.engine = self._async_engine.core
 
     def add(self, prompt: list[int] | bytes, **options: Any) -> str:
         request_id, options = str(next(self._request_ids)), dict(ignore_eos=True, **options)

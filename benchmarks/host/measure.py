@@ -42,8 +42,8 @@ async def _step_ms(async_engine: AsyncEngine, spec: ModelSpec, case: dict[str, A
 
     async def wait_for_steps(steps: int) -> int:
         """Wait until every request has a token and `steps` steps have run. Return how many."""
-        first = async_engine.engine.counters().steps
-        while (done := async_engine.engine.counters().steps - first) < steps or unstarted:
+        first = async_engine.core.counters().steps
+        while (done := async_engine.core.counters().steps - first) < steps or unstarted:
             await asyncio.wait([async_engine.running], timeout=_POLL_S)
             if async_engine.running.done():
                 async_engine.running.result()  # which raises the cause
@@ -60,11 +60,11 @@ async def _step_ms(async_engine: AsyncEngine, spec: ModelSpec, case: dict[str, A
     began = time.perf_counter()
     steps = await wait_for_steps(case["steps"])
     seconds = time.perf_counter() - began
-    assert len(async_engine.engine.scheduler.running) == case["batch"]
+    assert len(async_engine.core.scheduler.running) == case["batch"]
     streams.cancel()
     with suppress(asyncio.CancelledError):
         await streams
-    while async_engine.engine.steps_in_flight:
+    while async_engine.core.steps_in_flight:
         await asyncio.sleep(_POLL_S)
     return 1000 * seconds / steps
 

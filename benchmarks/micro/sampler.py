@@ -12,7 +12,7 @@ import transformers
 from replica.hardware import usable_cores
 from replica.protocol.sampling_params import SamplingParams
 from replica.protocol.steps import NewRequestData
-from replica.worker.inputs import NO_GUESS, SampleRows
+from replica.worker.inputs import NO_DRAFT_TOKEN, SampleRows
 from replica.worker.sample.sampler import sample
 from replica.worker.sequence_table import SequenceTable
 from warmroute_kernels.cpu.kernels import CpuKernels
@@ -50,8 +50,8 @@ def run(arguments: argparse.Namespace) -> None:
     ]
     table = SequenceTable(len(sequences), 300, 16, arguments.vocab)
     for sequence in sequences:
-        table.admit(sequence)
-    rows = np.array([(n, n, 0, NO_GUESS) for n in range(len(sequences))])
+        table.add_request(sequence)
+    rows = np.array([(n, n, 0, NO_DRAFT_TOKEN) for n in range(len(sequences))])
     batched, singles = SampleRows(*rows.T), [SampleRows(*line[:, None]) for line in rows]
     samplers = {
         "batched": lambda logits: sample(kernels, logits, table, batched),

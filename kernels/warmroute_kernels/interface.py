@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-PAGE = 16  # tokens in a page of the KV cache
+PAGE_SIZE = 16  # tokens in a page of the KV cache
 
 # Opaque to the model: each backend picks its own types, and the model only passes them back.
 Array: TypeAlias = Any
@@ -47,7 +47,7 @@ class Batch:
     pages: NDArray[np.int32]  # the page tables, each cut to what this step may read
     # [tokens] added to `positions` on the device, when the host does not yet know how many draft
     # tokens were accepted
-    shifts: torch.Tensor | None = None
+    position_offsets: torch.Tensor | None = None
 
 
 class AWQWeight(NamedTuple):
@@ -63,7 +63,7 @@ class AWQWeight(NamedTuple):
         return self.codes.shape[1] // self.scales.shape[1]
 
 
-class Draw(NamedTuple):
+class SamplingRow(NamedTuple):
     """Sampling parameters for one row of logits.
 
     The filters apply in field order. Tokens that tie with the last one kept are kept too.
@@ -95,7 +95,7 @@ class Kernels(Protocol):
 
     device: torch.device
     page_bytes: int  # of one page in one layer
-    overlaps: bool  # True if operations are asynchronous: they return before they have run
+    is_async: bool  # True if operations are asynchronous: they return before they have run
 
     def new_cache(self, pages: int, layers: int = 1) -> Sequence[LayerCache]:
         """Allocate the KV cache as one array, indexed by layer."""
@@ -168,7 +168,7 @@ class Kernels(Protocol):
         """
 
     def draw(self, logits: torch.Tensor, draws: NDArray[np.float64]) -> torch.Tensor:
-        """Sample one token for each row of `draws`, which holds the fields of a `Draw`.
+        """Sample one token for each row of `draws`, which holds the fields of a `SamplingRow`.
 
         The sampled rows of `logits` may be overwritten.
         """

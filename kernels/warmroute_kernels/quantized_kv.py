@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, Heads
+from warmroute_kernels.interface import PAGE_SIZE, Heads
 
 INT4: torch.dtype = torch.int4  # type: ignore[attr-defined]
 BITS = {torch.int8: 8, INT4: 4}
@@ -35,7 +35,7 @@ class KVQuantFormat(NamedTuple):
 
     def page_bytes(self, heads: Heads) -> int:
         """A page holds codes, then qparams, each [keys or values, PAGE, KV heads, ...]."""
-        return 2 * PAGE * heads.kv * (heads.size * self.bits // 8 + 4 * self.groups)
+        return 2 * PAGE_SIZE * heads.kv * (heads.size * self.bits // 8 + 4 * self.groups)
 
     def write(self, heads: Heads, cache: Tensor, slots: Tensor, kv: Tensor) -> None:
         """Quantize `kv`, [tokens, keys or values, KV heads, head dim], into its slots."""
@@ -51,7 +51,7 @@ class KVQuantFormat(NamedTuple):
         for part, value in zip(
             self._codes_and_qparams(heads, cache), (codes, qparams[..., 0]), strict=True
         ):
-            part[slots // PAGE, :, slots % PAGE] = value
+            part[slots // PAGE_SIZE, :, slots % PAGE_SIZE] = value
 
     def read(self, heads: Heads, pages: Tensor) -> Tensor:
         """Dequantize pages to [pages, keys or values, PAGE, KV heads, head dim]."""
@@ -64,7 +64,10 @@ class KVQuantFormat(NamedTuple):
         return torch.flatten(codes.unflatten(-1, (self.groups, -1)) * scale + zero, -2)
 
     def _codes_and_qparams(self, heads: Heads, pages: Tensor) -> tuple[Tensor, Tensor]:
-        shape, code_bytes = (2, PAGE, heads.kv, -1), PAGE * heads.kv * heads.size * self.bits // 4
+        shape, code_bytes = (
+            (2, PAGE_SIZE, heads.kv, -1),
+            PAGE_SIZE * heads.kv * heads.size * self.bits // 4,
+        )
         codes, qparams = pages[:, :code_bytes], pages[:, code_bytes:].view(torch.int32)
         return codes.unflatten(1, shape), qparams.unflatten(1, shape)
 

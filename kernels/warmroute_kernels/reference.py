@@ -10,7 +10,16 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Draw, Heads, Layers, Pool, Weight
+from warmroute_kernels.interface import (
+    PAGE_SIZE,
+    AWQWeight,
+    Batch,
+    Heads,
+    Layers,
+    Pool,
+    SamplingRow,
+    Weight,
+)
 from warmroute_kernels.quantized_kv import KVQuantFormat
 from warmroute_kernels.sync_transfers import SyncTransfers
 
@@ -39,7 +48,7 @@ class TorchKernels:
         self.heads, self.dtype, self.kv_dtype = heads, dtype, kv_dtype
         self.device = torch.device(device)
         self.format = KVQuantFormat.of(heads, kv_dtype)
-        unquantized_bytes = 2 * PAGE * heads.kv * heads.size * kv_dtype.itemsize
+        unquantized_bytes = 2 * PAGE_SIZE * heads.kv * heads.size * kv_dtype.itemsize
         self.page_bytes = self.format.page_bytes(heads) if self.format else unquantized_bytes
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
@@ -47,7 +56,7 @@ class TorchKernels:
             return torch.empty(
                 layers, pages, self.page_bytes, dtype=torch.uint8, device=self.device
             )
-        shape = layers, pages, 2, PAGE, self.heads.kv, self.heads.size
+        shape = layers, pages, 2, PAGE_SIZE, self.heads.kv, self.heads.size
         return torch.empty(shape, dtype=self.kv_dtype, device=self.device)
 
     def as_pool(self, caches: Any) -> Pool:
@@ -100,7 +109,7 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         if self.format:
             self.format.write(self.heads, cache, slots, kv)
         else:
-            cache[slots // PAGE, :, slots % PAGE] = kv.to(cache.dtype)
+            cache[slots // PAGE_SIZE, :, slots % PAGE_SIZE] = kv.to(cache.dtype)
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: DeviceBatch, window: int) -> Tensor:
         queries = self._split_heads(qkv)[:, : self.heads.query].float()
@@ -109,7 +118,7 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
             plan.host.table_starts, pairwise(plan.host.starts), strict=False
         ):
             length = int(plan.host.positions[stop - 1]) + 1
-            pages = cache[plan.pages[table_start : table_start + -(-length // PAGE)]]
+            pages = cache[plan.pages[table_start : table_start + -(-length // PAGE_SIZE)]]
             pages = self.format.read(self.heads, pages) if self.format else pages
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             keys, values = kv.repeat_interleave(self.heads.group, 2)
@@ -133,7 +142,11 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         logits[rows, tokens.long()] = torch.where(x > 0, x / penalty, x * penalty) + offset
 
     def draw(self, logits: Tensor, draws: NDArray[np.float64]) -> Tensor:
-        vocab, params, table = logits.shape[1], map(Draw._make, draws.tolist()), self.upload(draws)
+        vocab, params, table = (
+            logits.shape[1],
+            map(SamplingRow._make, draws.tolist()),
+            self.upload(draws),
+        )
         logits = logits[table[:, 0].long()]
         temperature, top_k, top_p, min_p, uniform = table[:, 1:].split(1, 1)
         probs = logits.sub_(logits.amax(-1, keepdim=True)).div_(temperature.float()).softmax(-1)

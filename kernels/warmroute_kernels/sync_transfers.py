@@ -22,7 +22,7 @@ class _CompletedDownload:
 
 class SyncTransfers:
     device: torch.device
-    overlaps = False
+    is_async = False
 
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device)

@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 
 from replica.executor.channel import EngineEnd, WorkerEnd
 
-_KEEP, _DROP = b"+", b"-"
+_COMPILE, _EVICT = b"+", b"-"
 _MAX_UNUSED = 64
 
 
 class GrammarCache:
     def __init__(self, ranks: list[EngineEnd]) -> None:
-        self._ranks, self._turn = ranks, asyncio.Lock()
+        self._ranks, self._lock = ranks, asyncio.Lock()
         self._compiled: dict[str, asyncio.Task[None]] = {}  # the last used come last
         self._users = Counter[str]()
 
@@ -31,22 +31,24 @@ class GrammarCache:
             for old in unused[:-_MAX_UNUSED]:
                 del self._compiled[old]
                 for rank in self._ranks:
-                    rank.write(_DROP + old.encode())
+                    rank.write(_EVICT + old.encode())
 
     async def _compile(self, grammar: str) -> None:
-        async with self._turn:
+        async with self._lock:
             for rank in self._ranks:
-                rank.write(_KEEP + grammar.encode())
+                rank.write(_COMPILE + grammar.encode())
             for rank in self._ranks:
                 await rank.read()
 
 
-def serve(engine: WorkerEnd, keep: Callable[[str], None], drop: Callable[[str], None]) -> None:
+def serve(
+    engine: WorkerEnd, precompile: Callable[[str], None], evict: Callable[[str], None]
+) -> None:
     """A worker's side, on a thread of its own."""
     while True:
         message = engine.read()
-        if message.startswith(_KEEP):
-            keep(message[1:].decode())
-            engine.write(_KEEP)
+        if message.startswith(_COMPILE):
+            precompile(message[1:].decode())
+            engine.write(_COMPILE)
         else:
-            drop(message[1:].decode())
+            evict(message[1:].decode())

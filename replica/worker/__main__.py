@@ -23,7 +23,7 @@ def main() -> None:
     watcher.start()
     engine, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
 
-    from replica.worker.device import open_kernels
+    from replica.worker.device import create_kernels
     from replica.worker.layers.tensor_parallel import Shard
     from replica.worker.loop import serve_steps
     from replica.worker.model_runner import ModelRunner
@@ -33,18 +33,18 @@ def main() -> None:
     try:
         shard = Shard(rank, spec.settings.tensor_parallel_size)
         with _on_compile(spec.settings.device, lambda: engine.write(pickle.dumps("compile"))):
-            kernels = open_kernels(spec, shard)
+            kernels = create_kernels(spec, shard)
             worker = ModelRunner(spec, kernels, shard.join(rendezvous_file, kernels.device))
     except SetupError as error:
         engine.write(pickle.dumps(error))
         return watcher.join()  # or another rank would fail first, for a reason that says less
-    constraints = worker.constraints
-    constraints.compiler.prepare()
-    arguments = grammars, constraints.keep, constraints.drop
+    grammar_masks = worker.grammar_masks
+    grammar_masks.compiler.prepare()
+    arguments = grammars, grammar_masks.precompile, grammar_masks.evict
     threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
     gc.freeze()  # a full collection of torch's objects would take several steps' time
     engine.write(pickle.dumps(worker.info))
-    serve_steps(worker, engine, reports=rank == 0)
+    serve_steps(worker, engine, is_driver=rank == 0)
 
 
 @contextmanager

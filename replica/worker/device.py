@@ -20,11 +20,11 @@ from warmroute_kernels.interface import Kernels
 _USE_CPU = "or set device to cpu"
 
 
-def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
+def create_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
     settings, heads = spec.settings, shard.heads(spec.architecture)
     kv_dtype = getattr(torch, spec.kv_dtype)
     if settings.device == "cuda":
-        device = take_gpu(shard)
+        device = init_gpu(shard)
         from warmroute_kernels.gpu.kernels import GpuKernels
 
         # transformers' code may synchronize with the GPU, which a CUDA graph cannot capture.
@@ -34,7 +34,7 @@ def open_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
 
     from warmroute_kernels.cpu.kernels import CpuKernels
 
-    threads = settings.cpu_threads or max(1, hardware.usable_cores() // shard.ranks)
+    threads = settings.cpu_threads or max(1, hardware.usable_cores() // shard.world_size)
     kernels = CpuKernels(heads, kv_dtype, threads, settings.quantization == "int8")
     torch.set_num_threads(kernels.threads)
     return kernels
@@ -60,16 +60,18 @@ def make_thread_adjuster(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
 
 
 def describe_hardware(kernels: Kernels) -> str:
-    if kernels.overlaps:
+    if kernels.is_async:
         return torch.cuda.get_device_name()
     return f"{torch.backends.cpu.get_cpu_capability()} CPU, {torch.get_num_threads()} threads"
 
 
-def take_gpu(shard: Shard) -> torch.device:
+def init_gpu(shard: Shard) -> torch.device:
     """Check this rank's GPU, and make it the current device."""
     check_cuda()
-    if (count := torch.cuda.device_count()) < shard.ranks:
-        raise SetupError(f"tensor_parallel_size is {shard.ranks}, but CUDA finds {count} GPU(s)")
+    if (count := torch.cuda.device_count()) < shard.world_size:
+        raise SetupError(
+            f"tensor_parallel_size is {shard.world_size}, but CUDA finds {count} GPU(s)"
+        )
     torch.cuda.set_device(shard.rank)
     if torch.cuda.get_device_capability() < (8, 0):
         name = torch.cuda.get_device_name()

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from replica.settings import MAX_SPECULATIVE_TOKENS
 from replica.worker.sequence_table import Integers, SequenceTable
-from warmroute_kernels.interface import PAGE, Batch, Kernels
+from warmroute_kernels.interface import PAGE_SIZE, Batch, Kernels
 
-NO_GUESS = -2  # no draft token follows. It equals no sampled token, not even NO_TOKEN.
+NO_DRAFT_TOKEN = -2  # no draft token follows. It equals no sampled token, not even NO_TOKEN.
 
 
 class ScheduledTokens(NamedTuple):
@@ -33,7 +33,7 @@ class SampleRows(NamedTuple):
     token_indices: Integers  # of the row's input token among the step's tokens
     slots: Integers
     draft_offsets: Integers  # 0 in a sequence's first row, and n in that of its nth draft token
-    next_draft_tokens: Integers  # the one that the row verifies, or NO_GUESS in the last row
+    next_draft_tokens: Integers  # the one that the row verifies, or NO_DRAFT_TOKEN in the last row
 
 
 class PromptEmbeds(NamedTuple):
@@ -70,11 +70,13 @@ def prepare_inputs(
         end = starts[index + 1]
         tokens[end - len(draft) : end] = draft
 
-    slot_mapping = table.page_tables[token_slots, positions // PAGE] * PAGE + positions % PAGE
+    slot_mapping = (
+        table.page_tables[token_slots, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
+    )
     slot_mapping[positions < table.num_shared_tokens[token_slots]] = -1  # never written
     # A draft that the previous step accepts moves a sequence's tokens further on.
     max_seq_lens = num_computed + query_lens + MAX_SPECULATIVE_TOKENS
-    num_pages = np.minimum(max_seq_lens // PAGE + 1, table.num_pages[slots])
+    num_pages = np.minimum(max_seq_lens // PAGE_SIZE + 1, table.num_pages[slots])
     batch = Batch(
         starts=starts,
         positions=positions.astype(np.int32),
@@ -91,7 +93,7 @@ def prepare_inputs(
         token_indices=token_indices,
         slots=token_slots[token_indices],
         draft_offsets=offsets[token_indices],
-        next_draft_tokens=np.full(len(token_indices), NO_GUESS),
+        next_draft_tokens=np.full(len(token_indices), NO_DRAFT_TOKEN),
     )
     if scheduled.drafts:
         (draft_rows,) = rows.draft_offsets.nonzero()
@@ -130,7 +132,7 @@ def fill_pending_tokens(
         num_accepted = torch.searchsorted(total, (total - mismatch)[rows], right=True) - rows
         # Write each sequence's shift at its first token, and then spread it to its other tokens.
         shifts = torch.zeros_like(starts).index_copy_(0, token_indices, num_accepted)
-        batch = replace(batch, shifts=shifts.index_select(0, starts))
+        batch = replace(batch, position_offsets=shifts.index_select(0, starts))
         rows = rows + num_accepted
     # A sequence that sampled NO_TOKEN still needs some valid input token in this step.
     tokens = previous_tokens.index_select(0, rows).clamp_(min=0)

@@ -80,9 +80,11 @@ class KVOffloader:
         self._device_pool = device_pool
         self._host_pool = kernels.new_host_pool((planes, num_host_pages, words))
         self._num_transfers = 0
-        self.block_bytes = shard.ranks * planes * pages_per_block * words * device_pool.itemsize
+        self.block_bytes = (
+            shard.world_size * planes * pages_per_block * words * device_pool.itemsize
+        )
         num_pages = self._num_device_pages + num_host_pages
-        self._stream = _CopyStream(device_pool, num_pages) if kernels.overlaps else None
+        self._stream = _CopyStream(device_pool, num_pages) if kernels.is_async else None
 
     def start_transfers(self, transfers: Sequence[BlockTransfer]) -> StartedTransfers:
         reads = []

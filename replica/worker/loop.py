@@ -9,12 +9,12 @@ from replica.worker.model_runner import ModelRunner
 _POLL_S = 1e-4  # while the device is busy: how often to check for its output or the next step
 
 
-def serve_steps(worker: ModelRunner, engine: WorkerEnd, reports: bool) -> None:
-    """Execute steps for ever. Outputs are sent only if `reports`, which is true on rank 0."""
+def serve_steps(worker: ModelRunner, engine: WorkerEnd, is_driver: bool) -> None:
+    """Execute steps for ever. Outputs are sent only if `is_driver`, which is true on rank 0."""
 
     def send_output() -> None:
         output = worker.receive()
-        if reports:
+        if is_driver:
             engine.write(steps.encode(output))
 
     while True:

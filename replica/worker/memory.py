@@ -9,7 +9,7 @@ import torch
 from replica import hardware
 from replica.errors import SetupError
 from replica.model_config.spec import ModelSpec
-from warmroute_kernels.interface import PAGE, Kernels
+from warmroute_kernels.interface import PAGE_SIZE, Kernels
 
 _CPU_SHARE = 0.25  # of free memory, for all replicas together
 _CPU_MAX_TOKENS = 1 << 20
@@ -40,7 +40,7 @@ class MemoryProfiler:
 
     def __init__(self, spec: ModelSpec, kernels: Kernels) -> None:
         self._settings = spec.settings
-        self._token_bytes = len(spec.architecture.windows) * kernels.page_bytes // PAGE
+        self._token_bytes = len(spec.architecture.windows) * kernels.page_bytes // PAGE_SIZE
         self._on_gpu = spec.settings.device == "cuda"
         if self._on_gpu:
             _empty_cache()
@@ -86,12 +86,12 @@ def num_host_blocks(spec: ModelSpec, kernels: Kernels) -> int:
     rank_bytes = 1e9 * settings.host_cache_gb / settings.tensor_parallel_size
     # A GPU worker pins its host cache at once. A CPU worker's takes memory only as it fills, so
     # `free` may not yet reflect the other replicas' caches.
-    num_replicas = 1 if kernels.overlaps else settings.effective_max_replicas
+    num_replicas = 1 if kernels.is_async else settings.effective_max_replicas
     if 1e9 * settings.host_cache_gb * num_replicas > free:
         size = f"host_cache_gb is {settings.host_cache_gb:g} for each replica"
         raise SetupError(f"{size}, but the host has {free / 1e9:.1f} GB free")
     page_bytes = len(spec.architecture.windows) * kernels.page_bytes
-    return int(rank_bytes * PAGE / page_bytes / settings.block_size)
+    return int(rank_bytes * PAGE_SIZE / page_bytes / settings.block_size)
 
 
 def _empty_cache() -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
-from replica.worker.device import describe_hardware, make_thread_adjuster, open_kernels
+from replica.worker.device import create_kernels, describe_hardware, make_thread_adjuster
 from replica.worker.in_flight import NO_ROW, InFlightBatch, PromptLogprobs
 from replica.worker.inputs import ScheduledTokens, fill_pending_tokens, prepare_inputs
 from replica.worker.kv_offloader import KVOffloader
@@ -27,7 +27,7 @@ from replica.worker.sample.grammar_masks import GrammarMasks
 from replica.worker.sequence_table import SequenceTable
 from replica.worker.spec_decode.ngram_proposer import NgramProposer
 from replica.worker.timers import DeviceTimer, HostTimer
-from warmroute_kernels.interface import PAGE, Kernels
+from warmroute_kernels.interface import PAGE_SIZE, Kernels
 
 if TYPE_CHECKING:
     from replica.worker.models.transformers_backend import TransformersDecoder
@@ -42,12 +42,12 @@ class ModelRunner:
     def __init__(
         self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _UNSHARDED
     ) -> None:
-        self._kernels = kernels = kernels or open_kernels(spec, shard)
+        self._kernels = kernels = kernels or create_kernels(spec, shard)
         self._shard = shard
-        self.constraints = GrammarMasks(spec)
+        self.grammar_masks = GrammarMasks(spec)
         block_size, vocab_size = spec.settings.block_size, spec.architecture.vocab_size
         self._max_rows = max_logit_rows(spec.settings)
-        self._pages_per_block = block_size // PAGE
+        self._pages_per_block = block_size // PAGE_SIZE
         self._table = SequenceTable(self._max_rows, spec.max_length, block_size, vocab_size)
         self._launched: InFlightBatch | None = None  # between `launch` and `sample`
         self._previous: InFlightBatch | None = None  # sampled, but its tokens are not in the table
@@ -59,7 +59,7 @@ class ModelRunner:
         profiler = memory.MemoryProfiler(spec, kernels)
         num_host_blocks = memory.num_host_blocks(spec, kernels)
         with memory.explain_oom("weights"):
-            self._decoder = _load_model(spec, kernels, shard)
+            self._model = _load_model(spec, kernels, shard)
         if spec.settings.device == "cuda":
             self._profile_run(spec, profiler)
         num_blocks = int(shard.all_reduce_min(profiler.num_device_blocks(), kernels.device))
@@ -96,7 +96,7 @@ class ModelRunner:
         self._update_states(step)
         batch = InFlightBatch(
             scheduled=self._schedule_tokens(step),
-            timer=DeviceTimer() if self._kernels.overlaps else HostTimer(),
+            timer=DeviceTimer() if self._kernels.is_async else HostTimer(),
             transfers=self._offloader.start_transfers(step.transfers),
             first_rows=np.full(self._max_rows, NO_ROW),
         )
@@ -124,7 +124,7 @@ class ModelRunner:
         batch.download = kernels.download(tensors)
         self._in_flight.append(batch)
         self._previous = batch
-        if not kernels.overlaps:
+        if not kernels.is_async:
             self._commit_previous()
 
     def receive(self) -> ModelRunnerOutput:
@@ -135,7 +135,7 @@ class ModelRunner:
         return self.receive()
 
     def _allocate_kv_cache(self, num_blocks: int, num_host_blocks: int = 0) -> None:
-        pool = self._decoder.allocate_cache(num_blocks * self._pages_per_block)
+        pool = self._model.allocate_cache(num_blocks * self._pages_per_block)
         self._offloader = KVOffloader(
             self._kernels, self._shard, pool, num_host_blocks, self._pages_per_block
         )
@@ -167,7 +167,7 @@ class ModelRunner:
             self._free(slot)
         for request in step.new_requests:
             self._free(request.slot)  # an engine that was replaced may have left the slot in use
-            table.admit(request, self.constraints.new_matcher(request))
+            table.add_request(request, self.grammar_masks.new_matcher(request))
         for slot, start, block_ids in step.block_table_updates:
             table.update_block_table(slot, start, block_ids)
 
@@ -220,14 +220,14 @@ class ModelRunner:
         plan = kernels.plan(inputs.batch)
         self._offloader.wait_for_transfers(inputs.batch)
         with batch.timer.phase("forward"):
-            hidden = self._decoder.forward(inputs, plan)
+            hidden = self._model.forward(inputs, plan)
         with batch.timer.phase("logits"):
             if table.num_prompt_logprobs:
                 self._compute_prompt_logprobs(batch, hidden, inputs.batch.starts.tolist())
             num_rows = len(rows.token_indices)
             if 0 < num_rows < len(hidden):
                 hidden = hidden.index_select(0, kernels.upload(rows.token_indices))
-            batch.logits = self._decoder.logits(hidden) if num_rows else None
+            batch.logits = self._model.logits(hidden) if num_rows else None
         batch.first_rows[rows.slots] = np.arange(num_rows) - rows.draft_offsets
         table.num_computed_tokens[scheduled.slots] += scheduled.num_known_tokens
 
@@ -245,7 +245,7 @@ class ModelRunner:
             states = hidden[starts[index] :]
             for offset in range(0, len(targets), _PROMPT_LOGPROBS_CHUNK):
                 chunk = self._kernels.upload(targets[offset : offset + _PROMPT_LOGPROBS_CHUNK])
-                logits = self._decoder.logits(states[offset : offset + len(chunk)])
+                logits = self._model.logits(states[offset : offset + len(chunk)])
                 packed = sampler.pack_logprobs(logits.log_softmax(-1), chunk, num_logprobs)
                 batch.prompt_logprobs.append(PromptLogprobs(index, packed))
 
@@ -255,7 +255,7 @@ class ModelRunner:
         if logits is None:
             return []
         batch.logits = None  # the batch outlives them, and they are large
-        mask = self.constraints.compute_mask(kernels, table, batch.rows, logits.shape[1])
+        mask = self.grammar_masks.compute_mask(kernels, table, batch.rows, logits.shape[1])
         output = sampler.sample(kernels, logits, table, batch.rows, mask)
         batch.sampled_tokens, batch.num_logprobs = output.tokens, output.num_logprobs
         return [output.tokens] if output.logprobs is None else [output.tokens, output.logprobs]

@@ -18,7 +18,7 @@ from replica.errors import SetupError
 from replica.protocol.steps import NewRequestData
 from replica.worker.sample.penalties import LogitEdits
 from replica.worker.spec_decode.ngram_proposer import NgramTable
-from warmroute_kernels.interface import PAGE
+from warmroute_kernels.interface import PAGE_SIZE
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -35,7 +35,7 @@ class GrammarState(NamedTuple):
 
 class SequenceTable:
     def __init__(self, num_slots: int, max_length: int, block_size: int, vocab_size: int) -> None:
-        self._pages_per_block, self._vocab_size = block_size // PAGE, vocab_size
+        self._pages_per_block, self._vocab_size = block_size // PAGE_SIZE, vocab_size
         max_blocks = -(-max_length // block_size)
         self.tokens = _lazy_zeros(num_slots, max_length + 1)
         # Block tables, with each block expanded to its pages, which are the kernels' unit.
@@ -56,7 +56,7 @@ class SequenceTable:
         self.grammars: dict[int, GrammarState] = {}
         self.ngram_tables: dict[int, NgramTable] = defaultdict(NgramTable)
 
-    def admit(self, request: NewRequestData, matcher: "LLMatcher | None" = None) -> None:
+    def add_request(self, request: NewRequestData, matcher: "LLMatcher | None" = None) -> None:
         """Write a new sequence into its slot."""
         slot, sampling, prompt_length = request.slot, request.sampling, request.prompt_length
         self.free(slot)

@@ -42,7 +42,7 @@ class InProcessClient:
             await engine.close()
             raise
         self._engine, self._failed_starts = engine, 0
-        self.view.update({engine.name: engine.engine.stats()})
+        self.view.update({engine.name: engine.core.stats()})
 
     async def close(self) -> None:
         if self._engine:
@@ -51,7 +51,7 @@ class InProcessClient:
     async def run(self) -> None:
         while engine := self._engine:
             while not engine.running.done():
-                self.view.update({engine.name: engine.engine.stats()})
+                self.view.update({engine.name: engine.core.stats()})
                 await asyncio.wait([engine.running], timeout=_STATS_PERIOD_S)
             self.view.update({})
             if engine.running.cancelled():  # by `close`

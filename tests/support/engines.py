@@ -224,13 +224,13 @@ def logits_through_engine(spec, kernels, prompt, new_tokens):
     """Generate with chunked prefill. Return the tokens, and the logits at each position."""
     spec = replace(spec, settings=replace(spec.settings, speculative_tokens=0))
     worker, seen = ModelRunner(spec, kernels), []
-    compute_logits = worker._decoder.logits
+    compute_logits = worker._model.logits
 
     def record(hidden):
         seen.append(compute_logits(hidden))
         return seen[-1].clone()
 
-    worker._decoder.logits = record
+    worker._model.logits = record
     harness = Harness(spec, worker)
     name = harness.add(prompt, max_tokens=new_tokens, prompt_logprobs=0)
     harness.drain()

@@ -13,9 +13,9 @@ from benchmarks.gpu.results import Checks, Figure
 from benchmarks.gpu.scale import Scale
 from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
 from replica.protocol.outputs import EngineOutput
-from replica.worker.device import open_kernels
+from replica.worker.device import create_kernels
 from replica.worker.layers.tensor_parallel import Shard
-from replica.worker.sample.grammar_masks import banned
+from replica.worker.sample.grammar_masks import unpack_bitmask
 from warmroute_kernels.reference import ReferenceKernels
 
 _TOLERANCE = 0.1  # in a logprob, between bfloat16 and float32
@@ -43,10 +43,10 @@ def reference_driver(scale: Scale, device: torch.device) -> Driver:
 
 
 def _check_masks(scale: Scale, settings: dict[str, Any]) -> None:
-    kernels = open_kernels(dummy_spec(scale.checked_model, **settings), Shard())
+    kernels = create_kernels(dummy_spec(scale.checked_model, **settings), Shard())
     allowed = np.random.default_rng(0).integers(256, size=(5, 128), dtype=np.uint8)
     expected = np.unpackbits(allowed, axis=1, count=1001, bitorder="little") == 0
-    assert banned(kernels, allowed, 1001).tolist() == expected.tolist()
+    assert unpack_bitmask(kernels, allowed, 1001).tolist() == expected.tolist()
 
 
 def _check_kv_transfers(scale: Scale, settings: dict[str, Any]) -> None:

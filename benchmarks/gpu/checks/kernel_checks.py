@@ -12,7 +12,7 @@ from benchmarks.gpu.results import Check, Checks
 from benchmarks.gpu.scale import Scale
 from warmroute_kernels.gpu.graphs import GpuPlan
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import AWQWeight, Batch, Draw, Heads, Kernels
+from warmroute_kernels.interface import AWQWeight, Batch, Heads, Kernels, SamplingRow
 from warmroute_kernels.quantized_kv import BITS
 from warmroute_kernels.reference import ReferenceKernels
 
@@ -121,7 +121,7 @@ def check_draws(kernels: GpuKernels, vocab: int) -> None:
     settings = product((0.3, 1.5), (1, min(40, vocab), vocab), (0.0, 0.8, 1.0), (0.0, 0.1))
     generator = torch.Generator().manual_seed(0)
     rng = np.random.default_rng(0)
-    params = [Draw(2 * row, *param, rng.random()) for row, param in enumerate(settings)]
+    params = [SamplingRow(2 * row, *param, rng.random()) for row, param in enumerate(settings)]
     draws = np.array(params)
     logits = (3 * torch.randn(2 * len(draws), vocab, generator=generator)).bfloat16().float()
     logits[:, 1::5] = -torch.inf

@@ -16,7 +16,7 @@ from benchmarks.gpu.speed.kernel_times import AWQ_DTYPE, DTYPE
 from benchmarks.gpu.speed.timing import copy_bandwidth, seconds, seconds_each
 from benchmarks.gpu.trace import busy_us, trace_path
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import Draw
+from warmroute_kernels.interface import SamplingRow
 
 _FILTERS = {"no filter": (None, 1.0), "top-p": (None, 0.9), "top-k and top-p": (40, 0.9)}
 
@@ -64,7 +64,9 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     def sampler(rows: int, top_k: int | None, top_p: float) -> list[Figure]:
         """Timed by the profiler: a call uploads its parameters, so a graph cannot capture it."""
         vocab = scale.model["vocab_size"]
-        draws = [Draw(n, 0.7, top_k or vocab, top_p, 0, (n + 0.5) / rows) for n in range(rows)]
+        draws = [
+            SamplingRow(n, 0.7, top_k or vocab, top_p, 0, (n + 0.5) / rows) for n in range(rows)
+        ]
         draw = partial(kernels().draw, (3 * random(rows, vocab)).float(), np.array(draws))
         draw()
         call = Figure("call_us", 1e6 * min(seconds(draw) for _ in range(repeats)), "{:.0f} µs")

@@ -65,10 +65,10 @@ def _try_attention(
     scale: Scale, device: torch.device, kind: str, shape: AttentionShape | None
 ) -> Candidate:
     heads, repeats, size = kernel_times.heads_of(scale), scale.repeats, DTYPE.itemsize
-    card, padded = tiles.card_of(device), tiles.padded_size(heads)
+    card, padded = tiles.gpu_key(device), tiles.padded_size(heads)
     case = AttentionCase(kind, card, heads.group, padded, size, quantized=False)
     tried = shape or tiles.attention_shape(case)
-    tile = tiles.tile_of(kind, tried, heads, device)
+    tile = tiles.make_tile(kind, tried, heads, device)
     both = tiles.choose_tiles(heads, size, False, device)._replace(**{kind: tile})
     kernels = GpuKernels(heads, DTYPE, DTYPE, device, tiles=both)
     with _skip_if_unsupported(shape):

@@ -86,7 +86,7 @@ def _install() -> None:
         },
         triton.JITFunction: {"run": launch},
         GpuKernels: {"linear": linear, "argmax": lambda _, x: next(picks)[: len(x)].clone()},
-        device: {"take_gpu": _returns(torch.device("cpu"))},
+        device: {"init_gpu": _returns(torch.device("cpu"))},
         warmup: {"measure_speed": _returns((_TOKEN_S, _FIXED_COST))},
     }
     for owner, attributes in stubs.items():

@@ -19,7 +19,7 @@ from warmroute_kernels.cpu.simd.int8_tile import GROUP_SIZE
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import padded_head_dim
-from warmroute_kernels.interface import PAGE, AWQWeight, Batch, Heads, Layers, Pool
+from warmroute_kernels.interface import PAGE_SIZE, AWQWeight, Batch, Heads, Layers, Pool
 from warmroute_kernels.quantized_kv import KVQuantFormat
 from warmroute_kernels.sync_transfers import SyncTransfers
 
@@ -58,7 +58,7 @@ class CpuKernels(SyncTransfers):
         numba.set_num_threads(self.threads)
         half = kv_dtype == torch.float16 and HAS_FLOAT16
         self._cache_dtype = np.dtype(np.uint16 if half else np.float32)
-        page_values = PAGE * (heads.size + padded_head_dim.py_func(heads.size))
+        page_values = PAGE_SIZE * (heads.size + padded_head_dim.py_func(heads.size))
         self.page_bytes = heads.kv * page_values * self._cache_dtype.itemsize
         self._format = KVQuantFormat.of(heads, kv_dtype)
         if self._format:

@@ -9,7 +9,7 @@ from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import entry_point, inline, jit
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, Vector, at, load, splat, store
 from warmroute_kernels.cpu.work_stealing import TASK_ID, next_task
-from warmroute_kernels.interface import PAGE
+from warmroute_kernels.interface import PAGE_SIZE
 
 
 @entry_point
@@ -77,18 +77,20 @@ def rope_write(
         for start in range(0, qk_width, head_dim):
             _rotate(at(row, start), at(rotations, positions[token] * head_dim), head_dim // 2)
         for head in range(kv_heads if slot >= 0 else 0):
-            page = at(cache, (head * num_pages + slot // PAGE) * page_size)
+            page = at(cache, (head * num_pages + slot // PAGE_SIZE) * page_size)
             key, value = (
                 at(row, qk_width - (kv_heads - head) * head_dim),
                 at(row, qk_width + head * head_dim),
             )
-            keys = at(page, slot % PAGE)
-            values = at(page, head_dim * PAGE + slot % PAGE * (page_size // PAGE - head_dim))
+            keys = at(page, slot % PAGE_SIZE)
+            values = at(
+                page, head_dim * PAGE_SIZE + slot % PAGE_SIZE * (page_size // PAGE_SIZE - head_dim)
+            )
             for d in range(0, vector_end, WIDTH):
-                vector.scatter(at(keys, d * PAGE), PAGE, load(at(key, d)))
+                vector.scatter(at(keys, d * PAGE_SIZE), PAGE_SIZE, load(at(key, d)))
                 vector.scatter(at(values, d), 1, load(at(value, d)))
             for d in range(vector_end, head_dim):
-                vector.scatter(at(keys, d * PAGE), 0, splat(key[d]))
+                vector.scatter(at(keys, d * PAGE_SIZE), 0, splat(key[d]))
                 vector.scatter(at(values, d), 0, splat(value[d]))
 
 

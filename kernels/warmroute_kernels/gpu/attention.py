@@ -9,7 +9,7 @@ import triton.language as tl
 from warmroute_kernels import interface
 from warmroute_kernels.gpu import quantized_kv, schedule
 
-PAGE = tl.constexpr(interface.PAGE)
+PAGE_SIZE = tl.constexpr(interface.PAGE_SIZE)
 HEADER_SIZE, MERGES = tl.constexpr(schedule.HEADER_SIZE), tl.constexpr(schedule.MERGES)
 _INITIAL_MAX = tl.constexpr(-1e30)  # finite, since a whole block or split may be masked for a row
 
@@ -158,28 +158,28 @@ def _load_kv(
     d = tl.arange(0, BLOCK_D)
     mask = (d < HEAD_DIM)[None, :]
     if MASKED:
-        page = tl.load(table + n // PAGE, mask=key_mask, other=0)
+        page = tl.load(table + n // PAGE_SIZE, mask=key_mask, other=0)
         mask &= key_mask[:, None]
     else:
-        page = tl.load(table + n // PAGE)
+        page = tl.load(table + n // PAGE_SIZE)
     if BITS:
-        vector = n % PAGE * KV_HEADS + head
+        vector = n % PAGE_SIZE * KV_HEADS + head
         k = quantized_kv.read(
             cache, page, vector, key_mask, KV_HEADS, HEAD_DIM, BLOCK_D, BITS, QUANT_GROUPS
         )
-        vector += PAGE * KV_HEADS
+        vector += PAGE_SIZE * KV_HEADS
         v = quantized_kv.read(
             cache, page, vector, key_mask, KV_HEADS, HEAD_DIM, BLOCK_D, BITS, QUANT_GROUPS
         )
     else:
         # Cast to int64 before multiplying: a cache can exceed 2**31 elements.
-        slot = page.to(tl.int64) * 2 * PAGE + n % PAGE
+        slot = page.to(tl.int64) * 2 * PAGE_SIZE + n % PAGE_SIZE
         keys = cache + (slot * KV_HEADS + head)[:, None] * HEAD_DIM + d[None, :]
         if MASKED or HEAD_DIM < BLOCK_D:
             k = tl.load(keys, mask=mask, other=0.0)
-            v = tl.load(keys + PAGE * KV_HEADS * HEAD_DIM, mask=mask, other=0.0)
+            v = tl.load(keys + PAGE_SIZE * KV_HEADS * HEAD_DIM, mask=mask, other=0.0)
         else:
-            k, v = tl.load(keys), tl.load(keys + PAGE * KV_HEADS * HEAD_DIM)
+            k, v = tl.load(keys), tl.load(keys + PAGE_SIZE * KV_HEADS * HEAD_DIM)
     return k, v
 
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from warmroute_kernels.gpu.tiles import AwqCase, AwqShape, awq_shape, card_of
+from warmroute_kernels.gpu.tiles import AwqCase, AwqShape, awq_shape, gpu_key
 from warmroute_kernels.interface import AWQWeight
 
 _MAX_BLOCK_K = 128  # input features per loop iteration
@@ -31,7 +31,7 @@ def pack(weight: AWQWeight, bias: Tensor | None, device: torch.device) -> Packed
     block_k = math.gcd(weight.group, _MAX_BLOCK_K)
     halves = codes.view(-1, 2, block_k // 2, codes.shape[1])
     codes = (halves[:, 0] | halves[:, 1] << 4).flatten(0, 1)
-    narrow, wide = (AwqCase(kind, card_of(device), block_k) for kind in ("narrow", "wide"))
+    narrow, wide = (AwqCase(kind, gpu_key(device), block_k) for kind in ("narrow", "wide"))
     return PackedAWQWeight(codes, zeros, scales.half(), bias, narrow, wide)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from warmroute_kernels.gpu.tiles import Tiles
-from warmroute_kernels.interface import PAGE, Batch
+from warmroute_kernels.interface import PAGE_SIZE, Batch
 
 Integers: TypeAlias = NDArray[np.int64]
 
@@ -67,7 +67,7 @@ def find_shared_prefixes(batch: Batch, tiles: Tiles, gqa_size: int) -> list[Shar
 
 def _sort_by_page_table(batch: Batch, sequences: Integers) -> tuple[Integers, list[int]]:
     """Sort sequences by page table. Also return each one's common prefix length with the next."""
-    full_pages = batch.positions[batch.starts[sequences]] // PAGE
+    full_pages = batch.positions[batch.starts[sequences]] // PAGE_SIZE
     width = int(np.sort(full_pages)[-2]) + 1  # no common prefix exceeds the second longest
     table_starts = batch.table_starts[sequences]
     ends, pages = (
@@ -80,5 +80,5 @@ def _sort_by_page_table(batch: Batch, sequences: Integers) -> tuple[Integers, li
     tables, indices = padded.view(np.int32).reshape(-1, width), np.array(order)
     differs, full_pages = tables[1:] != tables[:-1], full_pages[indices]
     equal = np.where(differs.any(1), differs.argmax(1), width)
-    common_lengths = PAGE * np.minimum(equal, np.minimum(full_pages[1:], full_pages[:-1]))
+    common_lengths = PAGE_SIZE * np.minimum(equal, np.minimum(full_pages[1:], full_pages[:-1]))
     return sequences[indices], common_lengths.tolist()

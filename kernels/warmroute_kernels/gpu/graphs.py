@@ -29,7 +29,7 @@ def graph_sizes(max_tokens: int) -> list[int]:
     return list(_CAPTURE_SIZES[: too_small + 1])
 
 
-class Graphs:
+class CudaGraphRunner:
     """Runs the layers as CUDA graphs. The first call compiles kernels and captures every size."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Graphs:
         self._buffers: tuple[Tensor, Tensor] | None = None
 
     def __call__(self, x: Tensor, plan: GpuPlan) -> Tensor:
-        self._buffers = hidden, metadata = self._buffers or self._record(x)
+        self._buffers = hidden, metadata = self._buffers or self._capture(x)
         if plan.size not in self._graphs or len(plan.metadata) > len(metadata):
             result: Tensor = self._layers(x, plan)
             return result
@@ -50,7 +50,7 @@ class Graphs:
         self._graphs[plan.size].replay()
         return hidden[: len(x)]
 
-    def _record(self, like: Tensor) -> tuple[Tensor, Tensor]:
+    def _capture(self, like: Tensor) -> tuple[Tensor, Tensor]:
         hidden = like.new_zeros(max(self._sizes, default=1), like.shape[1])
         plan = self._dummy_plan(len(hidden))
         metadata = plan.metadata.new_zeros(

@@ -21,7 +21,7 @@ from warmroute_kernels.gpu import (
     transfers,
 )
 from warmroute_kernels.gpu.cascade import find_shared_prefixes
-from warmroute_kernels.gpu.graphs import GpuPlan, Graphs, graph_sizes
+from warmroute_kernels.gpu.graphs import CudaGraphRunner, GpuPlan, graph_sizes
 from warmroute_kernels.gpu.tiles import Tiles, choose_tiles, padded_size
 from warmroute_kernels.interface import (
     AWQWeight,
@@ -42,7 +42,7 @@ _MAX_REGISTERS = 255  # without this, ptxas spills registers to raise occupancy
 
 
 class GpuKernels(TorchKernels):
-    overlaps = True
+    is_async = True
 
     def __init__(
         self,
@@ -84,8 +84,8 @@ class GpuKernels(TorchKernels):
         )
         host = schedule.build_metadata(batch, prefixes, self._tiles, size)
         metadata = self.upload(host)
-        if batch.shifts is not None:
-            metadata[schedule.HEADER_SIZE :: 2][:tokens].add_(batch.shifts)
+        if batch.position_offsets is not None:
+            metadata[schedule.HEADER_SIZE :: 2][:tokens].add_(batch.position_offsets)
         counts = (host.item(field) for field in (schedule.NARROW, schedule.WIDE, schedule.MERGES))
         # CUDA limits a grid's second axis to 65535.
         return GpuPlan(metadata, size, tuple(min(count, 65535) for count in counts))
@@ -99,7 +99,7 @@ class GpuKernels(TorchKernels):
             metadata = self.upload(schedule.padding_metadata(size))
             return GpuPlan(metadata, size, (narrow_programs, wide_programs, merge_programs))
 
-        return Graphs(layers, self._graph_sizes, dummy_plan)
+        return CudaGraphRunner(layers, self._graph_sizes, dummy_plan)
 
     def pack(self, weight: Tensor | AWQWeight, bias: Tensor | None = None) -> Weight:
         bias = None if bias is None else self.from_torch(bias)

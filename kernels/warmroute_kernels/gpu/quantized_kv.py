@@ -10,7 +10,7 @@ import triton.language as tl
 from warmroute_kernels import interface, quantized_kv
 from warmroute_kernels.gpu import schedule
 
-_PAGE, _HEADER_SIZE = tl.constexpr(interface.PAGE), tl.constexpr(schedule.HEADER_SIZE)
+_PAGE, _HEADER_SIZE = tl.constexpr(interface.PAGE_SIZE), tl.constexpr(schedule.HEADER_SIZE)
 _MIN_SCALE = tl.constexpr(quantized_kv.MIN_SCALE)
 
 

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from warmroute_kernels.gpu.attention import HEADER_SIZE, PAGE
+from warmroute_kernels.gpu.attention import HEADER_SIZE, PAGE_SIZE
 
 
 @triton.jit
@@ -93,8 +93,10 @@ def rope_write(
 
     if cache is not None:
         write_cache = (table >= 0) & (head >= Q_HEADS)
-        page = tl.load(metadata + table + position // PAGE, mask=write_cache, other=0).to(tl.int64)
-        slot = (2 * page + (head >= Q_HEADS + KV_HEADS)) * PAGE + position % PAGE
+        page = tl.load(metadata + table + position // PAGE_SIZE, mask=write_cache, other=0).to(
+            tl.int64
+        )
+        slot = (2 * page + (head >= Q_HEADS + KV_HEADS)) * PAGE_SIZE + position % PAGE_SIZE
         # KV_HEADS divides Q_HEADS, so `head % KV_HEADS` is the KV head's index.
         target = cache + (slot * KV_HEADS + head % KV_HEADS) * 2 * HALF_DIM
         tl.store(target + d, y1.to(cache.dtype.element_ty), mask=mask & write_cache)

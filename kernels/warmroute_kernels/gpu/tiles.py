@@ -71,21 +71,21 @@ def padded_size(heads: Heads) -> int:
     return max(16, int(triton.next_power_of_2(heads.size)))
 
 
-def card_of(device: torch.device) -> tuple[int, int]:
+def gpu_key(device: torch.device) -> tuple[int, int]:
     properties = torch.cuda.get_device_properties(device)
     return properties.major, properties.shared_memory_per_multiprocessor >> 10
 
 
 def choose_tiles(heads: Heads, value_bytes: int, quantized: bool, device: torch.device) -> Tiles:
     def choose(kind: str) -> Tile:
-        card, size = card_of(device), padded_size(heads)
+        card, size = gpu_key(device), padded_size(heads)
         case = AttentionCase(kind, card, heads.group, size, value_bytes, quantized)
-        return tile_of(kind, attention_shape(case), heads, device)
+        return make_tile(kind, attention_shape(case), heads, device)
 
     return Tiles(narrow=choose("narrow"), wide=choose("wide"))
 
 
-def tile_of(kind: str, shape: AttentionShape, heads: Heads, device: torch.device) -> Tile:
+def make_tile(kind: str, shape: AttentionShape, heads: Heads, device: torch.device) -> Tile:
     rows, keys, warps, stages, resident = shape
     num_sms = torch.cuda.get_device_properties(device).multi_processor_count
     programs = max(1, resident * num_sms // heads.kv)

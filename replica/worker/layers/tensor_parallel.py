@@ -21,48 +21,48 @@ class Shard:
     """One rank of a tensor-parallel group of `ranks` workers."""
 
     rank: int = 0
-    ranks: int = 1
+    world_size: int = 1
 
     def join(self, rendezvous_file: str, device: torch.device) -> Self:
         """Join the process group. The ranks share a machine, so they listen on loopback only."""
-        if self.ranks > 1:
+        if self.world_size > 1:
             loopback = socket.if_indextoname(1)
             for variable in "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME":
                 os.environ.setdefault(variable, loopback)
             dist.init_process_group(
                 "nccl" if device.type == "cuda" else "gloo",
-                store=FileStore(rendezvous_file, self.ranks),
+                store=FileStore(rendezvous_file, self.world_size),
                 rank=self.rank,
-                world_size=self.ranks,
+                world_size=self.world_size,
                 device_id=device if device.type == "cuda" else None,
             )
         return self
 
     def heads(self, config: Architecture) -> Heads:
         """This rank's attention heads."""
-        kv = max(1, config.kv_heads // self.ranks)
-        return Heads(config.query_heads // self.ranks, kv, config.head_size)
+        kv = max(1, config.kv_heads // self.world_size)
+        return Heads(config.query_heads // self.world_size, kv, config.head_size)
 
     def partition(self, count: int, unit: int = 1) -> slice:
         """This rank's slice of `count` items that are each `unit` wide.
 
         With fewer items than ranks, as KV heads can be, neighbouring ranks hold the same item.
         """
-        start = count * self.rank // self.ranks
-        end = max(start + 1, count * (self.rank + 1) // self.ranks)
+        start = count * self.rank // self.world_size
+        end = max(start + 1, count * (self.rank + 1) // self.world_size)
         return slice(start * unit, end * unit)
 
     def all_reduce(self, x: Array) -> Array:
         """Sum over the ranks, in place."""
-        if self.ranks > 1:
+        if self.world_size > 1:
             dist.all_reduce(torch.as_tensor(x))
         return x
 
     def all_gather(self, local: torch.Tensor) -> list[torch.Tensor]:
         """Return every rank's tensor."""
-        if self.ranks == 1:
+        if self.world_size == 1:
             return [local]
-        parts = [torch.empty_like(local) for _ in range(self.ranks)]
+        parts = [torch.empty_like(local) for _ in range(self.world_size)]
         dist.all_gather(parts, local)
         return parts
 
@@ -70,13 +70,13 @@ class Shard:
         """Concatenate the ranks' partitions of `count` columns. Each is padded to the widest."""
         unpadded = []
         for rank, padded in enumerate(self.all_gather(local)):
-            columns = Shard(rank, self.ranks).partition(count)
+            columns = Shard(rank, self.world_size).partition(count)
             unpadded.append(padded[:, : columns.stop - columns.start])
         return torch.cat(unpadded, 1)
 
     def all_reduce_min(self, value: float, device: torch.device) -> float:
         """The minimum of a measurement. Ranks that used their own would run different batches."""
-        if self.ranks == 1:
+        if self.world_size == 1:
             return value
         agreed = torch.tensor(value, dtype=torch.float64, device=device)
         dist.all_reduce(agreed, dist.ReduceOp.MIN)

@@ -22,7 +22,7 @@ class Vocabulary:
 
         def load(name: str) -> torch.Tensor:
             table = checkpoint.load(name, self._size, config.hidden_size, part=(self._token_range,))
-            padding = -(-self._size // shard.ranks) - len(table)
+            padding = -(-self._size // shard.world_size) - len(table)
             if padding:  # all ranks' logits must be equally wide to be gathered
                 table = F.pad(table, (0, 0, 0, padding))
             return table.to(kernels.device)
@@ -34,7 +34,7 @@ class Vocabulary:
         self._lm_head = kernels.pack(self._embeddings if tied else load(_HEAD))
 
     def embed(self, tokens: torch.Tensor) -> Array:
-        if self._shard.ranks == 1:
+        if self._shard.world_size == 1:
             return self._kernels.from_torch(self._embeddings.index_select(0, tokens))
         # Each rank gives zeros for the tokens outside its range, so the sum has every token's row.
         clamped = tokens.clamp(self._token_range.start, self._token_range.stop - 1)
@@ -43,6 +43,6 @@ class Vocabulary:
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:
         local_logits = self._kernels.linear(self._kernels.from_torch(hidden), self._lm_head)
-        if self._shard.ranks == 1:
+        if self._shard.world_size == 1:
             return self._kernels.to_torch(local_logits)
         return self._shard.all_gather_columns(torch.as_tensor(local_logits), self._size).float()

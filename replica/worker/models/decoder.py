@@ -22,7 +22,9 @@ class Decoder:
         """Replace the KV cache, and the captured graphs, which refer to it."""
         caches = self._kernels.new_cache(num_pages, len(self._weights.layers))
         self.caches = list(caches)
-        if self._shard.ranks == 1 or self._kernels.overlaps:  # a CPU cannot capture gloo's calls
+        if (
+            self._shard.world_size == 1 or self._kernels.is_async
+        ):  # a CPU cannot capture gloo's calls
             self._captured_layers = self._kernels.capture(self._run_layers)
         return self._kernels.as_pool(caches)
 

@@ -20,7 +20,7 @@ from replica.model_config.spec import ModelSpec
 from replica.model_config.transformers_backend import check_attention_backend, pretrained_kwargs
 from replica.worker.inputs import ModelInputs
 from replica.worker.layers.tensor_parallel import Shard
-from warmroute_kernels.interface import PAGE, Array, Batch, Kernels, LayerCache, Plan, Pool
+from warmroute_kernels.interface import PAGE_SIZE, Array, Batch, Kernels, LayerCache, Plan, Pool
 from warmroute_kernels.reference import ReferenceKernels
 
 _ATTENTION_NAME = "warmroute"
@@ -62,7 +62,7 @@ class TransformersDecoder:
             identity = torch.cat([torch.ones(half), torch.zeros(half)], 1)
             self._cos_sin_cache = self._kernels.from_torch(identity)
             try:
-                self._check_parity(min(PAGE, spec.max_length), tolerance)
+                self._check_parity(min(PAGE_SIZE, spec.max_length), tolerance)
             except (AttributeError, TypeError) as error:
                 what = f"code that cannot be driven step by step ({error})"
                 raise self._unsupported(what) from error
@@ -75,8 +75,8 @@ class TransformersDecoder:
     def forward(self, inputs: ModelInputs, plan: Plan) -> Tensor:
         batch = inputs.batch
         positions = self._kernels.upload(batch.positions.astype(np.int64))
-        if batch.shifts is not None:
-            positions += batch.shifts
+        if batch.position_offsets is not None:
+            positions += batch.position_offsets
         self._plan, self._num_layers_run = plan, 0
         reset_token = _current_decoder.set(self)
         try:
@@ -151,7 +151,7 @@ class TransformersDecoder:
             """Run a step with a sequence for each chunk, and return its last token's logits."""
             positions = [np.arange(chunk.start, chunk.end, dtype=np.int32) for chunk in chunks]
             pages = np.array([chunk.page for chunk in chunks], np.int32)
-            slots = [page * PAGE + span for page, span in zip(pages, positions, strict=True)]
+            slots = [page * PAGE_SIZE + span for page, span in zip(pages, positions, strict=True)]
             batch = Batch(
                 starts=np.cumsum([0, *map(len, positions)], dtype=np.int32),
                 positions=np.concatenate(positions),
@@ -160,7 +160,7 @@ class TransformersDecoder:
                 pages=pages,
             )
             plan, tokens = kernels.plan(batch), prompt[kernels.upload(batch.positions)]
-            if kernels.overlaps:  # compile every kernel that a step may launch
+            if kernels.is_async:  # compile every kernel that a step may launch
                 width = (config.query_heads + 2 * config.kv_heads) * config.head_size
                 for layer in map(config.windows.index, set(config.windows)):
                     qkv = kernels.from_torch(torch.zeros(len(tokens), width))

@@ -12,7 +12,7 @@ from replica.errors import RequestError
 from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import NewRequestData
 from replica.structured_output.compiler import GrammarCompiler
-from replica.worker.inputs import NO_GUESS, SampleRows
+from replica.worker.inputs import NO_DRAFT_TOKEN, SampleRows
 from replica.worker.sequence_table import GrammarState, SequenceTable
 from warmroute_kernels.interface import Kernels
 
@@ -27,7 +27,7 @@ class GrammarMask(NamedTuple):
     banned: torch.Tensor  # bool [rows, vocabulary]
 
 
-def banned(kernels: Kernels, bitmask: NDArray[np.uint8], vocab_size: int) -> torch.Tensor:
+def unpack_bitmask(kernels: Kernels, bitmask: NDArray[np.uint8], vocab_size: int) -> torch.Tensor:
     """Expand a bitmask of allowed tokens into booleans that are true for the others.
 
     This runs on the device, so that only the bits are uploaded.
@@ -44,12 +44,12 @@ class GrammarMasks:
         self._precompiled: dict[str, LLMatcher] = {}
         self._last_compiled: dict[str, LLMatcher] = {}  # the last one that was not precompiled
 
-    def keep(self, grammar: str) -> None:
+    def precompile(self, grammar: str) -> None:
         """Compile a grammar before its sequences arrive. Another thread may call this."""
         with suppress(RequestError):
             self._precompiled[grammar] = self.compiler.compile(grammar)
 
-    def drop(self, grammar: str) -> None:
+    def evict(self, grammar: str) -> None:
         self._precompiled.pop(grammar, None)
 
     def new_matcher(self, request: NewRequestData) -> "LLMatcher | None":
@@ -78,9 +78,9 @@ class GrammarMasks:
         bitmask = np.full((end - start, row_bytes), 0xFF, np.uint8)
         for row in constrained:
             if not rows.draft_offsets[row]:  # a sequence's first row
-                draft = draft_tokens[row : draft_tokens.index(NO_GUESS, row)]
+                draft = draft_tokens[row : draft_tokens.index(NO_DRAFT_TOKEN, row)]
                 self._fill_rows(bitmask[row - start :], table.grammars[slots[row]], draft)
-        return GrammarMask(slice(start, end), banned(kernels, bitmask, vocab_size))
+        return GrammarMask(slice(start, end), unpack_bitmask(kernels, bitmask, vocab_size))
 
     def _fill_rows(self, rows: NDArray[np.uint8], grammar: GrammarState, draft: list[int]) -> None:
         """Fill one sequence's rows: advance its matcher through the draft, and then roll it back.

@@ -285,7 +285,7 @@ def fake_cuda(device, arch=90, gib=None, processors=None):
             patch.object(torch.Tensor, "record_stream", record_stream),
             patch("triton.testing.get_dram_gbps", lambda: 3352),
             patch.object(InterpretedFunction, "run", launch),
-            patch("replica.worker.device.take_gpu", lambda _: card.device),
+            patch("replica.worker.device.init_gpu", lambda _: card.device),
             patch.object(torch, "Generator", _HostGenerator) if device == "meta" else None,
             _Calls(card),
             _Operations(card),

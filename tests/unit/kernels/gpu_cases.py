@@ -17,7 +17,7 @@ from replica.protocol.steps import NO_TOKEN
 from tests.support.gpu.fake_cuda import interpreted_gpu
 from tests.unit.replica.worker.test_sampler import expected_token, mixed, sample
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import PAGE, Heads
+from warmroute_kernels.interface import PAGE_SIZE, Heads
 
 INTERPRETED = triton.knobs.runtime.interpret
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -96,7 +96,7 @@ def test_the_sampler_matches_transformers_and_survives_logits_that_are_not_finit
 @interpreted
 def test_page_offsets_do_not_overflow_int32():
     heads, spans = Heads(1, 1, 64), [(20, 30), (0, 40)]
-    far = attention(gpu(heads), heads, spans, first_page=2**31 // (PAGE * 64) + 1)
+    far = attention(gpu(heads), heads, spans, first_page=2**31 // (PAGE_SIZE * 64) + 1)
     assert_close(
         far, attention(kernel_checks.reference_for(gpu(heads)), heads, spans), atol=3e-3, rtol=0
     )
@@ -110,7 +110,7 @@ def tokens_read(loaded, kernels, lengths, tables, window=0):
     plan = kernels.plan(batch_of([(n - 1, n) for n in lengths], tables))
     loaded.clear()
     kernels.attend(qkv, cache, plan, window)
-    return loaded[cache.data_ptr()] / (kernels.page_bytes / PAGE), loaded[qkv.data_ptr()], plan
+    return loaded[cache.data_ptr()] / (kernels.page_bytes / PAGE_SIZE), loaded[qkv.data_ptr()], plan
 
 
 @interpreted

@@ -11,7 +11,7 @@ from benchmarks.batches import attention, batch_of
 from warmroute_kernels.cpu.attention.query_tiles import split_into_query_tiles
 from warmroute_kernels.cpu.kernels import CpuKernels
 from warmroute_kernels.cpu.simd.target import HAS_FLOAT16
-from warmroute_kernels.interface import Draw, Heads
+from warmroute_kernels.interface import Heads, SamplingRow
 from warmroute_kernels.reference import ReferenceKernels
 
 HEADS = Heads(9, 3, 64)
@@ -181,7 +181,7 @@ def test_sampling_matches_the_reference(vocab, ties):
     logits = logits.round() if ties else logits
     draws = np.array(
         [
-            Draw(2 * row, temperature, min(k, vocab), p, min_p, uniforms[row])
+            SamplingRow(2 * row, temperature, min(k, vocab), p, min_p, uniforms[row])
             for row, (temperature, k, p, min_p) in enumerate(params)
         ]
     )

@@ -64,6 +64,6 @@ def test_the_sweeps_table_can_be_pasted(monkeypatch):
     exec(child.stderr.partition("timed them.")[2].partition("Done in")[0], vars(tiles))
     with fake_cuda("meta") as card:
         narrow = tiles.choose_tiles(Heads(2, 1, 16), 2, False, card.device).narrow
-        case = tiles.AwqCase("wide", tiles.card_of(card.device), 32)
+        case = tiles.AwqCase("wide", tiles.gpu_key(card.device), 32)
     assert (narrow.keys, narrow.warps, narrow.stages) == (32, 2, 3)
     assert tiles.awq_shape(case, torch.float16.itemsize) == (64, 64, 4, 2)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from benchmarks.batches import attention
 from tests.unit.kernels.test_cpu import RAGGED, cpu, random
-from warmroute_kernels.interface import PAGE, AWQWeight, Heads
+from warmroute_kernels.interface import PAGE_SIZE, AWQWeight, Heads
 from warmroute_kernels.reference import ReferenceKernels
 
 KV_DTYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, torch.int4], ids=str)
@@ -17,9 +17,12 @@ KV_DTYPES = pytest.mark.parametrize("kv_dtype", [torch.int8, torch.int4], ids=st
 def test_quantization_error_is_within_half_a_level(kv_dtype, offset):
     heads = Heads(2, 2, 64)
     kernels = ReferenceKernels(heads, torch.float32, kv_dtype)
-    cache, new = kernels.new_cache(1)[0], random(PAGE, 2, 2, 64) * random(PAGE, 1, 1, 1) + offset
+    cache, new = (
+        kernels.new_cache(1)[0],
+        random(PAGE_SIZE, 2, 2, 64) * random(PAGE_SIZE, 1, 1, 1) + offset,
+    )
     new[3] = offset  # a group with no range
-    kernels.format.write(heads, cache, torch.arange(PAGE), new)
+    kernels.format.write(heads, cache, torch.arange(PAGE_SIZE), new)
     groups = new.unflatten(-1, (kernels.format.groups, -1))
     span = groups.amax(-1) - groups.amin(-1) + groups.amin(-1).abs() / 128
     errors = (kernels.format.read(heads, cache)[0].transpose(0, 1) - new).abs().view_as(groups)
@@ -55,7 +58,7 @@ def test_a_chunk_has_the_same_bits_as_the_whole(kv_dtype):
 def test_more_tokens_fit_the_same_memory(kv_dtype, min_ratio, size):
     heads = Heads(8, 2, size)
     for kernels in cpu(heads, kv_dtype), ReferenceKernels(heads, torch.float32, kv_dtype):
-        assert 2 * PAGE * 2 * size * 2 / kernels.new_cache(1)[0].nbytes >= min_ratio
+        assert 2 * PAGE_SIZE * 2 * size * 2 / kernels.new_cache(1)[0].nbytes >= min_ratio
 
 
 @pytest.mark.parametrize(("outputs", "group"), [(40, 32), (8, 96), (136, 384)])

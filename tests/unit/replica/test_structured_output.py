@@ -102,9 +102,9 @@ def test_a_stream_goes_on_while_a_worker_compiles(tiny_model):
             stream = service.generate(request(spec, "b", max_tokens=900))
             await anext(stream)
             for _ in range(2):  # the second time, it is compiled already
-                before, updates = service.engine.counters().steps, service.generate(asked)
+                before, updates = service.core.counters().steps, service.generate(asked)
                 await anext(updates)
-                steps.append(service.engine.counters().steps - before)
+                steps.append(service.core.counters().steps - before)
                 outputs = [output async for update in updates for output in update.outputs]
                 assert outputs[0].tokens[0] == 4 + ord("{")
             await stream.aclose()

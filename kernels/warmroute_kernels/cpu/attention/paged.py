@@ -28,7 +28,7 @@ from warmroute_kernels.cpu.simd.vector import (
     store,
 )
 from warmroute_kernels.cpu.work_stealing import TASK_ID, THREAD_ID, next_task
-from warmroute_kernels.interface import PAGE, Heads
+from warmroute_kernels.interface import PAGE_SIZE, Heads
 
 _NO_WINDOW = 1 << 30
 
@@ -37,7 +37,7 @@ def scratch_size(heads: Heads) -> int:
     """The number of float32 values of scratch that one thread needs."""
     stride: int = padded_head_dim.py_func(heads.size)
     rows = max_tile_tokens(heads) * heads.group
-    return 2 * PAGE * stride + rows * (KV_BLOCK + 2 * WIDTH + 2 * stride)
+    return 2 * PAGE_SIZE * stride + rows * (KV_BLOCK + 2 * WIDTH + 2 * stride)
 
 
 @entry_point
@@ -74,7 +74,7 @@ def attend(
             tables,
             (at(queries, 3 * tile[0]), np.intp(tile[1]), np.intp(tile[2])),
             (gqa_size, head_dim, window or _NO_WINDOW),
-            at(thread_scratch, 2 * PAGE * padded_head_dim(head_dim)),
+            at(thread_scratch, 2 * PAGE_SIZE * padded_head_dim(head_dim)),
         )
 
 
@@ -146,7 +146,7 @@ def _attend_range(
     first_key = length
     for token in range(tokens):
         first_key = min(first_key, max(start, queries[3 * token + 2] + 1 - window))
-    first_key = first_key // PAGE * PAGE
+    first_key = first_key // PAGE_SIZE * PAGE_SIZE
     for block in range(first_key // KV_BLOCK * KV_BLOCK, length, KV_BLOCK):
         begin, end = max(block, first_key), min(block + KV_BLOCK, length)
         for key in range(begin, end, PANEL):
@@ -163,7 +163,7 @@ def _attend_range(
                     keys,
                     (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
                     False,
-                    (prefetch_keys, PAGE * itemsize),
+                    (prefetch_keys, PAGE_SIZE * itemsize),
                 )
         for row in range(rows):
             last_visible = queries[row // gqa_size * 3 + 2] - begin
@@ -176,19 +176,21 @@ def _attend_range(
                 row_state,
                 stride,
             )
-        for key in range(begin, end, PAGE):
+        for key in range(begin, end, PAGE_SIZE):
             values = value_page(pages, table, key, length)
-            prefetch_values = at(key_pointer(pages, table, key + 2 * PAGE, length), head_dim * PAGE)
+            prefetch_values = at(
+                key_pointer(pages, table, key + 2 * PAGE_SIZE, length), head_dim * PAGE_SIZE
+            )
             for row in range(0, rows, tile_rows):
                 for d in range(0, stride, PANEL):
                     multiply(
                         min(tile_rows, rows - row),
-                        min(PAGE, end - key),
+                        min(PAGE_SIZE, end - key),
                         (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
                         (at(values, d), stride, LANES),
                         (at(acc, row * stride + d), stride),
                         True,
-                        ((at(prefetch_values, d * PAGE),), PANEL * itemsize),
+                        ((at(prefetch_values, d * PAGE_SIZE),), PANEL * itemsize),
                     )
 
 

@@ -12,7 +12,7 @@ from numba.extending import overload
 from warmroute_kernels.cpu.attention.quantized_kv import dequantize_keys, dequantize_values
 from warmroute_kernels.cpu.simd.target import LANES, inline
 from warmroute_kernels.cpu.simd.vector import Pointer, at
-from warmroute_kernels.interface import PAGE
+from warmroute_kernels.interface import PAGE_SIZE
 
 _QUANTIZED_DTYPES = types.int8, types.uint8
 _INLINE = {"forceinline": True, "error_model": "numpy"}
@@ -21,7 +21,7 @@ _INLINE = {"forceinline": True, "error_model": "numpy"}
 @inline
 def _key_offset(pages: Any, table: Pointer, key: int, length: int) -> Any:
     """The offset of a key in an unquantized cache. Past the sequence's end, use its last page."""
-    return table[min(key, length - 1) // PAGE] * pages[1] + key % PAGE
+    return table[min(key, length - 1) // PAGE_SIZE] * pages[1] + key % PAGE_SIZE
 
 
 @inline
@@ -39,19 +39,19 @@ def value_page(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
 
 def _keys_in_place(pages: Any, table: Pointer, key: int, length: int) -> Any:
     gap = _key_offset(pages, table, key + LANES, length) - _key_offset(pages, table, key, length)
-    return key_pointer(pages, table, key, length), PAGE, gap
+    return key_pointer(pages, table, key, length), PAGE_SIZE, gap
 
 
 def _dequantized_keys(pages: Any, table: Pointer, key: int, length: int) -> Any:
     _, page_size, head_dim, scratch = pages
-    for n in range(2 * LANES // PAGE):
-        page = key_pointer(pages, table, key + n * PAGE, length)
-        dequantize_keys(page, page_size, head_dim, at(scratch, n * head_dim * PAGE))
-    return scratch, PAGE, head_dim * PAGE if LANES == PAGE else LANES
+    for n in range(2 * LANES // PAGE_SIZE):
+        page = key_pointer(pages, table, key + n * PAGE_SIZE, length)
+        dequantize_keys(page, page_size, head_dim, at(scratch, n * head_dim * PAGE_SIZE))
+    return scratch, PAGE_SIZE, head_dim * PAGE_SIZE if LANES == PAGE_SIZE else LANES
 
 
 def _values_in_place(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
-    return at(key_pointer(pages, table, key, length), pages[2] * PAGE)
+    return at(key_pointer(pages, table, key, length), pages[2] * PAGE_SIZE)
 
 
 def _dequantized_values(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
@@ -60,7 +60,7 @@ def _dequantized_values(pages: Any, table: Pointer, key: int, length: int) -> Po
         key_pointer(pages, table, key, length),
         page_size,
         head_dim,
-        min(PAGE, length - key),
+        min(PAGE_SIZE, length - key),
         scratch,
     )
     return scratch

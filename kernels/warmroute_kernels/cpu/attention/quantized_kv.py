@@ -16,14 +16,16 @@ from warmroute_kernels.cpu.simd.target import entry_point, inline, jit
 from warmroute_kernels.cpu.simd.unpack import as_uint32_pointer, load_bfloat16_pairs, load_codes
 from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, fma, padded_head_dim, store
 from warmroute_kernels.cpu.work_stealing import TASK_ID, next_task
-from warmroute_kernels.interface import PAGE
+from warmroute_kernels.interface import PAGE_SIZE
 from warmroute_kernels.quantized_kv import MIN_SCALE
 
 CACHE_DTYPES = {8: np.int8, 4: np.uint8}
 
 
 def page_bytes(head_dim: int, bits: int, groups: int) -> int:
-    return PAGE * ((head_dim + int(padded_head_dim.py_func(head_dim))) * bits // 8 + 8 * groups)
+    return PAGE_SIZE * (
+        (head_dim + int(padded_head_dim.py_func(head_dim))) * bits // 8 + 8 * groups
+    )
 
 
 @intrinsic
@@ -35,8 +37,8 @@ def _bits(_: Any, page: Any) -> Any:
 @inline
 def _qparams(page: Pointer, page_size: int, head_dim: int) -> Any:
     """Return a pointer to the page's qparams, and the number of groups per head."""
-    code_bytes = PAGE * (head_dim + padded_head_dim(head_dim)) * _bits(page) // 8
-    return as_uint32_pointer(at(page, code_bytes)), (page_size - code_bytes) // (8 * PAGE)
+    code_bytes = PAGE_SIZE * (head_dim + padded_head_dim(head_dim)) * _bits(page) // 8
+    return as_uint32_pointer(at(page, code_bytes)), (page_size - code_bytes) // (8 * PAGE_SIZE)
 
 
 @inline
@@ -59,7 +61,7 @@ def dequantize_keys(page: Pointer, page_size: int, head_dim: int, target: Pointe
     qparams, groups = _qparams(page, page_size, head_dim)
     rows = head_dim // groups
     for group in range(groups):
-        scale, zero = load_bfloat16_pairs(at(qparams, group * PAGE), 1)
+        scale, zero = load_bfloat16_pairs(at(qparams, group * PAGE_SIZE), 1)
         _dequantize_rows(page, (group * rows, rows), scale, zero, at(target, group * rows * WIDTH))
 
 
@@ -71,7 +73,7 @@ def dequantize_values(
     rows = padded_head_dim(head_dim) // WIDTH // groups
     for token in range(tokens):
         for group in range(groups):
-            scale, zero = load_bfloat16_pairs(at(qparams, (groups + group) * PAGE + token), 0)
+            scale, zero = load_bfloat16_pairs(at(qparams, (groups + group) * PAGE_SIZE + token), 0)
             row = (token * groups + group) * rows
             _dequantize_rows(page, (head_dim + row, rows), scale, zero, at(target, row * WIDTH))
 
@@ -89,7 +91,10 @@ def write(
             slots[ctx[TASK_ID]],
         )
         for head in range(kv_heads if slot >= 0 else 0):
-            page, token = at(cache, (head * num_pages + slot // PAGE) * page_size), slot % PAGE
+            page, token = (
+                at(cache, (head * num_pages + slot // PAGE_SIZE) * page_size),
+                slot % PAGE_SIZE,
+            )
             qparams, groups = _qparams(page, page_size, head_dim)
             key, value, group_size = (
                 at(keys, head * head_dim),
@@ -98,12 +103,12 @@ def write(
             )
             for group in range(groups):
                 d = group * group_size
-                offset = d * PAGE + token
-                qparams[group * PAGE + token] = _quantize_group(
-                    at(key, d), group_size, page, offset, PAGE
+                offset = d * PAGE_SIZE + token
+                qparams[group * PAGE_SIZE + token] = _quantize_group(
+                    at(key, d), group_size, page, offset, PAGE_SIZE
                 )
-                offset = head_dim * PAGE + token * padded_head_dim(head_dim) + d
-                qparams[(groups + group) * PAGE + token] = _quantize_group(
+                offset = head_dim * PAGE_SIZE + token * padded_head_dim(head_dim) + d
+                qparams[(groups + group) * PAGE_SIZE + token] = _quantize_group(
                     at(value, d), group_size, page, offset, 1
                 )
 

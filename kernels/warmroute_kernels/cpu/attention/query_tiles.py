@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from warmroute_kernels.interface import PAGE, Batch, Heads
+from warmroute_kernels.interface import PAGE_SIZE, Batch, Heads
 
 # (token, page table offset, position). A plain tuple, since every step makes one per token.
 _Query: TypeAlias = tuple[int, int, int]
@@ -33,7 +33,7 @@ def split_into_query_tiles(batch: Batch, heads: Heads) -> tuple[list[int], list[
     for table_start, (start, end) in zip(table_starts, pairwise(starts), strict=False):
         queries = [(token, table_start, positions[token]) for token in range(start, end)]
         if len(queries) < max_tokens and queries[0][2] >= KV_BLOCK:
-            by_prefix[batch.pages[table_start + KV_BLOCK // PAGE - 1]] += queries
+            by_prefix[batch.pages[table_start + KV_BLOCK // PAGE_SIZE - 1]] += queries
         else:
             tiles += (
                 queries[first : first + max_tokens] for first in range(0, len(queries), max_tokens)
@@ -57,7 +57,7 @@ def _shared_prefix_length(batch: Batch, tile: list[_Query]) -> int:
         return 0
     _, table_starts, positions = zip(*tile, strict=True)
     tables = np.stack(
-        [batch.pages[first : first + min(positions) // PAGE] for first in table_starts]
+        [batch.pages[first : first + min(positions) // PAGE_SIZE] for first in table_starts]
     )
     same = np.append((tables == tables[0]).all(0), False)
-    return int(same.argmin()) * PAGE // KV_BLOCK * KV_BLOCK
+    return int(same.argmin()) * PAGE_SIZE // KV_BLOCK * KV_BLOCK

@@ -10,7 +10,7 @@ import torch
 from replica import LLM
 from replica.errors import SetupError, WorkerError
 from replica.settings import Settings
-from replica.worker.device import open_kernels
+from replica.worker.device import create_kernels
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.models.decoder import Decoder
 from serve_app.app import _engine_resources
@@ -65,8 +65,8 @@ def test_two_ranks_with_triton_graphs_and_overlapped_steps(tmp_path, monkeypatch
 
 def test_a_rank_holds_only_its_shard(tiny_model):
     def packed_values(shard):
-        spec, sizes = spec_of(tiny_model, tensor_parallel_size=shard.ranks), []
-        kernels = open_kernels(spec, shard)
+        spec, sizes = spec_of(tiny_model, tensor_parallel_size=shard.world_size), []
+        kernels = create_kernels(spec, shard)
         kernels.pack = lambda weight, bias=None: sizes.append(weight.numel())
         Decoder(spec, kernels, shard)
         return sum(sizes), kernels.page_bytes

@@ -45,8 +45,8 @@ def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
         async with serving(spec) as (service, worker):
             updates = service.generate(request(spec, "a", max_tokens=30))
             assert (await anext(updates)).outputs == []
-            assert service.engine.steps_in_flight == 2
-            while service.engine.steps_in_flight:  # nobody reads the stream meanwhile
+            assert service.core.steps_in_flight == 2
+            while service.core.steps_in_flight:  # nobody reads the stream meanwhile
                 await asyncio.sleep(0.01)
             outputs = [output async for update in updates for output in update.outputs]
             assert flat(outputs) == flat(local.outputs["a", 0])
@@ -56,7 +56,7 @@ def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
             updates = service.generate(request(spec, "b", max_tokens=900))
             await anext(updates), await anext(updates)
             await updates.aclose()
-            assert service.engine.load().used_blocks == 0
+            assert service.core.load().used_blocks == 0
 
             updates = service.generate(request(spec, "c", max_tokens=900))
             await anext(updates)

@@ -40,13 +40,13 @@ async def fleet(*specs, start=None):
             worker = await start(spec) if start else LocalWorker(spec)
             worker.info = worker.info._replace(token_s=2e-3)
             async_engines.append(async_engine := AsyncEngine(name, spec, worker, peers.__getitem__))
-            async_engine.engine.step_cost.observe = lambda *_: None
+            async_engine.core.step_cost.observe = lambda *_: None
             peers[name] = async_engine.peer_connector
             stack.push_async_callback(async_engine.close)
         yield peers, *async_engines
         for async_engine in async_engines:
-            async_engine.engine.check()
-            assert not async_engine.engine.kv_cache_manager.pending_blocks
+            async_engine.core.check()
+            assert not async_engine.core.kv_cache_manager.pending_blocks
 
 
 async def ask(async_engine, prompt, holder=None, name="q"):
@@ -77,10 +77,10 @@ def test_a_copy_from_both_tiers_is_bit_identical_and_is_made_once(spec):
         async with fleet(spec, spec) as (_, a, b):
             _, expected = await ask(a, PROMPT)
             for _ in range(9):
-                a.engine.block_pool.evict()
+                a.core.block_pool.evict()
             answers = await asyncio.gather(*(ask(b, PROMPT, AT_A, name) for name in "xyz"))
             assert answers == [(400, expected)] * 3
-            assert b.engine.counters().copied_blocks == 25
+            assert b.core.counters().copied_blocks == 25
 
     asyncio.run(main())
 
@@ -186,11 +186,11 @@ def test_a_leaving_replica_hands_over_what_only_it_holds(spec):
             await tenants(a, {1: 3, 2: 3, 3: 3, 4: 1})
             await tenants(c, {3: 1})
             view = FleetView()
-            view.update({"b": b.engine.stats(), "c": c.engine.stats()})
+            view.update({"b": b.core.stats(), "c": c.core.stats()})
             await a.peer_connector.hand_over(
                 {"b": b.peer_connector, "c": c.peer_connector}, view.cached_blocks_by_replica, 30
             )
-            assert [target.engine.counters().copied_blocks for target in (b, c)] == [12, 12]
+            assert [target.core.counters().copied_blocks for target in (b, c)] == [12, 12]
             assert sorted(await cached(b, 1, 2) + await cached(c, 1, 2)) == [0, 0, 192, 192]
 
     asyncio.run(main())

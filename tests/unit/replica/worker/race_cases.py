@@ -104,7 +104,10 @@ CASES = {
     "upload: record_stream": (two_steps_in_flight, "GpuKernels.* freed without record_stream"),
     "PinnedDownload.ready: query": (poll_for_a_result, "ready before the device has finished"),
     "PinnedDownload.arrays: synchronize": (two_steps_in_flight, "numpy on the host"),
-    "Graphs._record: wait_stream": (start_with_graphs, "Graphs.* on the default stream"),
+    "CudaGraphRunner._capture: wait_stream": (
+        start_with_graphs,
+        "CudaGraphRunner.* on the default stream",
+    ),
     "_CopyStream.__init__: record_stream": (
         drop_a_worker_during_a_restore,
         "record_stream.* by _copy",

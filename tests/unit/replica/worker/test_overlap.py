@@ -20,20 +20,22 @@ from replica.worker.timers import HostTimer
 from tests.support.engines import Harness, new_request, spec_of
 from tests.unit.replica.test_determinism import PENALTIES, flat
 from warmroute_kernels.cpu.kernels import CpuKernels
-from warmroute_kernels.interface import PAGE
+from warmroute_kernels.interface import PAGE_SIZE
 
 
 class Overlapping(CpuKernels):
     """The CPU's exact arithmetic, with the GPU's order of events."""
 
-    overlaps, shifted = True, 0
+    is_async, shifted = True, 0
 
     def plan(self, batch):
-        if batch.shifts is not None:
-            self.shifted += bool(batch.shifts.any())
-            positions = batch.positions + batch.shifts.int().numpy()
-            pages = batch.table_starts[:-1].repeat(np.diff(batch.starts)) + positions // PAGE
-            slots = np.where(batch.slots < 0, -1, batch.pages[pages] * PAGE + positions % PAGE)
+        if batch.position_offsets is not None:
+            self.shifted += bool(batch.position_offsets.any())
+            positions = batch.positions + batch.position_offsets.int().numpy()
+            pages = batch.table_starts[:-1].repeat(np.diff(batch.starts)) + positions // PAGE_SIZE
+            slots = np.where(
+                batch.slots < 0, -1, batch.pages[pages] * PAGE_SIZE + positions % PAGE_SIZE
+            )
             batch = replace(batch, positions=positions, slots=slots)
         return super().plan(batch)
 
@@ -127,5 +129,5 @@ def test_an_output_is_sent_before_the_next_step_is_sampled(tiny_model, overlappi
 
     monkeypatch.setattr(sampler, "sample", sample)
     with ours, theirs, pytest.raises(IndexError, match="pop"):
-        serve_steps(worker, Engine(), reports=True)
+        serve_steps(worker, Engine(), is_driver=True)
     assert events == ["sample", "report", "sample", "report", "sample"]

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from replica.protocol.sampling_params import SamplingParams
 from replica.protocol.steps import NO_TOKEN
-from replica.worker.inputs import NO_GUESS, SampleRows
+from replica.worker.inputs import NO_DRAFT_TOKEN, SampleRows
 from replica.worker.sample import sampler
 from replica.worker.sample.penalties import LogitEdits
 from replica.worker.sequence_table import SequenceTable
@@ -39,10 +39,10 @@ def sample(kernels, logits, sequences, appended=0, drafted=0):
     for slot, s in enumerate(sequences):
         sampled = max(s.prompt_length, len(s.tokens) - drafted)
         admitted = max(s.prompt_length, sampled - appended)
-        table.admit(s._replace(slot=slot, tokens=s.tokens[:admitted]))
+        table.add_request(s._replace(slot=slot, tokens=s.tokens[:admitted]))
         for token in s.tokens[admitted:sampled]:
             table.append_tokens(np.array([slot]), offsets=np.array([0]), tokens=np.array([token]))
-        for offset, token in enumerate([*s.tokens[sampled:], NO_GUESS]):
+        for offset, token in enumerate([*s.tokens[sampled:], NO_DRAFT_TOKEN]):
             lines.append(SampleRows(0, slots=slot, draft_offsets=offset, next_draft_tokens=token))
     rows = SampleRows(*np.array(lines).T)
     logits = logits[rows.slots].to(kernels.device)
@@ -52,7 +52,7 @@ def sample(kernels, logits, sequences, appended=0, drafted=0):
         rows.slots[row]: sampler.unpack_logprobs(packed, count)
         for (row, count), packed in zip(output.num_logprobs.items(), packed_rows, strict=True)
     }
-    return output.tokens.cpu().numpy()[rows.next_draft_tokens == NO_GUESS].tolist(), entries
+    return output.tokens.cpu().numpy()[rows.next_draft_tokens == NO_DRAFT_TOKEN].tolist(), entries
 
 
 def sequence(prompt=(0,), output=(), choice=0, **settings):

@@ -13,7 +13,7 @@ def test_short_sequences_touch_few_pages_of_a_wide_table():
     before = psutil.Process().memory_info().rss
     table = SequenceTable(num_slots=256, max_length=1 << 20, block_size=16, vocab_size=1000)
     for slot in range(256):
-        table.admit(new_request([1] * 10, SamplingParams(), slot=slot))
+        table.add_request(new_request([1] * 10, SamplingParams(), slot=slot))
         table.update_block_table(slot, 0, [slot])
     assert psutil.Process().memory_info().rss - before < 64 << 20  # 572 MiB with huge pages
 

@@ -126,7 +126,7 @@ def test_embeddings_narrower_than_the_model(tmp_path):
     heads = {"head_dim": 12, "num_key_value_heads": 4}
     folder = save_model(tmp_path, "opt", word_embed_proj_dim=32, ffn_dim=64, **heads)
     harness, prompt = Harness(spec_of(folder, kv_cache_dtype="int4")), prompt_of(20)
-    table = harness.worker._decoder._model.get_input_embeddings().weight
+    table = harness.worker._model._model.get_input_embeddings().weight
     names = [
         harness.add(given, max_tokens=5) for given in (prompt, table[prompt].numpy().tobytes())
     ]

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+# Two processes. tests/conftest.py groups the tests that share a server.
+PYTEST := $(BIN)/pytest -n 2 --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: serve test test-slow lint install install-clients
 
@@ -12,10 +14,10 @@ else # on a cluster that is running already
 endif
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: install-clients
-	$(BIN)/pytest -n 2 -m slow
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

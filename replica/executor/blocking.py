@@ -1,4 +1,4 @@
-"""A worker in child processes, for a caller that cannot await."""
+"""A worker in child processes with blocking calls, for `LLM` with tensor parallelism."""
 
 import asyncio
 import threading
@@ -11,7 +11,10 @@ from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInf
 
 
 class BlockingWorker:
-    """It has an event loop of its own, as the caller's may be running. Collecting it ends both."""
+    """Runs a WorkerProcess on a private event loop, since the caller's may be running already.
+
+    The loop and the processes end when this object is garbage collected.
+    """
 
     def __init__(self, spec: ModelSpec) -> None:
         self._loop = loop = asyncio.new_event_loop()

@@ -1,4 +1,4 @@
-"""Whole messages over a socket between an engine and a worker's process."""
+"""Length-prefixed messages over a socket between an engine and a worker's process."""
 
 import asyncio
 import os
@@ -36,7 +36,7 @@ class EngineEnd:
 
 
 class WorkerEnd:
-    """The process ends when the engine closes its end."""
+    """Blocking. The worker's process exits when the engine closes the socket."""
 
     def __init__(self, descriptor: int) -> None:
         self.socket = socket.socket(fileno=os.dup(descriptor))  # a number that select can take

@@ -1,4 +1,4 @@
-"""Has workers compile a grammar beside their steps, before its request is let into the engine."""
+"""Has the workers compile a request's grammar on a side thread, before the request is scheduled."""
 
 import asyncio
 from collections import Counter
@@ -12,13 +12,16 @@ _MAX_UNUSED = 64
 
 
 class GrammarCache:
+    """Tracks the grammars that the workers hold, and evicts the least recently used."""
+
     def __init__(self, ranks: list[EngineEnd]) -> None:
         self._ranks, self._lock = ranks, asyncio.Lock()
-        self._compiled: dict[str, asyncio.Task[None]] = {}  # the last used come last
+        self._compiled: dict[str, asyncio.Task[None]] = {}  # least recently used first
         self._users = Counter[str]()
 
     @asynccontextmanager
     async def compiled(self, grammar: str) -> AsyncIterator[None]:
+        """Wait until every rank has compiled a grammar, and keep it until the block ends."""
         task = self._compiled.pop(grammar, None) or asyncio.create_task(self._compile(grammar))
         self._compiled[grammar] = task
         self._users[grammar] += 1
@@ -44,7 +47,7 @@ class GrammarCache:
 def serve(
     engine: WorkerEnd, precompile: Callable[[str], None], evict: Callable[[str], None]
 ) -> None:
-    """A worker's side, on a thread of its own."""
+    """The worker's side of GrammarCache. It runs on a thread of its own."""
     while True:
         message = engine.read()
         if message.startswith(_COMPILE):

@@ -26,8 +26,14 @@ class Autoscaler:
         self._settings = settings = spec.settings
         self._start_s, self._events = hardware.start_s, events
         self._fleet, self._new_replica = fleet, new_replica
-        times = settings.target_ttft_ms / 1000, settings.max_num_seqs, settings.scale_down_delay_s
-        self._rules, self._history = ScalingConfig(1, len(fleet), *times), History()
+        self._rules = ScalingConfig(
+            min_replicas=1,
+            max_replicas=len(fleet),
+            target_ttft_s=settings.target_ttft_ms / 1000,
+            max_num_seqs=settings.max_num_seqs,
+            down_delay_s=settings.scale_down_delay_s,
+        )
+        self._history = History()
         self._starting: list[Replica] = []
         self._work_s: dict[Replica, float] = {}
         self._decided_at = self._replica_s = 0.0

@@ -17,6 +17,7 @@ from warmroute_kernels.gpu.kernels import GpuKernels
 INTERPRET = str(int(not torch.cuda.is_available()))
 
 
+@pytest.mark.slow
 def test_the_kernels_match_the_reference():
     run_pytest("tests/unit/kernels/gpu_cases.py", TRITON_INTERPRET=INTERPRET)
 

@@ -34,8 +34,7 @@ def matching(loop, *patterns):
 
 
 @pytest.fixture(
-    scope="module",
-    params=[pytest.param(name, marks=[pytest.mark.slow] * (name != "AVX2")) for name in CASES],
+    scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in CASES]
 )
 def case(request):
     return CASES[request.param]

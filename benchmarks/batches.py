@@ -20,7 +20,7 @@ def batch_of(spans: Sequence[Span], tables: NDArray[Any]) -> Batch:
     return Batch(
         starts=np.cumsum([0] + [len(positions) for positions, _ in kept], dtype=np.int32),
         positions=np.concatenate([positions for positions, _ in kept], dtype=np.int32),
-        slots=np.concatenate(
+        slot_mapping=np.concatenate(
             [t[p // PAGE_SIZE] * PAGE_SIZE + p % PAGE_SIZE for p, t in kept]
         ).astype(np.int32),
         table_starts=np.cumsum([0] + [len(table) for _, table in kept], dtype=np.int32),

@@ -14,7 +14,7 @@ _TOKEN_S = 1e-6
 
 class IdleWorker:
     def __init__(self, spec: ModelSpec) -> None:
-        self.info, self.pid = WorkerInfo(blocks=1 << 16, token_s=_TOKEN_S), os.getpid()
+        self.info, self.pid = WorkerInfo(blocks=1 << 16, prefill_s_per_token=_TOKEN_S), os.getpid()
         self._vocab, self._rng = spec.architecture.vocab_size, Random(0)
         self._steps: asyncio.Queue[SchedulerOutput] = asyncio.Queue()
 

@@ -79,7 +79,7 @@ class AsyncEngine:
         )
         self.name, self._spec, self._worker = name, spec, worker
         self.core = Engine(spec, worker.info, time.time)  # routers compare replicas' times
-        self._loop = EngineLoop(self.core, self._send)
+        self._engine_loop = EngineLoop(self.core, self._send)
         self.peer_connector = PeerConnector(self.core.kv_connector, spec.fingerprint, self._submit)
         self._get_peer, self._copies = get_peer, set[asyncio.Task[None]]()
         self._buffers: dict[str, _OutputBuffer] = {}
@@ -155,7 +155,7 @@ class AsyncEngine:
 
     async def _step_forever(self) -> None:
         while True:
-            outputs = self._loop.step(await self._worker.receive())
+            outputs = self._engine_loop.on_result(await self._worker.receive())
             now = time.monotonic()
             for output in outputs:
                 buffer = self._buffers[output.request_id]
@@ -165,7 +165,7 @@ class AsyncEngine:
 
     def _submit(self) -> None:
         if not self.running.done():
-            self._loop.submit()
+            self._engine_loop.submit()
 
     def _send(self, step: SchedulerOutput) -> None:
         self._worker.send(step)

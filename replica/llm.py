@@ -111,7 +111,7 @@ class LLM:
         loop, tokens = self._engine_loop(), 0
         try:
             for request_id, processor in by_id.items():
-                loop.engine.add_request(processor.resume_request(request_id))
+                loop.engine.add_request(processor.remaining_request(request_id))
             with tqdm(total=len(processors), unit="prompt", disable=not progress) as bar:
                 for output in loop.run(self._worker.receive):
                     processor = by_id[output.request_id]

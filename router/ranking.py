@@ -38,22 +38,24 @@ class Candidate:
     stored_tokens: int  # in use or cached, in either tier
     capacity: int
     hardware: str
-    token_s: float  # to prefill one token
-    placed_at: float  # when any gateway last sent it a new prefix
+    prefill_s_per_token: float  # to prefill one token
+    last_new_prefix_at: float  # when any gateway last sent it a new prefix
     on_host: int = 0  # the part of the hit that is in the host tier
     free_tokens: float = math.inf  # on the device, after the running and waiting sequences
-    copy_token_s: float = math.inf  # to copy one token's KV from a peer
+    copy_s_per_token: float = math.inf  # to copy one token's KV from a peer
     crossover: float = math.inf  # see `prefill_work`
 
 
-def cost(request: RoutingRequest, replica: Candidate, token_s: float, output_tokens: int) -> float:
+def cost(
+    request: RoutingRequest, replica: Candidate, prefill_s_per_token: float, output_tokens: int
+) -> float:
     """The cost in seconds of sending the request to this replica."""
     hit, length = replica.hit, request.prompt_tokens
     work = prefill_work(hit, length, replica.crossover)
     transfer = _HOST_LOAD_WEIGHT * replica.on_host
     if request.peer_hit > hit:
         saved = prefill_work(hit, request.peer_hit, replica.crossover)
-        copy_cost = _copy_time_s(request, replica) / token_s
+        copy_cost = _copy_time_s(request, replica) / prefill_s_per_token
         if copy_cost < saved:
             work -= saved
             transfer = transfer + copy_cost + _DUPLICATE_WEIGHT * (request.peer_hit - hit)
@@ -62,7 +64,7 @@ def cost(request: RoutingRequest, replica: Candidate, token_s: float, output_tok
     # Conditionals, not min and max, which are slower: this runs for each replica and request.
     evicted = added if overflow > added else overflow if overflow > 0 else 0
     shortfall = added - replica.free_tokens if added > replica.free_tokens else 0
-    return token_s * (
+    return prefill_s_per_token * (
         replica.pending_prefill_work
         + _OWN_PREFILL_WEIGHT * work
         + transfer
@@ -74,12 +76,14 @@ def cost(request: RoutingRequest, replica: Candidate, token_s: float, output_tok
 
 def copy_pays(request: RoutingRequest, replica: Candidate) -> bool:
     """Whether the replica would copy the peer's longer prefix faster than it would compute it."""
-    saved_s = prefill_work(replica.hit, request.peer_hit, replica.crossover) * replica.token_s
+    saved_s = (
+        prefill_work(replica.hit, request.peer_hit, replica.crossover) * replica.prefill_s_per_token
+    )
     return request.peer_hit > replica.hit and _copy_time_s(request, replica) < saved_s
 
 
 def _copy_time_s(request: RoutingRequest, replica: Candidate) -> float:
-    return COPY_DELAY_S + (request.peer_hit - replica.hit) * replica.copy_token_s
+    return COPY_DELAY_S + (request.peer_hit - replica.hit) * replica.copy_s_per_token
 
 
 def _token_s_by_hardware(candidates: list[Candidate]) -> dict[str, float]:
@@ -89,27 +93,33 @@ def _token_s_by_hardware(candidates: list[Candidate]) -> dict[str, float]:
     never be measured again.
     """
     return {
-        hardware: median(replica.token_s for replica in candidates if replica.hardware == hardware)
+        hardware: median(
+            replica.prefill_s_per_token for replica in candidates if replica.hardware == hardware
+        )
         for hardware in {replica.hardware for replica in candidates}
     }
 
 
 def costs(request: RoutingRequest, candidates: list[Candidate]) -> dict[str, float]:
-    token_s = _token_s_by_hardware(candidates)
+    prefill_s_per_token = _token_s_by_hardware(candidates)
     output_tokens = min(_TYPICAL_OUTPUT_TOKENS, request.max_tokens or _TYPICAL_OUTPUT_TOKENS)
-    return {r.id: cost(request, r, token_s[r.hardware], output_tokens) for r in candidates}
+    return {
+        r.id: cost(request, r, prefill_s_per_token[r.hardware], output_tokens) for r in candidates
+    }
 
 
 def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate]:
     """Return the candidates, best first."""
     if not candidates:
         return []
-    token_s, seconds = _token_s_by_hardware(candidates), costs(request, candidates)
+    prefill_s_per_token, seconds = _token_s_by_hardware(candidates), costs(request, candidates)
     ranked = sorted(candidates, key=lambda replica: seconds[replica.id])
     # A hit this small counts as a tie, or a shared chat template would draw every new tenant.
     trivial_hit = max(min(TEMPLATE_TOKENS, request.prompt_tokens / 2), request.prompt_tokens / 20)
     best = ranked[0]
-    limit = seconds[best.id] + _OWN_PREFILL_WEIGHT * trivial_hit * token_s[best.hardware]
+    limit = (
+        seconds[best.id] + _OWN_PREFILL_WEIGHT * trivial_hit * prefill_s_per_token[best.hardware]
+    )
     tied, others = list[Candidate](), list[Candidate]()
     for replica in ranked:
         # A fast copy nearly evens the costs, but is not worth making just to break a tie.
@@ -125,6 +135,6 @@ def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate
         rendezvous = hashlib.blake2b(
             f"{request.prefix_key} {replica.id}".encode(), digest_size=8
         ).digest()
-        return fuller, replica.placed_at, replica.stored_tokens, rendezvous
+        return fuller, replica.last_new_prefix_at, replica.stored_tokens, rendezvous
 
     return sorted(tied, key=tie_break) + others

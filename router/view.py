@@ -55,7 +55,7 @@ class _Assignment:
 class _ReplicaState:
     stats: EngineStats
     load: EngineLoad  # the newest known, which may have come on a stream
-    placed_at: float = -math.inf  # when this gateway last sent it a new prefix
+    last_new_prefix_at: float = -math.inf  # when this gateway last sent it a new prefix
     rerouted_at: float = -math.inf  # when `idle_replica` last returned it
     assignments: dict[str, _Assignment] = field(default_factory=dict)
     assigned_keys: Counter[int] = field(default_factory=Counter)
@@ -76,6 +76,7 @@ class _ReplicaState:
         assigned = self.assigned_keys
         if not keys or keys[0] not in assigned:
             return 0
+        # The assigned keys are a prefix of `keys`, so bisection finds the first that is not.
         found = bisect_left(keys, True, key=lambda key: key not in assigned)
         return depths[keys[found - 1]]
 
@@ -98,12 +99,12 @@ class _ReplicaState:
             stored_tokens=stored_blocks * size + incoming_tokens,
             capacity=(load.total_blocks + load.host_blocks) * size,
             hardware=stats.hardware,
-            token_s=load.token_s,
-            placed_at=max(self.placed_at, load.placed_at),
+            prefill_s_per_token=load.prefill_s_per_token,
+            last_new_prefix_at=max(self.last_new_prefix_at, load.last_new_prefix_at),
             on_host=(blocks - device_blocks) * size,
             free_tokens=(load.total_blocks - load.used_blocks - load.waiting_blocks) * size
             - incoming_tokens,
-            copy_token_s=load.copy_token_s,
+            copy_s_per_token=load.copy_s_per_token,
             crossover=stats.crossover,
         )
 
@@ -199,7 +200,7 @@ class FleetView:
         self, request: GenerationRequest, among: set[str], policy: str, prefer: str | None = None
     ) -> list[str]:
         """Rank the replicas that can serve a request, and assign it to the first."""
-        self.withdraw(request.id)  # Serve asks again when its first choice was full
+        self.drop_unaccepted(request.id)  # Serve asks again when its first choice was full
         with self._lock:
             depths, length = self._index().find(request.hashes).summary_keys, _num_tokens(request)
             candidates = [c for c in self._candidates(request) if c.id in among]
@@ -223,7 +224,7 @@ class FleetView:
             )
             best.assigned_keys.update(depths.keys())
             if is_new_prefix(length, hit):
-                best.placed_at = now
+                best.last_new_prefix_at = now
         return [candidate.id for candidate in ranked]
 
     def idle_replica(
@@ -249,13 +250,14 @@ class FleetView:
             if not idle or waited_s < _REROUTE_AFTER_S:
                 return None
             for candidate in self._candidates(request):
+                # Its own prefill counts twice, so that a prompt does not leave its cache lightly.
                 tokens = candidate.pending_prefill_work + 2 * (_num_tokens(request) - candidate.hit)
-                if candidate.id in idle and tokens * candidate.token_s < waited_s:
+                if candidate.id in idle and tokens * candidate.prefill_s_per_token < waited_s:
                     self._replicas[candidate.id].rerouted_at = now
                     return candidate.id
         return None
 
-    def accept(self, request_id: str, name: str, load: EngineLoad) -> RoutingDecision:
+    def record_acceptance(self, request_id: str, name: str, load: EngineLoad) -> RoutingDecision:
         """Record that a replica has accepted a request. Return why it was routed there."""
         decision: RoutingDecision = "load"  # if the first choice was full
         with self._lock:
@@ -264,7 +266,7 @@ class FleetView:
             ):
                 assignment.accepted_version, decision = load.version, assignment.decision
         self.observe(name, load)
-        self.withdraw(request_id)
+        self.drop_unaccepted(request_id)  # at the first choice, if another replica has taken it
         return decision
 
     def observe(self, name: str, load: EngineLoad) -> None:
@@ -273,7 +275,7 @@ class FleetView:
             if replica := self._replicas.get(name):
                 replica.update_load(load)
 
-    def cancel(self, name: str, streams: int) -> None:
+    def record_abort(self, name: str, streams: int) -> None:
         """Stop counting streams that this gateway has aborted, as at the end of a tool call.
 
         Otherwise, until the next report, a client's next turn would count its last one as load.
@@ -285,7 +287,7 @@ class FleetView:
                     running=running, streams_ahead=min(running, replica.load.streams_ahead)
                 )
 
-    def withdraw(self, request_id: str) -> None:
+    def drop_unaccepted(self, request_id: str) -> None:
         """Drop a request's assignment, unless the replica has accepted it."""
         with self._lock:
             for replica in self._replicas.values():

@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
     system = rng.choices(range(1000), k=_PROMPT // 2)
     view, probe, reports = FleetView(), request(system, _PROMPT // 2), {}
     for number in range(_REPLICAS):  # each has a full cache, with half of the prompt in it
-        engine = Engine(spec, WorkerInfo(blocks=26_250, token_s=33e-6), time.time)
+        engine = Engine(spec, WorkerInfo(blocks=26_250, prefill_s_per_token=33e-6), time.time)
         engine.block_pool.summary.add(rng.getrandbits(64) for _ in range(4000))
         engine.block_pool.summary.add(summary_keys(probe.hashes[: len(system) // 16]))
         reports[str(number)] = engine.stats()
@@ -89,7 +89,7 @@ def _schedule_times(
     The queue waits for KV blocks if `short_of_blocks`, and otherwise for sequence slots.
     """
     worker = IdleWorker(spec)
-    engine = Engine(spec, WorkerInfo(blocks=9000, token_s=1e-6), time.time)
+    engine = Engine(spec, WorkerInfo(blocks=9000, prefill_s_per_token=1e-6), time.time)
     for request in requests[:_RUNNING]:
         engine.add_request(request)
     while engine.load().pending_prefill_tokens and (step := engine.schedule()):

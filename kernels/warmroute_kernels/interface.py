@@ -42,7 +42,8 @@ class Batch:
 
     starts: NDArray[np.int32]  # [sequences + 1] offset of each sequence's first token
     positions: NDArray[np.int32]  # [tokens]
-    slots: NDArray[np.int32]  # [tokens] page * PAGE + offset, or -1 to skip the KV write
+    # [tokens] page * PAGE_SIZE + offset, or -1 to skip the KV write
+    slot_mapping: NDArray[np.int32]
     table_starts: NDArray[np.int32]  # [sequences + 1] offset of each page table in `pages`
     pages: NDArray[np.int32]  # the page tables, each cut to what this step may read
     # [tokens] added to `positions` on the device, when the host does not yet know how many draft

@@ -34,7 +34,7 @@ class KVQuantFormat(NamedTuple):
         return cls(BITS[kv_dtype], heads.size // _INT4_GROUP_SIZE if grouped else 1)
 
     def page_bytes(self, heads: Heads) -> int:
-        """A page holds codes, then qparams, each [keys or values, PAGE, KV heads, ...]."""
+        """A page holds codes, then qparams, each [keys or values, PAGE_SIZE, KV heads, ...]."""
         return 2 * PAGE_SIZE * heads.kv * (heads.size * self.bits // 8 + 4 * self.groups)
 
     def write(self, heads: Heads, cache: Tensor, slots: Tensor, kv: Tensor) -> None:
@@ -54,7 +54,7 @@ class KVQuantFormat(NamedTuple):
             part[slots // PAGE_SIZE, :, slots % PAGE_SIZE] = value
 
     def read(self, heads: Heads, pages: Tensor) -> Tensor:
-        """Dequantize pages to [pages, keys or values, PAGE, KV heads, head dim]."""
+        """Dequantize pages to [pages, keys or values, PAGE_SIZE, KV heads, head dim]."""
         codes, qparams = self._codes_and_qparams(heads, pages)
         if self.bits == 4:
             codes = torch.stack([codes & 15, codes >> 4], -1).flatten(-2)

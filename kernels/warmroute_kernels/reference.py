@@ -28,14 +28,14 @@ from warmroute_kernels.sync_transfers import SyncTransfers
 class DeviceBatch:
     host: Batch
     positions: Tensor
-    slots: Tensor
+    slot_mapping: Tensor
     pages: Tensor
 
 
 class TorchKernels:
     """The code that the reference and Triton backends share.
 
-    A layer's cache is [pages, keys or values, PAGE, KV heads, head dim], unless it is quantized.
+    A layer's cache is [pages, keys or values, PAGE_SIZE, KV heads, head dim], unless it is quantized.
     """
 
     def __init__(
@@ -75,7 +75,9 @@ class TorchKernels:
 
 class ReferenceKernels(TorchKernels, SyncTransfers):
     def plan(self, batch: Batch) -> DeviceBatch:
-        return DeviceBatch(batch, *map(self.upload, (batch.positions, batch.slots, batch.pages)))
+        return DeviceBatch(
+            batch, *map(self.upload, (batch.positions, batch.slot_mapping, batch.pages))
+        )
 
     def capture(self, layers: Layers) -> Layers:
         return layers
@@ -104,8 +106,10 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         cos, sin = rotations[plan.positions, None].float().chunk(2, -1)
         x1, x2 = rotated.float().chunk(2, -1)
         rotated.copy_(torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1))
-        slots = plan.slots[plan.slots >= 0]
-        kv = self._split_heads(qkv)[plan.slots >= 0, self.heads.query :].unflatten(1, (2, -1))
+        slots = plan.slot_mapping[plan.slot_mapping >= 0]
+        kv = self._split_heads(qkv)[plan.slot_mapping >= 0, self.heads.query :].unflatten(
+            1, (2, -1)
+        )
         if self.format:
             self.format.write(self.heads, cache, slots, kv)
         else:

@@ -86,7 +86,7 @@ class BeamSearch:
                 tokens=best.tokens,
                 logprobs=best.logprobs,
                 prompt_logprobs=search.first.prompt_logprobs or (),
-                cached_tokens=search.first.num_cached_tokens or 0,
+                cached_tokens=search.first.num_hit_tokens or 0,
                 finish=best.finish,
             )
             for choice, best in zip(request.outputs, padded, strict=False)

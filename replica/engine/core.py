@@ -56,7 +56,9 @@ class Engine:
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
         self.step_cost = StepCostModel(
-            worker.token_s, spec.architecture.attention_crossover, settings.max_step_ms / 1000
+            worker.prefill_s_per_token,
+            spec.architecture.attention_crossover,
+            settings.max_step_ms / 1000,
         )
         self.scheduler = Scheduler(settings, kv, self.step_cost)
         self._beam_search = BeamSearch(self.scheduler, kv, settings.enable_prefix_caching)
@@ -64,7 +66,7 @@ class Engine:
         self._in_flight: deque[ScheduledBatch] = deque()
         self._order = count()
         self._counters = EngineCounters()
-        self._placed_at = -math.inf
+        self._last_new_prefix_at = -math.inf
         self.version = 0  # rises with every change of the load
 
     # Requests
@@ -79,7 +81,8 @@ class Engine:
         root, hashes = self._hash_prompt(request)
         searches = request.sampling.use_beam_search and max_length > len(request.prompt)
         sequences, now = [], self._clock()
-        for choice, output in {0: []}.items() if searches else request.outputs.items():
+        outputs = {0: []} if searches else request.outputs  # a search starts from one beam
+        for choice, output in outputs.items():
             sequence = Sequence(
                 request=request,
                 choice=choice,
@@ -118,7 +121,7 @@ class Engine:
     def has_started(self, request_id: str) -> bool:
         """True once one of its sequences has been admitted."""
         group = self._requests.get(request_id)
-        return group is None or any(s.num_cached_tokens is not None for s in group.sequences)
+        return group is None or any(s.num_hit_tokens is not None for s in group.sequences)
 
     def _validate(self, request: GenerationRequest) -> int:
         """Return the length at which the request's sequences end."""
@@ -130,13 +133,9 @@ class Engine:
         embeds_size = 4 * len(request.prompt) * spec.architecture.embedding_size
         if request.embeds and len(request.embeds) != embeds_size:
             raise RequestError("The embeddings are for another model.", "prompt_embeds")
-        room, limit = min(
-            (spec.max_length, "The model's maximum context length"),
-            (
-                self.block_pool.total * self._block_size,
-                "The size of the KV cache (kv_cache_tokens)",
-            ),
-        )
+        room, limit = spec.max_length, "The model's maximum context length"
+        if (cache_tokens := self.block_pool.total * self._block_size) < room:
+            room, limit = cache_tokens, "The size of the KV cache (kv_cache_tokens)"
         check_request(request, spec.architecture.vocab_size, room, limit)
         wanted = request.sampling.max_tokens
         max_length = room if wanted is None else len(request.prompt) + wanted
@@ -171,7 +170,7 @@ class Engine:
         first.pending_prefill_tokens = len(first.tokens) - start
         first.pending_prefill_work = self.step_cost.work(start, first.pending_prefill_tokens)
         if is_new_prefix(len(first.tokens), hit):
-            self._placed_at = first.arrival
+            self._last_new_prefix_at = first.arrival
         return copy
 
     def _finish(self, sequence: Sequence) -> None:
@@ -208,7 +207,21 @@ class Engine:
         if not (batch.sequences or transfers):
             return None
         self._in_flight.append(batch)
-        return self.kv_cache_manager.make_step(batch)
+        return self._make_step(batch)
+
+    def _make_step(self, batch: ScheduledBatch) -> SchedulerOutput:
+        kv = self.kv_cache_manager
+        freed_slots, forks = kv.take_slot_changes()
+        transfers = kv.take_transfers()
+        batch.transfers_queued = self.block_pool.transfers.num_queued
+        return SchedulerOutput(
+            freed_slots=freed_slots,
+            new_requests=batch.new_requests,
+            block_table_updates=kv.take_block_table_updates(batch),
+            scheduled_tokens=[(s.allocation.slot, s.end - s.start) for s in batch.sequences],
+            transfers=transfers,
+            forks=forks,
+        )
 
     def update_from_output(self, result: ModelRunnerOutput) -> list[EngineOutput]:
         """Take the result of the oldest step in flight."""
@@ -256,14 +269,17 @@ class Engine:
             self.kv_cache_manager.cache_full_blocks(sequence, allocation, computed)
         if finish:
             self._finish(sequence)
-        prompt_logprobs, sequence.prompt_logprobs = sequence.prompt_logprobs or (), None
-        request_id, choice, cached = (
-            sequence.request.id,
-            sequence.choice,
-            sequence.num_cached_tokens,
+        prompt_logprobs = sequence.prompt_logprobs or ()
+        sequence.prompt_logprobs = None  # only the first output has them
+        return EngineOutput(
+            request_id=sequence.request.id,
+            choice=sequence.choice,
+            tokens=new,
+            logprobs=logprobs and logprobs[: len(new)],
+            prompt_logprobs=prompt_logprobs,
+            cached_tokens=sequence.num_hit_tokens or 0,
+            finish=finish,
         )
-        logprobs = logprobs and logprobs[: len(new)]
-        return EngineOutput(request_id, choice, new, logprobs, prompt_logprobs, cached or 0, finish)
 
     def _update_beam(
         self, scheduled: ScheduledSequence, top: Logprobs | None
@@ -284,14 +300,16 @@ class Engine:
         counters.forward_s += result.timings.forward_us / 1e6
         counters.logits_s += result.timings.logits_us / 1e6
         counters.sample_s += result.timings.sample_us / 1e6
-        counters.work_s += min(result.seconds, batch.work * self.step_cost.token_s)
+        counters.work_s += min(result.seconds, batch.work * self.step_cost.prefill_s_per_token)
         self.version += 1
 
     # Reports
 
     def expected_step_s(self) -> float:
         """How long the oldest step in flight should take."""
-        return self._in_flight[0].work * self.step_cost.token_s if self._in_flight else 0.0
+        return (
+            self._in_flight[0].work * self.step_cost.prefill_s_per_token if self._in_flight else 0.0
+        )
 
     def load(self) -> EngineLoad:
         in_flight = [chunk for batch in self._in_flight for chunk in batch.prefills]
@@ -310,9 +328,9 @@ class Engine:
             cached_blocks=pool.cached,
             host_blocks=pool.host_total,
             host_cached_blocks=pool.on_host,
-            token_s=self.step_cost.token_s,
-            copy_token_s=self.kv_connector.token_s,
-            placed_at=self._placed_at,
+            prefill_s_per_token=self.step_cost.prefill_s_per_token,
+            copy_s_per_token=self.kv_connector.copy_s_per_token,
+            last_new_prefix_at=self._last_new_prefix_at,
         )
 
     def counters(self) -> EngineCounters:

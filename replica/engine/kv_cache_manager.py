@@ -6,7 +6,7 @@ from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import Sequence, SequenceAllocation
 from replica.kv_cache.block_pool import BlockPool
 from replica.protocol.block_hashes import BlockHash
-from replica.protocol.steps import SchedulerOutput
+from replica.protocol.steps import BlockTransfer
 from replica.settings import Settings
 
 
@@ -55,9 +55,9 @@ class KVCacheManager:
         self.pending_blocks.update(dict.fromkeys(missing, sequence))
 
         position = sequence.first_position(matched * self.block_size)
-        if sequence.num_cached_tokens is None:
+        if sequence.num_hit_tokens is None:
             sequence.prefix_match = pool.eviction.on_admit(found, missing)
-            sequence.num_cached_tokens = min(position, len(sequence.request.prompt) - 1)
+            sequence.num_hit_tokens = min(position, len(sequence.request.prompt) - 1)
         sequence.allocation = SequenceAllocation(
             slot=self._free_slots.pop(),
             block_table=block_table,
@@ -129,25 +129,24 @@ class KVCacheManager:
         slot = self._free_slots.pop()
         return replace(source, slot=slot, block_table=table, num_synced_blocks=synced)
 
-    def make_step(self, batch: ScheduledBatch) -> SchedulerOutput:
-        """The message for a batch, with all that has changed since the last one."""
-        updates, scheduled_tokens = [], []
+    # What the worker has yet to be told, for the next SchedulerOutput.
+
+    def take_block_table_updates(self, batch: ScheduledBatch) -> list[tuple[int, int, list[int]]]:
+        updates = []
         for scheduled in batch.sequences:
             allocation = scheduled.allocation
-            scheduled_tokens.append((allocation.slot, scheduled.end - scheduled.start))
             table, synced = allocation.block_table, allocation.num_synced_blocks
             if synced < len(table):
                 updates.append((allocation.slot, synced, [block.id for block in table[synced:]]))
                 allocation.num_synced_blocks = len(table)
-        self.pool.keep_free(self._offload_headroom)
-        batch.transfers_queued = self.pool.transfers.num_queued
-        step = SchedulerOutput(
-            freed_slots=self._freed_slots,
-            new_requests=batch.new_requests,
-            block_table_updates=updates,
-            scheduled_tokens=scheduled_tokens,
-            transfers=self.pool.transfers.take(),
-            forks=[*self._forks.values()],
-        )
+        return updates
+
+    def take_slot_changes(self) -> tuple[list[int], list[tuple[int, int, int]]]:
+        """The slots that were freed, and the forks."""
+        changes = self._freed_slots, [*self._forks.values()]
         self._freed_slots, self._forks = [], {}
-        return step
+        return changes
+
+    def take_transfers(self) -> list[BlockTransfer]:
+        self.pool.keep_free(self._offload_headroom)
+        return self.pool.transfers.take()

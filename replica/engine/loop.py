@@ -10,7 +10,7 @@ from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput
 class EngineLoop:
     """Keeps two steps in flight, so that the worker never waits for the scheduler.
 
-    The caller waits for the worker's results in its own way: `run` blocks, and AsyncEngine awaits.
+    Only the wait for the worker differs: `run` blocks, and `AsyncEngine._step_forever` awaits.
     """
 
     def __init__(self, engine: Engine, send: Callable[[SchedulerOutput], None]) -> None:
@@ -21,7 +21,7 @@ class EngineLoop:
         while step := self.engine.schedule():
             self._send(step)
 
-    def step(self, result: ModelRunnerOutput) -> list[EngineOutput]:
+    def on_result(self, result: ModelRunnerOutput) -> list[EngineOutput]:
         """Take the result of the oldest step in flight, and send the next step."""
         outputs = self.engine.update_from_output(result)
         self.submit()
@@ -31,4 +31,4 @@ class EngineLoop:
         """Step until every request has finished."""
         self.submit()
         while self.engine.steps_in_flight:
-            yield from self.step(receive())
+            yield from self.on_result(receive())

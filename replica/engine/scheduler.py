@@ -12,8 +12,8 @@ from replica.engine.step_cost import StepCostModel
 from replica.protocol.steps import NewRequestData
 from replica.settings import Settings
 
-# Shorter prefills go first. A request lets later ones pass for OVERTAKE_FACTOR times its own
-# prefill time, and never for more than MAX_OVERTAKE_S: no later arrival starts before it.
+# Shorter prefills go first, but none starves. A request can be overtaken only by those that arrive
+# within OVERTAKE_FACTOR times its own prefill time of it, and within MAX_OVERTAKE_S at most.
 OVERTAKE_FACTOR = 8
 MAX_OVERTAKE_S = 10.0
 _MAX_CANDIDATES = 256  # the oldest that wait, so that a long queue does not slow every step
@@ -130,7 +130,7 @@ class Scheduler:
             done = self._kv.match(sequence) * self._kv.block_size
         else:
             done = 0
-        delay_s = OVERTAKE_FACTOR * (len(sequence.tokens) - done) * self._cost.token_s
+        delay_s = OVERTAKE_FACTOR * (len(sequence.tokens) - done) * self._cost.prefill_s_per_token
         if delay_s > MAX_OVERTAKE_S:
             delay_s = MAX_OVERTAKE_S
         return sequence.arrival + delay_s, sequence.order

@@ -58,7 +58,7 @@ class Sequence:
     pending_prefill_work: float = 0.0
     prefix_match: PrefixMatch = field(default_factory=PrefixMatch)  # for the eviction policy
     first_token_at: float | None = None
-    num_cached_tokens: int | None = None  # reused at its first admission; None until then
+    num_hit_tokens: int | None = None  # found in the cache at its first admission
     # Gathered here until its first output. None if they are not wanted, or have been sent.
     prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
 

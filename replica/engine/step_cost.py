@@ -9,12 +9,16 @@ _DECAY = 0.8  # the weight that earlier steps keep at each new one
 
 
 class StepCostModel:
-    """Work is counted as in `prefill_work`, and a unit of it takes `token_s` seconds."""
+    """Work is counted as in `prefill_work`, and a unit of it takes `prefill_s_per_token` seconds."""
 
-    def __init__(self, token_s: float, crossover: float, step_s: float) -> None:
+    def __init__(self, prefill_s_per_token: float, crossover: float, step_s: float) -> None:
         """`step_s` is the time that a step should take."""
         self._crossover, self._step_s = crossover, step_s
-        self._seconds, self._work, self.token_s = step_s, step_s / token_s, token_s
+        self._seconds, self._work, self.prefill_s_per_token = (
+            step_s,
+            step_s / prefill_s_per_token,
+            prefill_s_per_token,
+        )
 
     def work(self, position: int, tokens: int) -> float:
         return prefill_work(position, position + tokens, self._crossover)
@@ -25,7 +29,7 @@ class StepCostModel:
 
     def prefill_budget(self, decode_work: float) -> float:
         """Decodes go first, but prefills always get half a step, so that they cannot starve."""
-        whole = self._step_s / self.token_s
+        whole = self._step_s / self.prefill_s_per_token
         return max(whole - decode_work, whole / 2)
 
     def chunk(self, position: int, work: float) -> int:
@@ -34,8 +38,8 @@ class StepCostModel:
         return max(_MIN_CHUNK, int(math.sqrt(base**2 + 2 * self._crossover * work) - base))
 
     def observe(self, prefill_tokens: int, work: float, seconds: float) -> None:
-        """Update `token_s` from a finished step, if that had enough prefill to tell."""
+        """Update `prefill_s_per_token` from a finished step, if that had enough prefill to tell."""
         if prefill_tokens >= _MIN_CHUNK:
             self._seconds = _DECAY * self._seconds + seconds
             self._work = _DECAY * self._work + work
-            self.token_s = self._seconds / self._work
+            self.prefill_s_per_token = self._seconds / self._work

@@ -57,14 +57,14 @@ class KVConnector:
         self.copied_blocks = 0  # blocks that came from peers
         self._read_callbacks: deque[Callable[[bytes], None]] = deque()
 
-    def assume_copy_speed(self, token_s: float) -> None:
+    def assume_copy_speed(self, copy_s_per_token: float) -> None:
         """Set the initial estimate of the time to copy one token's KV."""
-        self._initial_token_s = token_s
+        self._initial_token_s = copy_s_per_token
         self._excess_token_s = 0.0  # of the moving average over the initial value
         self._measured_at = self._clock()
 
     @property
-    def token_s(self) -> float:
+    def copy_s_per_token(self) -> float:
         """The estimated time to copy one token's KV."""
         age_s = self._clock() - self._measured_at
         return self._initial_token_s + self._excess_token_s * math.exp(-max(0.0, age_s) / _DECAY_S)
@@ -89,8 +89,10 @@ class KVConnector:
             or holder.replica in self._peers_in_backoff()
         ):
             return None
-        compute_s = cost.work(local_blocks * size, (end - local_blocks) * size) * cost.token_s
-        if compute_s <= COPY_DELAY_S + (end - start) * size * self.token_s:
+        compute_s = (
+            cost.work(local_blocks * size, (end - local_blocks) * size) * cost.prefill_s_per_token
+        )
+        if compute_s <= COPY_DELAY_S + (end - start) * size * self.copy_s_per_token:
             return None
         copy = PeerCopy(holder.replica, hashes[:end], start, compute_s)
         for block_hash in hashes[start:end]:
@@ -104,8 +106,8 @@ class KVConnector:
                 del self._pending_blocks[block_hash]
         if blocks:
             measured_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
-            measured_s = min(measured_s, _MAX_OUTLIER * self.token_s)
-            old_s = self.token_s
+            measured_s = min(measured_s, _MAX_OUTLIER * self.copy_s_per_token)
+            old_s = self.copy_s_per_token
             self._excess_token_s = old_s + _SMOOTHING * (measured_s - old_s) - self._initial_token_s
             self._measured_at = self._clock()
         elif seconds > copy.compute_s:

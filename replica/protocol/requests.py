@@ -20,7 +20,7 @@ class PrefixHolder(NamedTuple):
 class GenerationRequest:
     """Users' data is kept out of its repr, which Ray may log."""
 
-    id: str
+    id: str  # unique in an engine. A gateway gives each attempt its own.
     tokenizer_fingerprint: str  # an engine refuses token ids from another tokenizer
     fingerprint: str  # of the model that `hashes` are for. Any other hashes the prompt again.
     prompt: list[int] = field(repr=False)

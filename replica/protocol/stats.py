@@ -13,19 +13,19 @@ class EngineLoad(NamedTuple):
     total_blocks: int
     used_blocks: int
     cached_blocks: int
-    token_s: float  # the measured time to prefill one token
-    placed_at: float  # when it last accepted a prompt that was mostly uncached
+    prefill_s_per_token: float  # the measured time to prefill one token
+    last_new_prefix_at: float  # when it last accepted a prompt that was mostly uncached
     host_blocks: int = 0
     host_cached_blocks: int = 0
     pending_prefill_work: float = 0.0  # the pending tokens, weighted as in `prefill_work`
     waiting_blocks: int = 0  # that the waiting sequences will need
-    copy_token_s: float = math.inf  # the measured time to copy one token's KV from a peer
+    copy_s_per_token: float = math.inf  # the measured time to copy one token's KV from a peer
     streams_ahead: float = 0.0  # so far ahead of a human reader that a delay would not be felt
 
     @property
     def backlog_s(self) -> float:
         """The time to compute the pending prefill."""
-        return self.pending_prefill_tokens * self.token_s
+        return self.pending_prefill_tokens * self.prefill_s_per_token
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ class WorkerInfo(NamedTuple):
     """What a worker reports once it is ready."""
 
     blocks: int
-    token_s: float  # the time to prefill one token, measured while warming up
+    prefill_s_per_token: float  # the time to prefill one token, measured while warming up
     hardware: str = ""  # equal for workers that should be equally fast
     host_blocks: int = 0
     block_bytes: int = 1  # over all ranks
@@ -26,11 +26,11 @@ class WorkerInfo(NamedTuple):
 class NewRequestData(NamedTuple):
     """A sequence that starts in this step, or that starts again after preemption."""
 
-    slot: int  # its row in the worker's arrays, and its id in steps until it is freed
+    slot: int  # its row in the worker's arrays, and its id in steps. It is no KV slot.
     tokens: Sequence[int]  # the prompt, then any output so far
     prompt_length: int
     num_computed_tokens: int  # computing starts here
-    num_shared_tokens: int  # in blocks from the prefix cache, which are never written
+    num_shared_tokens: int  # in its blocks from the prefix cache, whose KV is never written again
     choice: int
     sampling: SamplingParams
     embeds: bytes = b""  # as in GenerationRequest
@@ -51,16 +51,16 @@ class BlockTransfer(NamedTuple):
 class SchedulerOutput(NamedTuple):
     """One step. The worker applies `forks` first, and computes `scheduled_tokens` last.
 
-    The lists with an entry for each sequence hold plain tuples: named ones take five times as
-    long to make, and this is done for every sequence at every step.
+    The lists with an entry for each sequence hold plain tuples: named ones are slower to make,
+    and this is done for every sequence at every step.
     """
 
     freed_slots: Sequence[int] = ()
     new_requests: Sequence[NewRequestData] = ()
     # (slot, start, block ids), which means block_table[start:] = block ids.
     block_table_updates: Sequence[tuple[int, int, Sequence[int]]] = ()
-    # (slot, number of tokens). Reaching the sequence's end samples a token, and any number
-    # beyond its end is room for a draft.
+    # (slot, number of tokens to compute). If that reaches the sequence's last token, the next is
+    # sampled. If it is more than the sequence has left, the worker may fill the rest with a draft.
     scheduled_tokens: Sequence[tuple[int, int]] = ()
     transfers: Sequence[BlockTransfer] = ()
     # New beams: (slot, the parent's slot before this step, the token in place of its last).

@@ -20,11 +20,11 @@ _NON_OBJECT_TEXT = r"/[^{\s](?s:.*)/"
 class GrammarBuilder:
     """`json` and `tool_calls` add rules and return an expression, for `build` to combine."""
 
-    def __init__(self, tokens: Mapping[str, int], added: Collection[str]) -> None:
-        """`tokens`: the tags to match as single tokens. `added`: all added tokens' texts."""
+    def __init__(self, tag_ids: Mapping[str, int], added: Collection[str]) -> None:
+        """`tag_ids`: the tags to match as single tokens. `added`: all added tokens' texts."""
         self._added = added
-        self._tokens, self._rules, self._characters = tokens, list[str](), 0
-        self._tags = re.compile(f"({'|'.join(map(re.escape, tokens)) or '(?!)'})")
+        self._tag_ids, self._rules, self._characters = tag_ids, list[str](), 0
+        self._tag_pattern = re.compile(f"({'|'.join(map(re.escape, tag_ids)) or '(?!)'})")
 
     def build(self, reasoning: ReasoningMode, alternatives: list[str]) -> str:
         """The whole grammar: any reasoning section, and then one of the alternatives."""
@@ -72,14 +72,14 @@ class GrammarBuilder:
         return f"{self._until(tool_format.bot_token)} {call_list} | TEXT"
 
     def _until(self, tag: str) -> str:
-        if tag in self._tokens:
+        if tag in self._tag_ids:
             return f"TEXT {self._literal(tag)}"
         return self._rule(f"TEXT {self._literal(tag)}", "[lazy]")
 
     def _literal(self, text: str) -> str:
-        parts = filter(None, self._tags.split(text))
+        parts = filter(None, self._tag_pattern.split(text))
         return " ".join(
-            f"<[{self._tokens[p]}]>" if p in self._tokens else json.dumps(p) for p in parts
+            f"<[{self._tag_ids[p]}]>" if p in self._tag_ids else json.dumps(p) for p in parts
         )
 
     def _rule(self, body: str, options: str = "") -> str:

@@ -59,7 +59,7 @@ class ChatRenderer:
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer, spec.settings.chat_template)
         self._spec, self.compiler, self._tokenizer = spec, GrammarCompiler(spec), tokenizer
-        self._tags = self.template.tags
+        self._tag_ids = self.template.tag_ids
         self._check_grammar = lru_cache(128)(self._compile_and_discard)
 
     def render(self, chat: Chat) -> RenderedChat:
@@ -73,7 +73,7 @@ class ChatRenderer:
         reasoning, tool_format = self._reasoning_mode(tokens), self.template.tool_format
         parallel = chat.parallel_tool_calls and mode != "named"
 
-        builder = GrammarBuilder(self._tags, self._tokenizer.added)
+        builder = GrammarBuilder(self._tag_ids, self._tokenizer.added)
         alternatives, grammar = [], ""
         if schema is not None and mode in ("auto", "none"):
             alternatives.append(builder.json(schema, "response_format"))
@@ -86,7 +86,7 @@ class ChatRenderer:
             grammar = builder.build(reasoning, alternatives)
             self._check_grammar(grammar, "response_format" if schema is not None else "tools")
 
-        tag_tokens, parser_config = frozenset(self._tags.values()), None
+        tag_tokens, parser_config = frozenset(self._tag_ids.values()), None
         if mode != "none":
             parser_config = ParserConfig(
                 reasoning=reasoning,
@@ -101,8 +101,8 @@ class ChatRenderer:
 
         # With `none` the tools stay in the prompt, to keep its cache hit, and calls are banned.
         banned_tokens: tuple[int, ...] = ()
-        if chat.tools and mode == "none" and tool_format.bot_token in self._tags:
-            banned_tokens = (self._tags[tool_format.bot_token],)
+        if chat.tools and mode == "none" and tool_format.bot_token in self._tag_ids:
+            banned_tokens = (self._tag_ids[tool_format.bot_token],)
         return RenderedChat(tokens, grammar, parser_config, banned_tokens)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:

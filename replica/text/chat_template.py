@@ -61,7 +61,7 @@ class ChatTemplate:
         unusable = control if self.tool_format is GENERIC else frozenset()
         tags = [tag for tag in self.tool_format.tags if tokenizer.added.get(tag) not in unusable]
         # The tool-call and reasoning tags that are single tokens, with their ids.
-        self.tags = {
+        self.tag_ids = {
             t: tokenizer.added[t] for t in (*tags, THINK, END_THINK) if t in tokenizer.added
         }
 

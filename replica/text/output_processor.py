@@ -78,7 +78,7 @@ class OutputProcessor:
         return all(choice.finish_reason for choice in self.choices)
 
     @property
-    def tokens(self) -> int:
+    def num_tokens(self) -> int:
         return sum(len(choice.token_ids) for choice in self.choices)
 
     @property
@@ -87,9 +87,9 @@ class OutputProcessor:
         return min(self._cached_tokens.values(), default=0)
 
     def add(self, output: EngineOutput) -> bool:
-        """Process an output. Return True if the caller must abort its choice in the engine.
+        """Process an output. Return True if the text has ended a choice that the engine runs.
 
-        That is when the text has ended the choice, at a stop string or after the only tool call
+        That happens at a stop string or after the only tool call
         allowed. The engine sees no text, so it would go on generating.
         """
         index = output.choice
@@ -118,8 +118,8 @@ class OutputProcessor:
         choice.finish_reason = "tool_calls" if called else finish
         return finish is not None and output.finish is None
 
-    def resume_request(self, request_id: str) -> GenerationRequest:
-        """A request that resumes the unfinished choices, on any replica."""
+    def remaining_request(self, request_id: str) -> GenerationRequest:
+        """What to send an engine: the whole request at first, and later its unfinished choices."""
         unfinished = {
             index: list(choice.token_ids)
             for index, choice in enumerate(self.choices)

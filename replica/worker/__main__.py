@@ -21,30 +21,30 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the engine decides when this process ends
     watcher = threading.Thread(target=_end_with_engine, daemon=True)
     watcher.start()
-    engine, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
+    channel, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
 
     from replica.worker.device import create_kernels
     from replica.worker.layers.tensor_parallel import Shard
     from replica.worker.loop import serve_steps
     from replica.worker.model_runner import ModelRunner
 
-    spec, rank, rendezvous_file = pickle.loads(engine.read())
-    engine.write(pickle.dumps("load"))
+    spec, rank, rendezvous_file = pickle.loads(channel.read())
+    channel.write(pickle.dumps("load"))
     try:
         shard = Shard(rank, spec.settings.tensor_parallel_size)
-        with _on_compile(spec.settings.device, lambda: engine.write(pickle.dumps("compile"))):
-            kernels = create_kernels(spec, shard)
-            worker = ModelRunner(spec, kernels, shard.join(rendezvous_file, kernels.device))
+        kernels = create_kernels(spec, shard)
+        with _on_compile(spec.settings.device, lambda: channel.write(pickle.dumps("compile"))):
+            runner = ModelRunner(spec, kernels, shard.join(rendezvous_file, kernels.device))
     except SetupError as error:
-        engine.write(pickle.dumps(error))
+        channel.write(pickle.dumps(error))
         return watcher.join()  # or another rank would fail first, for a reason that says less
-    grammar_masks = worker.grammar_masks
+    grammar_masks = runner.grammar_masks
     grammar_masks.compiler.prepare()
     arguments = grammars, grammar_masks.precompile, grammar_masks.evict
     threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
     gc.freeze()  # a full collection of torch's objects would take several steps' time
-    engine.write(pickle.dumps(worker.info))
-    serve_steps(worker, engine, is_driver=rank == 0)
+    channel.write(pickle.dumps(runner.info))
+    serve_steps(runner, channel, is_driver=rank == 0)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ def prepare_inputs(
     batch = Batch(
         starts=starts,
         positions=positions.astype(np.int32),
-        slots=slot_mapping.astype(np.int32),
+        slot_mapping=slot_mapping.astype(np.int32),
         table_starts=_cumulative_starts(num_pages),
         pages=_concat_row_prefixes(table.page_tables, slots, num_pages),
     )

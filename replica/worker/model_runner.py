@@ -37,7 +37,11 @@ _UNSHARDED = Shard()
 
 
 class ModelRunner:
-    """`send` starts a step, and `receive` returns the output of the oldest step in flight."""
+    """Runs steps on the model.
+
+    `launch` starts a step's forward pass, `sample` its sampler, and `receive` returns the output of
+    the oldest step in flight. `send` is the first two, for a caller in the same process.
+    """
 
     def __init__(
         self, spec: ModelSpec, kernels: Kernels | None = None, shard: Shard = _UNSHARDED
@@ -66,11 +70,13 @@ class ModelRunner:
         with memory.explain_oom("cache"):
             self._allocate_kv_cache(num_blocks, num_host_blocks)
             self._dummy_run(warmup.transfer_step(num_blocks if num_host_blocks else None))
-            token_s, fixed_cost = warmup.measure_speed(spec, num_blocks, self._dummy_run)
+            prefill_s_per_token, fixed_cost = warmup.measure_speed(
+                spec, num_blocks, self._dummy_run
+            )
         self._fixed_cost = shard.all_reduce_min(fixed_cost, kernels.device)
         self.info = WorkerInfo(
             blocks=num_blocks,
-            token_s=token_s,
+            prefill_s_per_token=prefill_s_per_token,
             hardware=hardware,
             host_blocks=num_host_blocks,
             block_bytes=self._offloader.block_bytes,

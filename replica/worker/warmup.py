@@ -58,8 +58,8 @@ def measure_speed(
         request = _dummy_request(0, length, SamplingParams(top_p=0.9))
         seconds = execute(_prefill_step([request], prefill_blocks)).seconds
         fastest_s[length] = min(seconds, fastest_s.get(length, seconds))
-    token_s = fastest_s[prefill_length] / prefill_length
-    return token_s, max(0.0, fastest_s[1] / token_s - 1)
+    prefill_s_per_token = fastest_s[prefill_length] / prefill_length
+    return prefill_s_per_token, max(0.0, fastest_s[1] / prefill_s_per_token - 1)
 
 
 def _dummy_request(slot: int, length: int, sampling: SamplingParams) -> NewRequestData:

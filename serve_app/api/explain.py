@@ -52,7 +52,7 @@ class Explainer:
             request, settings.routing_policy, settings.has_peers
         )
         asked = {r.id for r in sorted(ranked, key=lambda r: -r.hit)[:_MAX_ASKED] if r.hit}
-        # Empty contexts, for the reason that Dispatcher.generate gives.
+        # Empty contexts, for the reason that Dispatcher.dispatch gives.
         rows = await asyncio.gather(
             *(
                 asyncio.create_task(self._row(request, r, r.id in asked), context=Context())

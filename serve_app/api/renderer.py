@@ -18,7 +18,7 @@ from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
 class RenderedPrompt:
     """An engine's request, with what the gateway keeps in order to read its outputs."""
 
-    request: GenerationRequest
+    request: GenerationRequest  # with no id yet: the Dispatcher gives each attempt one
     origin: Origin  # traces its tokens back to the body, to explain a cache miss
     is_chat: bool = False
     parser_config: ParserConfig | None = None  # the reasoning and tool calls to look for

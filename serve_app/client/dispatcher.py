@@ -16,19 +16,19 @@ from serve_app.client.engine_client import EngineClient, EngineLostError
 from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError
 
-# Counts of replicas that die under a prompt with no new token in between. At the first it becomes
-# a suspect, which engines run one at a time, and at the second it fails.
-_SUSPECT_AFTER, _FAIL_AFTER = 2, 4
+# Both count the replicas that have died under a prompt since its last token.
+_SUSPECT_AFTER = 2  # engines then run it apart from other suspects, to find which is to blame
+_FAIL_AFTER = 4
 _POLL_S = 0.25
 _SILENCE_S = 5  # from a replica that has left the fleet; one that only drains goes on sending
 
 
 @dataclass(eq=False)
 class AttemptState:
-    """Retry state for one prompt of a request."""
+    """Retry state for one prompt of a request, kept across its attempts."""
 
-    state: RequestState
-    index: int
+    request_state: RequestState
+    index: int  # of the prompt
     failures: int = 0
     waiting_since: float = field(default_factory=time.monotonic)
     prefer: str | None = None  # an idle replica for the next attempt
@@ -36,13 +36,13 @@ class AttemptState:
     replica: str | None = None  # None until a replica has accepted it
     sent_at: float = 0.0
     heard_at: float = 0.0
-    scope: asyncio.Timeout | None = None
+    timeout: asyncio.Timeout | None = None
     queue_check: asyncio.TimerHandle | None = None
 
     def interrupt(self) -> None:
         """End the attempt under way, with a TimeoutError in its task."""
-        if self.scope and not self.scope.expired():
-            self.scope.reschedule(0)
+        if self.timeout and not self.timeout.expired():
+            self.timeout.reschedule(0)
 
 
 class Dispatcher:
@@ -51,7 +51,7 @@ class Dispatcher:
         self._attempts: set[AttemptState] = set()
 
     @contextmanager
-    def generate(self, state: RequestState) -> Iterator[None]:
+    def dispatch(self, state: RequestState) -> Iterator[None]:
         """Fill `state` in the background. Leaving the block aborts whatever is unfinished."""
         # Serve's router tells waiting calls apart by the id of the HTTP request that made them,
         # and strands all but one of several. In an empty context, each call gets its own id.
@@ -67,7 +67,7 @@ class Dispatcher:
 
     async def _run_prompt(self, attempt: AttemptState) -> None:
         """Make attempts until the prompt's choices have finished, or the request has failed."""
-        state = attempt.state
+        state = attempt.request_state
         try:
             while not (state.processors[attempt.index].finished or state.failure):
                 try:
@@ -86,38 +86,42 @@ class Dispatcher:
         updates = self._client.generate(request, attempt.prefer)
         attempt.prefer = attempt.replica = None
         attempt.sent_at = attempt.heard_at = time.monotonic()
-        choices = attempt.state.processors[attempt.index].choices
+        choices = attempt.request_state.processors[attempt.index].choices
         running = set[int]()  # the choices that the engine is computing
         self._attempts.add(attempt)
         self._check_queue_soon(attempt, request)
         try:
-            async with aclosing(updates), asyncio.timeout(None) as attempt.scope:
+            async with aclosing(updates), asyncio.timeout(None) as attempt.timeout:
                 async for update in updates:
                     if update.started and attempt.queue_check:
                         _stop_queue_check(attempt)
                         running = set(request.outputs)
                     self._take_update(attempt, request, update)
                     running -= {output.choice for output in update.outputs if output.finish}
-                    # An engine knows nothing of stop strings. Once half of its work is for
-                    # choices that they have ended, the others are better off as a new request.
+                    # An engine sees no text, so it goes on after a stop string or a last tool call.
+                    # Leaving this loop aborts the request there.
                     wanted = sum(not choices[choice].finish_reason for choice in running)
-                    if update.started and 2 * wanted <= len(running):
+                    if update.started and not wanted:
                         return
+                    if 0 < 2 * wanted <= len(running):
+                        return  # half of its work is wasted, so the rest go on as a new request
         finally:
-            attempt.scope = None
+            attempt.timeout = None
             self._attempts.remove(attempt)
             _stop_queue_check(attempt)
-            self._view.withdraw(request.id)
+            self._view.drop_unaccepted(request.id)
             if running and attempt.replica:
-                self._view.cancel(attempt.replica, len(running))
+                self._view.record_abort(attempt.replica, len(running))
 
     def _next_request(self, attempt: AttemptState) -> GenerationRequest:
         settings = self._spec.settings
-        request = attempt.state.processors[attempt.index].resume_request(uuid.uuid4().hex)
+        request = attempt.request_state.processors[attempt.index].remaining_request(
+            uuid.uuid4().hex
+        )
         request = replace(request, suspect=attempt.failures >= _SUSPECT_AFTER)
         if settings.has_peers and settings.routing_policy == "prefix":
             request = replace(request, holder=self._view.holder(request))
-        attempt.state.observer.on_send(attempt.index, request)
+        attempt.request_state.observer.on_send(attempt.index, request)
         return request
 
     def _take_update(
@@ -126,10 +130,10 @@ class Dispatcher:
         attempt.heard_at = time.monotonic()
         if attempt.replica is None:
             attempt.replica = update.replica
-            decision = self._view.accept(request.id, update.replica, update.load)
-            attempt.state.observer.on_routed(decision)
+            decision = self._view.record_acceptance(request.id, update.replica, update.load)
+            attempt.request_state.observer.on_routed(decision)
         self._view.observe(update.replica, update.load)
-        attempt.state.add(attempt.index, update, attempt.heard_at)
+        attempt.request_state.add(attempt.index, update, attempt.heard_at)
         if update.outputs:
             attempt.failures = 0
 
@@ -157,7 +161,7 @@ class Dispatcher:
     def _check_queue(self, attempt: AttemptState, request: GenerationRequest) -> None:
         """Until an attempt starts, fail it at its deadline, or move it to an idle replica."""
         if error := self._deadline_error(attempt):
-            attempt.state.fail(error)
+            attempt.request_state.fail(error)
         elif attempt.replica:
             waited_s = time.monotonic() - attempt.sent_at
             attempt.prefer = self._view.idle_replica(request, attempt.replica, waited_s)
@@ -169,7 +173,10 @@ class Dispatcher:
     def _deadline_error(self, attempt: AttemptState) -> ApiError | None:
         """A prompt may wait for as long as others of its request are being answered."""
         timeout_s = self._spec.settings.queue_timeout_s
-        if time.monotonic() - max(attempt.waiting_since, attempt.state.last_active) < timeout_s:
+        if (
+            time.monotonic() - max(attempt.waiting_since, attempt.request_state.last_active)
+            < timeout_s
+        ):
             return None
         replicas = self._view.snapshot().values()
         if not replicas:
@@ -217,4 +224,4 @@ def _stop_queue_check(attempt: AttemptState) -> None:
 
 def _count_resume(attempt: AttemptState) -> None:
     attempt.waiting_since = time.monotonic()
-    attempt.state.observer.on_resume()
+    attempt.request_state.observer.on_resume()

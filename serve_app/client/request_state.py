@@ -67,12 +67,12 @@ class RequestState:
             self._started.add(index)
             self.last_active = now
         processor = self.processors[index]
-        before = processor.tokens
+        before = processor.num_tokens
         for output in update.outputs:
             if output.finish == "error":
                 raise _sampling_error(processor)
-            processor.add(output)
-        new_tokens = processor.tokens - before
+            processor.add(output)  # the Dispatcher aborts a choice that its text has ended
+        new_tokens = processor.num_tokens - before
         self.observer.on_update(index, update, new_tokens, processor.cached_tokens)
         self._entries += new_tokens * (1 + (processor.request.sampling.logprobs or 0))
         check_entries("max_tokens", self._entries)
@@ -82,7 +82,7 @@ class RequestState:
         self.failure = self.failure or failure
         self._changed.set()
 
-    async def accepted(self) -> None:
+    async def wait_until_started(self) -> None:
         """Wait until every prompt is accepted and one has started, so the status can be sent."""
         while not (self._started and len(self.replicas) == len(self.processors)):
             await self._next_change()
@@ -107,7 +107,7 @@ class RequestState:
         return Usage(
             prompt_tokens=sum(len(processor.request.prompt) for processor in self.processors),
             cached_tokens=sum(processor.cached_tokens for processor in self.processors),
-            completion_tokens=sum(processor.tokens for processor in self.processors),
+            completion_tokens=sum(processor.num_tokens for processor in self.processors),
             reasoning_tokens=sum(processor.reasoning_tokens for processor in self.processors),
         )
 

@@ -28,7 +28,10 @@ _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-co
 
 @dataclass(frozen=True)
 class GenerationEndpoint:
-    """An ASGI app, and no Starlette handler, so that it sees its client leave at any stage."""
+    """An ASGI app rather than a Starlette handler, so that it can see its client leave.
+
+    Until the status is sent it just raises its errors, and the RequestLog middleware replies.
+    """
 
     api: GenerationApi
     renderer: Renderer
@@ -58,8 +61,8 @@ class GenerationEndpoint:
                 observer.on_rendered([prompt.origin for prompt in prompts])
                 processors = [self.renderer.output_processor(prompt) for prompt in prompts]
                 state = scope[REQUEST_STATE] = RequestState(processors, observer)
-                generating.enter_context(self.dispatcher.generate(state))
-                await state.accepted()
+                generating.enter_context(self.dispatcher.dispatch(state))
+                await state.wait_until_started()
             formatter = self.api.formatter(body, prompts, self.renderer)
             await (_send_stream if body.stream else _send_json)(state, formatter, send)
 

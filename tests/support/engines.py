@@ -73,12 +73,12 @@ class FakeSequence:
 class FakeWorker:
     """A worker with no model. Each KV slot holds a hash of its prefix, and each read is checked."""
 
-    def __init__(self, spec, token_s=1e-3, drafts=False, host_blocks=0):
+    def __init__(self, spec, prefill_s_per_token=1e-3, drafts=False, host_blocks=0):
         self.block_size = spec.settings.block_size
         self.draft_rng = random.Random(0) if drafts else None
         self.info = WorkerInfo(
             blocks=spec.settings.kv_cache_tokens // self.block_size,
-            token_s=token_s,
+            prefill_s_per_token=prefill_s_per_token,
             host_blocks=host_blocks,
             block_bytes=8 * self.block_size,
         )
@@ -96,7 +96,7 @@ class FakeWorker:
             tokens.append(self._run(sequence, num_scheduled))
             if len(tokens[index]) == 1 and sequence.num_logprobs:
                 logprobs[index] = [alternatives(sequence.tokens[:-1], sequence.num_logprobs)]
-        seconds = self.info.token_s * (len(self.computed) - num_before)
+        seconds = self.info.prefill_s_per_token * (len(self.computed) - num_before)
         return ModelRunnerOutput(
             tokens=tokens,
             logprobs=logprobs,

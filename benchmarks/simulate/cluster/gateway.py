@@ -40,7 +40,7 @@ class Gateway:
 
     def accepted(self, request: GenerationRequest, replica: Replica) -> None:
         def on_accept() -> None:
-            self.view.accept(request.id, replica.name, replica.engine.load())
+            self.view.record_acceptance(request.id, replica.name, replica.engine.load())
 
         self._events.after(_ACCEPT_S, on_accept)
 

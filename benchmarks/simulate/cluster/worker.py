@@ -26,7 +26,9 @@ class TimedWorker:
         self._hardware, self._block_bytes = hardware, BLOCK * hardware.token_bytes
         host_blocks = int(host_gb * 1e9 / self._block_bytes)
         self.info = WorkerInfo(
-            blocks=hardware.kv_tokens // BLOCK, token_s=hardware.token_s, host_blocks=host_blocks
+            blocks=hardware.kv_tokens // BLOCK,
+            prefill_s_per_token=hardware.token_s,
+            host_blocks=host_blocks,
         )
         self._sequences: dict[int, _Sequence] = {}
         self._transfers: deque[float] = deque()  # when each ends

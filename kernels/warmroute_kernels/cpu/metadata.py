@@ -26,7 +26,7 @@ NUM_TOKENS, NUM_QUERY_TILES = range(2)  # indices in the header
 def for_batch(batch: Batch, heads: Heads) -> NDArray[np.int32]:
     queries, query_tiles = split_into_query_tiles(batch, heads)
     header = len(batch.positions), len(query_tiles) // 3
-    arrays = header, batch.positions, batch.slots, queries, query_tiles, batch.pages
+    arrays = header, batch.positions, batch.slot_mapping, queries, query_tiles, batch.pages
     return np.concatenate(arrays, dtype=np.int32)
 
 

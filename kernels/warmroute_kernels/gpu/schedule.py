@@ -68,7 +68,7 @@ def build_metadata(
     head = padding_metadata(size)
     table_offsets = batch.table_starts + (len(head) + 2 * len(query_tokens))
     head[HEADER_SIZE : HEADER_SIZE + 2 * tokens : 2] = batch.positions
-    write_tables = np.where(batch.slots < 0, -1, table_offsets[:-1].repeat(counts))
+    write_tables = np.where(batch.slot_mapping < 0, -1, table_offsets[:-1].repeat(counts))
     head[HEADER_SIZE + 1 : HEADER_SIZE + 2 * tokens : 2] = write_tables
 
     # Narrow tasks, then wide ones, and the longest of each first.

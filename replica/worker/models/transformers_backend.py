@@ -155,7 +155,7 @@ class TransformersDecoder:
             batch = Batch(
                 starts=np.cumsum([0, *map(len, positions)], dtype=np.int32),
                 positions=np.concatenate(positions),
-                slots=np.concatenate(slots),
+                slot_mapping=np.concatenate(slots),
                 table_starts=np.arange(len(chunks) + 1, dtype=np.int32),
                 pages=pages,
             )

@@ -23,6 +23,10 @@ class ToolCall(BaseModel, strict=True):
     type: Literal["function"] | None = None
     function: CalledFunction
 
+    def for_template(self) -> dict[str, Any]:
+        function = {"name": self.function.name, "arguments": self.function.arguments or "{}"}
+        return {"id": self.id, "function": function}
+
 
 class ChatMessage(BaseModel, strict=True, extra="allow"):
     role: Literal["system", "developer", "user", "assistant", "tool"]
@@ -48,11 +52,7 @@ class ChatMessage(BaseModel, strict=True, extra="allow"):
             include={"name", "tool_call_id", "reasoning_content"}, exclude_none=True
         )
         if self.tool_calls:
-            more["tool_calls"] = [
-                {"id": call.id, "function": {"name": f.name, "arguments": f.arguments or "{}"}}
-                for call in self.tool_calls
-                if (f := call.function)
-            ]
+            more["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return {"role": role, "content": self.content or "", **more}
 
 

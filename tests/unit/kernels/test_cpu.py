@@ -112,7 +112,7 @@ def test_a_shared_prefix_is_read_together_and_changes_no_bits(window):
         tables[6, :40],
     )
     kernels, batch = cpu(), batch_of(spans, tables)
-    cache, qkv = kernels.new_cache(tables.size)[0], random(len(batch.slots), 960).numpy()
+    cache, qkv = kernels.new_cache(tables.size)[0], random(len(batch.slot_mapping), 960).numpy()
     cache[:] = random(*cache.shape)
     plan = kernels.plan(batch)
     assert {256, 512} <= set(split_into_query_tiles(batch, HEADS)[1][2::3])
@@ -135,7 +135,7 @@ def test_attention_ignores_stale_page_contents():
 
 def test_a_token_without_a_slot_is_not_stored():
     kernels, batch = cpu(), batch_of([(0, 3)], np.array([[0]]))
-    batch.slots[:] = -1
+    batch.slot_mapping[:] = -1
     cache = kernels.new_cache(1)[0]
     kernels.rope_write(random(3, 960).numpy(), random(3, 64).numpy(), cache, kernels.plan(batch))
     assert not cache.any()

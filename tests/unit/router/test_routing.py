@@ -43,7 +43,7 @@ class Fleet:
         harness = self.replicas[name]
         harness.now = self.now
         harness.engine.add_request(request)
-        self.decisions.append(self.view.accept(request.id, name, harness.engine.load()))
+        self.decisions.append(self.view.record_acceptance(request.id, name, harness.engine.load()))
         if wait:
             harness.drain()
             self.view.observe(name, harness.engine.load())
@@ -127,7 +127,7 @@ def test_a_withdrawn_assignment_stops_counting(spec):
     fleet.view.choose(large, {home}, "prefix")
     probe = fleet.request([*prompt_of(100), 9])
     assert fleet.choose(probe) != home
-    fleet.view.withdraw(large.id)
+    fleet.view.drop_unaccepted(large.id)
     assert fleet.choose(probe) == home
 
 
@@ -190,7 +190,7 @@ def test_the_holder_is_named_and_a_tier_is_known(tiny_model):
 def test_a_busy_holders_prefix_is_copied_sooner_than_it_would_be_recomputed():
     busy, idle = (
         replace(IDLE, hit=4000, pending_prefill_work=5000),
-        replace(IDLE, id="b", copy_token_s=1e-5),
+        replace(IDLE, id="b", copy_s_per_token=1e-5),
     )
     assert rank(RoutingRequest(4100, 16, 0), [busy, idle])[0].id == "a"
     assert rank(RoutingRequest(4100, 16, 0, peer_hit=4000), [busy, idle])[0].id == "b"
@@ -204,10 +204,10 @@ def test_a_busy_holders_prefix_is_copied_sooner_than_it_would_be_recomputed():
 
 
 @pytest.mark.parametrize("hit", [48, 192, 320, 4000])
-@pytest.mark.parametrize("token_s", [1e-3, 4e-3, 2e-2])
-def test_a_next_turn_stays_on_its_idle_replica_however_cheap_a_copy_is(hit, token_s):
-    other = replace(IDLE, token_s=token_s, copy_token_s=1e-5)
-    home = replace(other, id="home", hit=hit, stored_tokens=hit, placed_at=1.0)
+@pytest.mark.parametrize("prefill_s_per_token", [1e-3, 4e-3, 2e-2])
+def test_a_next_turn_stays_on_its_idle_replica_however_cheap_a_copy_is(hit, prefill_s_per_token):
+    other = replace(IDLE, prefill_s_per_token=prefill_s_per_token, copy_s_per_token=1e-5)
+    home = replace(other, id="home", hit=hit, stored_tokens=hit, last_new_prefix_at=1.0)
     ranked = rank(RoutingRequest(hit + 67, 16, 0, peer_hit=hit), [other, home])
     assert [replica.id for replica in ranked] == ["home", "a"]
 
@@ -225,13 +225,15 @@ def test_a_stream_that_the_gateway_has_ended_stops_counting_at_once(spec):
         return min(estimates, key=lambda estimate: estimate.cost_s).id
 
     assert cheapest() != home
-    fleet.view.cancel(home, 1)
+    fleet.view.record_abort(home, 1)
     fleet.report()  # with nothing new
     assert cheapest() == home
 
 
 def test_streams_that_are_far_ahead_of_their_readers_count_for_less(spec):
-    slow, fast = (Harness(spec, FakeWorker(spec, token_s=seconds)) for seconds in (0.06, 1e-3))
+    slow, fast = (
+        Harness(spec, FakeWorker(spec, prefill_s_per_token=seconds)) for seconds in (0.06, 1e-3)
+    )
     for harness in slow, fast:
         name = harness.add(prompt_of(9), max_tokens=900)
         while len(harness.tokens(name)) < 300:
@@ -248,8 +250,8 @@ IDLE = Candidate(
     stored_tokens=0,
     capacity=100_000,
     hardware="fast",
-    token_s=1e-3,
-    placed_at=0.0,
+    prefill_s_per_token=1e-3,
+    last_new_prefix_at=0.0,
 )
 
 
@@ -260,18 +262,18 @@ IDLE = Candidate(
         {"streams": 3},
         {"stored_tokens": 100_000},
         {"free_tokens": 0},
-        {"hardware": "slow", "token_s": 1e-2},
+        {"hardware": "slow", "prefill_s_per_token": 1e-2},
     ],
     ids=lambda change: next(iter(change)),
 )
 def test_each_cost_counts(worse):
-    others = [replace(IDLE, id=name, placed_at=1.0) for name in "bc"]
+    others = [replace(IDLE, id=name, last_new_prefix_at=1.0) for name in "bc"]
     assert rank(RoutingRequest(1000, 16, 0), [IDLE, *others])[0].id == "a"
     assert rank(RoutingRequest(1000, 16, 0), [replace(IDLE, **worse), *others])[-1].id == "a"
 
 
 def test_one_slow_measurement_does_not_starve_a_replica():
-    fleet = [replace(IDLE, token_s=1e-2), replace(IDLE, id="b", placed_at=1.0)]
+    fleet = [replace(IDLE, prefill_s_per_token=1e-2), replace(IDLE, id="b", last_new_prefix_at=1.0)]
     assert rank(RoutingRequest(1000, 16, 0), fleet)[0].id == "a"
 
 

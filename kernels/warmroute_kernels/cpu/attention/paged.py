@@ -1,7 +1,7 @@
 """Paged attention for prefill and decode, reading pages in place.
 
-A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head dim, PAGE], so that
-a vector spans tokens, and its values are [PAGE, padded head dim].
+A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head dim, PAGE_SIZE],
+so that a vector spans tokens, and its values are [PAGE_SIZE, padded head dim].
 
 The online softmax runs over blocks that start at multiples of KV_BLOCK, and a masked key adds an
 exact zero. So a query's result does not depend on which other queries are computed with it.
@@ -55,24 +55,21 @@ def attend(
     out: Any,
 ) -> None:
     """A task is one query tile for one KV head. `gqa_size` is the query heads per KV head."""
-    kv_heads, num_pages, page_size, num_tiles = (
-        cache_shape[0],
-        cache_shape[1],
-        cache_shape[2],
-        metadata[NUM_QUERY_TILES],
-    )
+    kv_heads, num_pages, page_stride = cache_shape[0], cache_shape[1], cache_shape[2]
+    num_tiles = metadata[NUM_QUERY_TILES]
     queries, tiles, tables = sections(metadata)[2:]
     while next_task(ctx, kv_heads * num_tiles):
         task = ctx[TASK_ID]
         head, tile = task // num_tiles, at(tiles, task % num_tiles * 3)
+        first_token, num_tokens, prefix_length = tile[0], np.intp(tile[1]), np.intp(tile[2])
         # The scratch starts with room for two dequantized pages.
         thread_scratch = at(scratch, ctx[THREAD_ID] * scratch_stride)
         _attend_tile(
             (at(qkv, head * gqa_size * head_dim), kv_heads * (gqa_size + 2) * head_dim),
             (at(out, head * gqa_size * head_dim), kv_heads * gqa_size * head_dim),
-            (at(cache, head * num_pages * page_size), page_size, head_dim, thread_scratch),
+            (at(cache, head * num_pages * page_stride), page_stride, head_dim, thread_scratch),
             tables,
-            (at(queries, 3 * tile[0]), np.intp(tile[1]), np.intp(tile[2])),
+            (at(queries, 3 * first_token), num_tokens, prefix_length),
             (gqa_size, head_dim, window or _NO_WINDOW),
             at(thread_scratch, 2 * PAGE_SIZE * padded_head_dim(head_dim)),
         )
@@ -84,8 +81,13 @@ def _attend_tile(
 ) -> None:
     """Attention for one query tile and one KV head. A row is one query head of one token.
 
-    `qkv` and `out` are (pointer, token stride). `queries` holds a (token, page table offset,
-    position) triple per token.
+    Arguments that travel together are tuples:
+
+    - `qkv` and `out`: (pointer to the first of these query heads, stride between tokens).
+    - `pages`: (the KV head's cache, stride between pages, head dim, scratch for dequantizing).
+    - `tile`: (queries, number of tokens, length of the prefix that they share). `queries` has three
+      values for each token: its row in `qkv`, its page table's offset in `tables`, its position.
+    - `shape`: (query heads per KV head, head dim, sliding window).
     """
     (queries, tokens, prefix_length), (gqa_size, head_dim, _) = tile, shape
     rows, stride = tokens * gqa_size, padded_head_dim(head_dim)

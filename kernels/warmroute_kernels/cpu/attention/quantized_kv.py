@@ -1,7 +1,7 @@
 """8-bit and 4-bit KV pages. Attention dequantizes one at a time, into the unquantized layout.
 
 A page's codes are in that layout's order, in rows of 16. With 4 bits, two rows are packed into the
-low and high halves of the same bytes. The qparams follow: [keys or values, groups, PAGE]. The
+low and high halves of the same bytes. The qparams follow: [keys or values, groups, PAGE_SIZE]. The
 cache's dtype is int8, or uint8 for 4 bits.
 """
 

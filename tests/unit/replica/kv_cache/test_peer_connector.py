@@ -38,7 +38,7 @@ async def fleet(*specs, start=None):
     async with AsyncExitStack() as stack:
         for name, spec in zip("abc", specs, strict=False):
             worker = await start(spec) if start else LocalWorker(spec)
-            worker.info = worker.info._replace(token_s=2e-3)
+            worker.info = worker.info._replace(prefill_s_per_token=2e-3)
             async_engines.append(async_engine := AsyncEngine(name, spec, worker, peers.__getitem__))
             async_engine.core.step_cost.observe = lambda *_: None
             peers[name] = async_engine.peer_connector

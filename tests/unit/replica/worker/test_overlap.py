@@ -34,9 +34,9 @@ class Overlapping(CpuKernels):
             positions = batch.positions + batch.position_offsets.int().numpy()
             pages = batch.table_starts[:-1].repeat(np.diff(batch.starts)) + positions // PAGE_SIZE
             slots = np.where(
-                batch.slots < 0, -1, batch.pages[pages] * PAGE_SIZE + positions % PAGE_SIZE
+                batch.slot_mapping < 0, -1, batch.pages[pages] * PAGE_SIZE + positions % PAGE_SIZE
             )
-            batch = replace(batch, positions=positions, slots=slots)
+            batch = replace(batch, positions=positions, slot_mapping=slots)
         return super().plan(batch)
 
     def download(self, tensors):

@@ -78,7 +78,10 @@ class ChatRenderer:
         if schema is not None and mode in ("auto", "none"):
             alternatives.append(builder.json(schema, "response_format"))
         strict = any(function.get("strict") for function in functions.values())
-        if mode != "none" and (mode != "auto" or strict or alternatives):
+        narrowed = len(functions) < len(chat.tools)  # the prompt still lists the others
+        # Under a plain `auto` the model is left free, and its calls are only parsed.
+        constrain_calls = mode != "auto" or strict or narrowed or bool(alternatives)
+        if mode != "none" and constrain_calls:
             schemas = {name: _arguments_schema(f, mode != "auto") for name, f in functions.items()}
             allow_text = mode == "auto" and not alternatives
             alternatives.append(builder.tool_calls(tool_format, schemas, parallel, allow_text))
@@ -99,7 +102,8 @@ class ChatRenderer:
         elif reasoning != "off":
             parser_config = ParserConfig(reasoning=reasoning, kept_special_tokens=tag_tokens)
 
-        # With `none` the tools stay in the prompt, to keep its cache hit, and calls are banned.
+        # With `none` the tools stay in the prompt, to keep its cache hit. Calls are banned if a
+        # token of their own begins them.
         banned_tokens: tuple[int, ...] = ()
         if chat.tools and mode == "none" and tool_format.bot_token in self._tag_ids:
             banned_tokens = (self._tag_ids[tool_format.bot_token],)
@@ -137,14 +141,14 @@ def _resolve_tool_choice(chat: Chat) -> tuple[str, dict[str, Any]]:
         if functions.setdefault(name, tool["function"]) is not tool["function"]:
             raise RequestError(f"Two tools are named {name}.", param)
     mode: Any = chat.tool_choice
-    names = list(functions)
+    names, named = list(functions), False
     if isinstance(mode, Mapping) and isinstance(allowed := mode.get("allowed_tools"), Mapping):
         listed = allowed.get("tools")
         mode = allowed.get("mode")
         names = [*map(_function_name, listed if isinstance(listed, list) else [None])]
     elif isinstance(mode, Mapping):
-        mode, names = "named", [_function_name(mode)]
-    if mode not in ("none", "auto", "required", "named") or chat.tool_choice == "named":
+        mode, names, named = "named", [_function_name(mode)], True
+    if mode not in ("none", "auto", "required") and not named:
         raise RequestError("tool_choice must be none, auto, required or a function.", "tool_choice")
     if missing := [name for name in names if name not in functions]:
         raise RequestError(
@@ -152,7 +156,9 @@ def _resolve_tool_choice(chat: Chat) -> tuple[str, dict[str, Any]]:
         )
     if mode == "required" and not names:
         raise RequestError("tool_choice is required, but there are no tools.", "tool_choice")
-    return mode if names else "none", {name: functions[name] for name in names}
+    if not names:
+        return "none", {}
+    return mode, {name: functions[name] for name in names}
 
 
 def _function_name(tool: Any) -> str:
@@ -176,7 +182,9 @@ def _arguments_schema(function: Mapping[str, Any], forced: bool) -> Mapping[str,
     can_close = can_close and all(
         isinstance(name, str) and name in schema["properties"] for name in required
     )
-    return {"additionalProperties": False} | schema if can_close else schema
+    if can_close:
+        schema = {"additionalProperties": False} | schema
+    return schema
 
 
 def _response_schema(response_format: Mapping[str, Any] | None) -> Mapping[str, Any] | None:

@@ -239,14 +239,19 @@ def test_a_bad_chat_template_setting(tiny_model, template, message):
         LLM(tiny_model, device="cpu", chat_template=template).chat(ASK)
 
 
-def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family):
-    narrowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [ADD]}}
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family, mode):
+    narrowed = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [ADD]}}
     some, none = (
         family.renderer.render(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
         for c in (narrowed, "none")
     )
     assert some.tokens == none.tokens == family.renderer.template.encode(ASK, TOOLS)
     assert (some.parser_config.tool_names, "get_weather" in some.grammar) == ({"add"}, False)
+    assert "add" in some.grammar
+    wrong = {"allowed_tools": {"mode": "named", "tools": [ADD]}}
+    with pytest.raises(RequestError, match="tool_choice must be"):
+        family.renderer.render(Chat(messages=ASK, tools=TOOLS, tool_choice=wrong))
     with pytest.raises(RequestError, match="not in tools"):
         family.renderer.render(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
 

@@ -250,7 +250,7 @@ class FleetView:
             if not idle or waited_s < _REROUTE_AFTER_S:
                 return None
             for candidate in self._candidates(request):
-                # Its own prefill counts twice, so that a prompt does not leave its cache lightly.
+                # Its own prefill counts twice, as a margin against moving for nothing.
                 tokens = candidate.pending_prefill_work + 2 * (_num_tokens(request) - candidate.hit)
                 if candidate.id in idle and tokens * candidate.prefill_s_per_token < waited_s:
                     self._replicas[candidate.id].rerouted_at = now

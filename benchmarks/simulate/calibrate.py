@@ -91,7 +91,7 @@ def _fit(model: str) -> Hardware:
         kv_tokens=_KV_TOKENS,
         token_bytes=worker.info.block_bytes // BLOCK,
         least_step_s=short,
-        prefill_s_per_token=early / 64,
+        token_s=early / 64,
         pair_s=max(1e-12, (late - early) / 64 / 1024),
         context_s=max(0.0, (long - short) / 1024),
         peer_bytes_per_s=4e8,

@@ -35,7 +35,7 @@ class DeviceBatch:
 class TorchKernels:
     """The code that the reference and Triton backends share.
 
-    A layer's cache is [pages, keys or values, PAGE_SIZE, KV heads, head dim], unless it is quantized.
+    A layer's cache is [pages, keys or values, PAGE_SIZE, KV heads, head dim], unless quantized.
     """
 
     def __init__(

@@ -9,7 +9,7 @@ _DECAY = 0.8  # the weight that earlier steps keep at each new one
 
 
 class StepCostModel:
-    """Work is counted as in `prefill_work`, and a unit of it takes `prefill_s_per_token` seconds."""
+    """Work is counted as in `prefill_work`, and a unit of it takes `prefill_s_per_token`."""
 
     def __init__(self, prefill_s_per_token: float, crossover: float, step_s: float) -> None:
         """`step_s` is the time that a step should take."""

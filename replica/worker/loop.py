@@ -4,7 +4,7 @@ import select
 
 from replica.executor.channel import WorkerEnd
 from replica.protocol import steps
-from replica.runner.model_runner import ModelRunner
+from replica.worker.model_runner import ModelRunner
 
 _POLL_S = 1e-4  # while the device is busy: how often to check for its output or the next step
 

@@ -11,7 +11,7 @@ class Hardware:
     token_bytes: int = 131_072  # of KV
     step_tokens: int = 4096  # max_num_batched_tokens
     least_step_s: float = 6.2e-3  # the minimum for a step: the time to read the weights
-    prefill_s_per_token: float = 33e-6  # to compute a token, without attention
+    token_s: float = 33e-6  # to compute a token, without attention
     pair_s: float = 1.09e-9  # attention between a prefill token and one earlier token
     context_s: float = 50e-9  # for each token that a decode attends to
     peer_bytes_per_s: float = 10e9
@@ -19,7 +19,7 @@ class Hardware:
     start_s: float = 60.0  # to start a new replica
 
     def prefill_s(self, start: int, tokens: int) -> float:
-        return tokens * (self.prefill_s_per_token + self.pair_s * (start + (tokens - 1) / 2))
+        return tokens * (self.token_s + self.pair_s * (start + (tokens - 1) / 2))
 
     def meets_slo(self, prompt: int, output: int, ttft_s: float, decode_s: float) -> bool:
         """True if both the time to first token and the time for the other tokens are in bounds."""

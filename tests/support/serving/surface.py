@@ -2,11 +2,14 @@
 
 import dataclasses
 import inspect
+import io
 import json
 import re
-import subprocess
+import runpy
 import sys
+from contextlib import redirect_stdout, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -79,6 +82,7 @@ def command_surface():
                 yield f"default {command} {flag} {default[1]}"
     for name in re.search(r"\{(.*?)\}", _help("benchmarks"))[1].split(","):
         yield f"benchmark {name}"
+        yield from (f"benchmark {name} {flag}" for flag, _ in _flags("benchmarks", name))
 
 
 def python_surface(model):
@@ -139,7 +143,11 @@ def _keys(value, prefix=""):
 
 
 def _help(module, *words):
-    return subprocess.check_output([sys.executable, "-m", module, *words, "--help"], text=True)
+    """As `python -m`, but in this process, which has torch imported already."""
+    argv, output = patch.object(sys, "argv", [module, *words, "--help"]), io.StringIO()
+    with argv, redirect_stdout(output), suppress(SystemExit):
+        runpy.run_module(module, run_name="__main__")
+    return output.getvalue()
 
 
 def _flags(module, *words):

@@ -14,6 +14,7 @@ SETTING_NAMES = [setting.name for setting in fields(Settings)]
 # vLLM's names that no similar spelling leads from.
 _INSTEAD = {
     "data_parallel_size": "min_replicas and max_replicas",
+    "dp": "min_replicas and max_replicas",
     "num_gpu_blocks_override": "kv_cache_tokens",
     "speculative_config": "speculative_tokens",
     "kv_offloading_size": "host_cache_gb",

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import signal
 import socket
 import uuid
 from collections.abc import Callable
@@ -10,6 +11,7 @@ import uvicorn
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from replica.errors import SetupError
 from replica.executor.process import WorkerProcess
 from replica.model_config.spec import ModelSpec
 from serve_app.api.renderer import Renderer
@@ -29,7 +31,7 @@ async def serve_standalone(
     port: int,
     on_ready: Callable[[Renderer], None],
 ) -> None:
-    """Serve until SIGINT or SIGTERM. `worker` is spawned, and has yet to load the model.
+    """Serve until a signal to stop. `worker` is spawned, and has yet to load the model.
 
     `on_ready` is called on another thread, so it may send the server requests.
     """
@@ -45,21 +47,33 @@ async def serve_standalone(
             access_log=False,
             ws="none",
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_DRAIN_S,
+            timeout_graceful_shutdown=_DRAIN_S + 1,
         )
-        await _Server(config, lambda: on_ready(renderer)).serve()
+        await _Server(config, gateway, lambda: on_ready(renderer)).serve()
     finally:
         await client.close()
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, on_ready: Callable[[], None]) -> None:
+    def __init__(
+        self, config: uvicorn.Config, gateway: Gateway, on_ready: Callable[[], None]
+    ) -> None:
         super().__init__(config)
-        self._on_ready = on_ready
+        self._gateway, self._on_ready = gateway, on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # uvicorn handles the other two
+            signal.signal(signal.SIGHUP, self.handle_exit)
+        try:
+            await super().startup(sockets)
+        except SystemExit:  # the port was free before the model was loaded
+            address = f"{self.config.host}, port {self.config.port}"
+            raise SetupError(f"cannot listen on {address}: it has just been taken") from None
         await asyncio.to_thread(self._on_ready)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_DRAIN_S, self._gateway.fail_open_requests)
+        await super().shutdown(sockets)
 
 
 class _RequestIds:

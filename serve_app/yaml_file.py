@@ -1,11 +1,14 @@
 """Reads a YAML file. Any fault in it is one line that says where."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from replica.errors import SetupError, one_line
+from replica.errors import SetupError
+
+_QUOTED = re.compile(r" '[^<'][^']+'")  # the file's own text in a message, which may be a key
 
 
 def read_yaml(path: str) -> Any:
@@ -21,6 +24,7 @@ def read_yaml(path: str) -> Any:
         raise SetupError(f"{path}, line {line}: {reason}") from None
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise SetupError(f"{path}{where}: this is not valid YAML: {error.problem}") from None
-    except (ValueError, RecursionError) as error:  # such as a date with 13 months
-        raise SetupError(f"{path}: this is not valid YAML: {one_line(error)}") from None
+        problem = _QUOTED.sub("", str(error.problem))
+        raise SetupError(f"{path}{where}: this is not valid YAML: {problem}") from None
+    except Exception:  # PyYAML lets its converters' errors through, as for a 13th month
+        raise SetupError(f"{path}: a value is not valid for its YAML type: quote it") from None

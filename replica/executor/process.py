@@ -21,7 +21,7 @@ _EXIT_S = 2
 
 
 class _Rank:
-    def __init__(self) -> None:
+    def __init__(self, own_group: bool) -> None:
         self.steps, self.grammars = EngineEnd(), EngineEnd()
         with self.steps.theirs as first, self.grammars.theirs as second:
             descriptors = first.fileno(), second.fileno()
@@ -29,6 +29,7 @@ class _Rank:
                 [sys.executable, "-m", "replica.worker", *map(str, descriptors)],
                 stdin=subprocess.PIPE,
                 pass_fds=descriptors,
+                process_group=0 if own_group else None,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
         self.steps.pid = self.grammars.pid = self.process.pid
@@ -58,9 +59,12 @@ class WorkerProcess:
 
     info: WorkerInfo
 
-    def __init__(self, ranks: int) -> None:
-        """Spawn the processes. They import torch while the caller gets ready to `load`."""
-        self._ranks = [_Rank() for _ in range(ranks)]
+    def __init__(self, ranks: int, own_group: bool = False) -> None:
+        """Spawn the processes. They import torch while the caller gets ready to `load`.
+
+        With `own_group`, a signal to the caller's process group misses them, so it can drain.
+        """
+        self._ranks = [_Rank(own_group) for _ in range(ranks)]
         self._rendezvous = tempfile.TemporaryDirectory(prefix="warmroute") if ranks > 1 else None
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: WorkerError | None = None

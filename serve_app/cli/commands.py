@@ -8,7 +8,6 @@ from typing import NoReturn
 
 from replica.errors import SetupError
 from serve_app import version
-from serve_app.cli import serve
 from serve_app.cli.serve_options import KEY_FROM_FLAG, add_flags, read_options
 from serve_app.cli.status import fetch_fleet, table
 from serve_app.http.auth import KEY_VARIABLE, find_key
@@ -44,6 +43,8 @@ def main() -> None:
             options = read_options(flags, unknown, parser)
             if flags.get("api_key"):
                 _restart_without_key_flag(flags["api_key"])
+            from serve_app.cli import serve  # which the other commands need not wait for
+
             serve.run(options)
     except SetupError as error:
         sys.exit(f"warmroute: {error}")

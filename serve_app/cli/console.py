@@ -5,6 +5,7 @@ import logging
 import shlex
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from replica.model_config.spec import ModelSpec
@@ -42,37 +43,40 @@ class Console(logging.Handler):
         else:
             self._held.append(f"{when} {message}")
 
-    def ready(
-        self,
-        spec: ModelSpec,
-        tool_format: str,
-        url: str,
-        fleet: dict[str, Any],
-        keyed: bool,
-        logs: str | None,
-    ) -> None:
-        """`fleet` is what /fleet gives, and `logs` the folder of Ray's logs."""
-        rows = {
-            "Model": spec.name,
-            "Context length": f"{spec.max_length:,} tokens",
-            "KV cache": _cache_size(fleet, spec.settings.block_size),
-            "Tool format": tool_format,
-            "Live page": f"{url}/dashboard",
-            "Ray's logs": logs,
-        }
-        body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
-        header = f'    -H "Authorization: Bearer ${KEY_VARIABLE}" \\\n' if keyed else ""
-        lines = [
-            f"Ready at {url}/v1",
-            *(f"  {name:<16}{value}" for name, value in rows.items() if value),
-            "Ctrl-C stops the server. Try:",
-            f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
-            f"{header}    -d {shlex.quote(json.dumps(body))}",
-        ]
-        print("\n".join(lines), flush=True)
+    def ready(self, text: str) -> None:
+        print(text, flush=True)
         held, self._held, self._stages = self._held or [], None, {}
         for line in held:
             say(line)
+
+
+def describe_server(
+    spec: ModelSpec,
+    tool_format: str,
+    url: str,
+    fleet: dict[str, Any],
+    keyed: bool,
+    logs: Path | None,
+) -> str:
+    """`fleet` is what /fleet gives, and `logs` the folder of Ray's logs."""
+    rows = {
+        "Model": spec.name,
+        "Context length": f"{spec.max_length:,} tokens",
+        "KV cache": _cache_size(fleet, spec.settings.block_size),
+        "Tool format": tool_format,
+        "Live page": f"{url}/dashboard",
+        "Ray's logs": logs,
+    }
+    body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
+    header = f'    -H "Authorization: Bearer ${KEY_VARIABLE}" \\\n' if keyed else ""
+    lines = [
+        f"Ready at {url}/v1",
+        *(f"  {name:<16}{value}" for name, value in rows.items() if value),
+        "Ctrl-C stops the server. Try:",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
+        f"{header}    -d {shlex.quote(json.dumps(body))}",
+    ]
+    return "\n".join(lines)
 
 
 def _cache_size(fleet: dict[str, Any], block_size: int) -> str:

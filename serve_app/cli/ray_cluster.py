@@ -3,8 +3,9 @@
 import logging
 import re
 import signal
+import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from serve_app.cli.console import Console, say
 from serve_app.launcher import use_quiet_environment
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+_POLL_S = 0.25
 _OUR_LINE = re.compile(
     r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- ((?:request id|replica id|worker stage)=.*)", re.MULTILINE
 )
@@ -54,6 +56,23 @@ def cluster(dashboard: bool = False) -> Iterator[Path]:
         psutil.wait_procs(started, timeout=5)
 
 
+def run(
+    submit: Callable[[], None], on_ready: Callable[[Path], None], console: Console, dashboard: bool
+) -> None:
+    """Start Ray, `submit` the application, and show its log until interrupted."""
+    say("Starting Ray...")
+    with cluster(dashboard) as logs:
+        submit()
+        tail, ready = _LogTail(logs, console), False
+        while True:
+            running = ready or _is_running(logs)
+            tail.poll()
+            if running and not ready:
+                on_ready(logs)
+                ready = True
+            time.sleep(_POLL_S)
+
+
 def deploy(spec: ModelSpec, key_digest: bytes | None, host: str, port: int) -> None:
     """Submit the application, without waiting for it."""
     from ray import serve
@@ -68,7 +87,7 @@ def deploy(spec: ModelSpec, key_digest: bytes | None, host: str, port: int) -> N
     )
 
 
-def is_running(logs: Path) -> bool:
+def _is_running(logs: Path) -> bool:
     """Whether every application has started. Raise SetupError if one has failed to."""
     from ray import serve
 
@@ -84,7 +103,7 @@ def is_running(logs: Path) -> bool:
     return bool(applications) and all(app.status == "RUNNING" for app in applications)
 
 
-class LogTail:
+class _LogTail:
     """Passes our own lines in the replicas' log files to the console, and none of Ray's."""
 
     def __init__(self, logs: Path, console: Console) -> None:

@@ -8,6 +8,7 @@ import socket
 import time
 from contextlib import closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replica.errors import SetupError, WorkerError
@@ -17,7 +18,8 @@ from replica.model_config.spec import ModelSpec, resolve
 from replica.settings import Settings
 from replica.text.warm_prompts import with_warm_prompts
 from serve_app.cli import ray_cluster
-from serve_app.cli.console import Console, say
+from serve_app.cli.console import Console, describe_server, say
+from serve_app.cli.serve_config import ServeConfig
 from serve_app.cli.serve_options import ServeOptions
 from serve_app.cli.status import fetch_fleet
 from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
@@ -25,7 +27,6 @@ from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
 if TYPE_CHECKING:
     from serve_app.api.renderer import Renderer
 
-_POLL_S = 0.25
 _LISTED_WITHIN_S = 30  # from the replicas' start until a gateway has heard from them all
 
 
@@ -38,23 +39,30 @@ def run(options: ServeOptions) -> None:
     if options.unneeded:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in options.unneeded)
         say(f"Not needed: {flags}. These are always on, and parsers follow the chat template.")
-    (_serve_standalone if options.standalone else _serve_on_ray)(options, key)
+    if options.serve_config and key:
+        os.environ[KEY_VARIABLE] = key
+    if options.standalone:
+        _serve_standalone(options, key)
+    elif options.serve_config and options.serve_config.serve_only_keys:
+        _serve_config_unchecked(options.serve_config)
+    else:
+        _serve_on_ray(options, key)
 
 
 def _serve_standalone(options: ServeOptions, key: str | None) -> None:
     console, url = Console(), _url(options)
-    logger.addHandler(console)
+    logger.handlers = [console]  # reading a Serve config has put Ray's there
     logger.setLevel(logging.INFO)
     logger.propagate = False
     # Spawned first, so that the worker imports torch while this process imports transformers.
-    with closing(WorkerProcess(options.settings.tensor_parallel_size)) as worker:
+    with closing(WorkerProcess(options.settings.tensor_parallel_size, own_group=True)) as worker:
         spec = with_warm_prompts(_resolve(options.settings))
         _download(spec)
         from serve_app.standalone import serve_standalone
 
         def on_ready(renderer: "Renderer") -> None:
             tools = renderer.chats.template.tool_format.name
-            console.ready(spec, tools, url, fetch_fleet(url, key), bool(key), logs=None)
+            console.ready(describe_server(spec, tools, url, fetch_fleet(url, key), bool(key), None))
 
         address = options.host, options.port
         try:
@@ -73,24 +81,26 @@ def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
     _download(spec)
     config, console = options.serve_config, Console()
     url = _url(options) + (config.route_prefix if config else "")
-    if config and key:
-        os.environ[KEY_VARIABLE] = key
-    say("Starting Ray...")
-    with ray_cluster.cluster(dashboard=config is not None) as logs:
-        if config:
-            config.deploy()
-        else:
-            ray_cluster.deploy(spec, key_digest(key), options.host, options.port)
-        tail = ray_cluster.LogTail(logs, console)
-        while not ray_cluster.is_running(logs):
-            tail.poll()
-            time.sleep(_POLL_S)
+
+    def deploy() -> None:
+        ray_cluster.deploy(spec, key_digest(key), options.host, options.port)
+
+    def on_ready(logs: Path) -> None:
         fleet = _wait_for_replicas(url, key, spec.settings.min_replicas)
-        tail.poll()
-        console.ready(spec, template.tool_format.name, url, fleet, bool(key), str(logs))
-        while True:
-            tail.poll()
-            time.sleep(_POLL_S)
+        console.ready(describe_server(spec, template.tool_format.name, url, fleet, bool(key), logs))
+
+    ray_cluster.run(config.deploy if config else deploy, on_ready, console, dashboard=bool(config))
+
+
+def _serve_config_unchecked(config: ServeConfig) -> None:
+    """For a config under which this process may reach neither the model nor the server."""
+    console = Console()
+
+    def on_ready(logs: Path) -> None:
+        address = f"{config.host}, port {config.port}"
+        console.ready(f"Ready on {address}. Ray's logs are in {logs}. Ctrl-C stops the server.")
+
+    ray_cluster.run(config.deploy, on_ready, console, dashboard=True)
 
 
 def _resolve(settings: Settings) -> ModelSpec:

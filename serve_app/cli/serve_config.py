@@ -45,6 +45,14 @@ class ServeConfig:
         self.args: dict[str, Any] = dict(first.args)
         self.route_prefix = (first.route_prefix or "/").rstrip("/")
         self.host, self.port = schema.http_options.host, schema.http_options.port
+        # The keys that only Serve can act on. They may change where the model is found, the API
+        # key, or how the server is reached.
+        serve_only = {
+            "runtime_env": first.runtime_env,
+            "ssl_certfile": schema.http_options.ssl_certfile,
+            "root_path": schema.http_options.root_path,
+        }
+        self.serve_only_keys = [name for name, value in serve_only.items() if value]
 
     @staticmethod
     def describes(content: dict[str, Any]) -> bool:

@@ -26,7 +26,8 @@ _ALWAYS_ON = {
     "tool_call_parser": True,
     "reasoning_parser": True,
 }
-_SHORT = {"tp": "tensor_parallel_size", "dp": "data_parallel_size", "q": "quantization"}
+_ALIASES = {"tensor_parallel_size": ["-tp", "--tp"], "quantization": ["-q"]}
+_BOOLEANS = "true", "false", "t", "f", "yes", "no", "y", "n", "on", "off", "1", "0"  # pydantic's
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(=.*)?", re.S)
 
 
@@ -52,7 +53,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     """Values stay text here, and are checked as a file's are. A flag not given is left out."""
 
     def add(name: str, description: str, **how: Any) -> None:
-        flags = [f"--{name.replace('_', '-')}", *(f"-{s}" for s in _SHORT if _SHORT[s] == name)]
+        flags = [f"--{name.replace('_', '-')}", *_ALIASES.get(name, ())]
         parser.add_argument(*flags, default=argparse.SUPPRESS, help=description, **how)
         if "_" in name:
             parser.add_argument(
@@ -91,13 +92,11 @@ def read_options(
     flags = dict(flags)
     names = [match[1].replace("-", "_") for word in unknown if (match := _FLAG.fullmatch(word))]
     known = [*SETTING_NAMES, *Listener.model_fields, *_ALWAYS_ON, "config"]
-    refuse_unknown(dict.fromkeys(_SHORT.get(name, name) for name in names), known)
+    refuse_unknown(dict.fromkeys(names), known)
     if unknown:
-        raise SetupError(f"unrecognized arguments: {' '.join(unknown)}")
-    if (model := flags.pop("model_argument")) is not None and flags.setdefault(
-        "model", model
-    ) != model:
-        raise SetupError(f"the model is given twice, as {model!r} and as {flags['model']!r}")
+        words = "one may be an API key" if "api_key" in [*flags, *names] else " ".join(unknown)
+        raise SetupError(f"unrecognized arguments: {words}")
+    _place_model(flags)
 
     from_file, serve_config = _read_file(flags.pop("config")) if "config" in flags else ({}, None)
     if os.environ.pop(KEY_FROM_FLAG, None):
@@ -116,11 +115,24 @@ def read_options(
 
     settings = parse_settings(given)
     if listener.standalone:
-        _check_standalone(settings)
+        _check_standalone(settings, serve_config)
         serve_config = None
     elif serve_config:
         serve_config.update(given, listener.host, listener.port)
     return ServeOptions(settings, serve_config=serve_config, unneeded=unneeded, **dict(listener))
+
+
+def _place_model(flags: dict[str, Any]) -> None:
+    """Move the positional argument to `model`."""
+    model = flags.pop("model_argument")
+    # In `--enforce-eager MODEL`, argparse has taken the model for the flag's optional value.
+    for setting in fields(Settings):
+        value = flags.get(setting.name)
+        takes_model = setting.type is bool and model is None and "model" not in flags
+        if takes_model and isinstance(value, str) and value.lower() not in _BOOLEANS:
+            model, flags[setting.name] = value, True
+    if model is not None and flags.setdefault("model", model) != model:
+        raise SetupError(f"the model is given twice, as {model!r} and as {flags['model']!r}")
 
 
 def _read_file(path: str) -> tuple[dict[str, Any], ServeConfig | None]:
@@ -138,7 +150,9 @@ def _read_file(path: str) -> tuple[dict[str, Any], ServeConfig | None]:
     return given, None
 
 
-def _check_standalone(settings: Settings) -> None:
+def _check_standalone(settings: Settings, config: ServeConfig | None) -> None:
+    if config and config.serve_only_keys:
+        raise SetupError(f"--standalone cannot apply the file's {config.serve_only_keys[0]}")
     for name in "min_replicas", "max_replicas", "min_gateways", "max_gateways":
         if (count := getattr(settings, name)) not in (None, 1):
             raise SetupError(

@@ -48,6 +48,7 @@ class AttemptState:
 class Dispatcher:
     def __init__(self, spec: ModelSpec, client: EngineClient) -> None:
         self._spec, self._client, self._view = spec, client, client.view
+        self._requests: set[RequestState] = set()
         self._attempts: set[AttemptState] = set()
 
     @contextmanager
@@ -59,11 +60,17 @@ class Dispatcher:
             asyncio.create_task(self._run_prompt(AttemptState(state, index)), context=Context())
             for index in range(len(state.processors))
         ]
+        self._requests.add(state)
         try:
             yield
         finally:
+            self._requests.remove(state)
             for task in tasks:
                 task.cancel()
+
+    def fail_all(self, error: ApiError) -> None:
+        for state in self._requests:
+            state.fail(error)
 
     async def _run_prompt(self, attempt: AttemptState) -> None:
         """Make attempts until the prompt's choices have finished, or the request has failed."""

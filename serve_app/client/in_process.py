@@ -64,7 +64,8 @@ class InProcessClient:
     async def _restart(self) -> None:
         while True:
             try:
-                return await self.start(WorkerProcess(self._spec.settings.tensor_parallel_size))
+                ranks = self._spec.settings.tensor_parallel_size
+                return await self.start(WorkerProcess(ranks, own_group=True))
             except (SetupError, WorkerError, OSError) as error:
                 logger.error(f"The engine could not start: {one_line(error)}")
                 await asyncio.sleep(min(2**self._failed_starts - 1, _MAX_RESTART_DELAY_S))

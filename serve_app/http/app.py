@@ -26,7 +26,7 @@ from serve_app.client.engine_client import EngineClient
 from serve_app.http import openapi
 from serve_app.http.admission import AdmissionController
 from serve_app.http.auth import RequireKey
-from serve_app.http.errors import as_api_error
+from serve_app.http.errors import ApiError, as_api_error
 from serve_app.http.generation import GenerationEndpoint
 from serve_app.http.limits import read_body
 from serve_app.observability import dashboard
@@ -68,6 +68,10 @@ class Gateway:
             lifespan=self._lifespan,
             exception_handlers={HTTPException: _routing_error},
         )
+
+    def fail_open_requests(self) -> None:
+        """Give the answers that are under way an error, before the server stops."""
+        self._dispatcher.fail_all(ApiError(503, "The server is stopping.", code="server_stopping"))
 
     def _routes(self) -> list[Route]:
         post = partial(Route, methods=["POST"])

@@ -48,6 +48,16 @@ def test_make_serve_deploys_the_whole_file_quietly_and_stops_on_sigterm(tiny_mod
     assert not re.search("Warning|INFO|SIGTERM|Traceback", printed)
 
 
+def test_make_serve_leaves_a_runtime_env_to_serve(tiny_model, tmp_path):
+    runtime_env = {"env_vars": {"WARMROUTE_API_KEY": "none"}}  # the key that `server` sends
+    with make_serve(
+        tmp_path, free_port(), {"model": str(tiny_model)}, runtime_env=runtime_env
+    ) as server:
+        eventually(lambda: "Ready on 127.0.0.1" in server.log.read_text(), 240)
+        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+        assert server.http.get("/fleet", headers={"authorization": ""}).status_code == 401
+
+
 def test_sigterm_while_ray_starts_leaves_no_trace_and_no_process(tiny_model):
     with warmroute_serve(tiny_model) as server:
         eventually(lambda: any(p.name() == "raylet" for p in server.processes()), 120)

@@ -1,6 +1,7 @@
 """The command's flags, files and errors, and a standalone server from start to stop."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -47,6 +48,8 @@ def refusal(*arguments):
         (["m", "--data-parallel-size", "2"], "use min_replicas and max_replicas"),
         (["m", "-dp", "2"], "use min_replicas and max_replicas"),
         (["m", "--standalone", "--max-replicas", "2"], "one replica and one gateway, but max_rep"),
+        (["m", "--api-key", "sk-1", "sk-2"], "unrecognized arguments: one may be an API key"),
+        (["--enforce-eager", "./no/such/folder"], "neither a folder nor a hub name"),
         (["--config", "no.yaml"], "cannot read no.yaml"),
     ],
 )
@@ -100,6 +103,8 @@ SHIPPED = (ROOT / "serve.yaml").read_text()
         ),
         ("model: m\nport: high", "port: Input should be a valid integer"),
         ("model: m\nenable-chunked-prefill: false", "cannot be turned off"),
+        ("model: m\napi-key: *sk-secret", "line 2: this is not valid YAML: found undefined alias"),
+        ("model: m\napi-key: !!bool sk-secret", "not valid for its YAML type"),
         ("", "must hold settings"),
     ],
     ids=lambda value: value[-30:],
@@ -111,6 +116,13 @@ def test_a_bad_config_file_is_one_clear_line(tmp_path, text, said):
     )
     (line,) = (ended.stdout + ended.stderr).splitlines()
     assert (ended.returncode, said in line) == (1, True), line
+    assert "sk-secret" not in line
+
+
+def test_standalone_refuses_a_serve_config_whose_key_it_would_drop(tmp_path):
+    secret = "    runtime_env: {env_vars: {WARMROUTE_API_KEY: a}}\n"
+    (config := tmp_path / "serve.yaml").write_text(SHIPPED + secret)
+    assert "cannot apply the file's runtime_env" in refusal("--standalone", "--config", config)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -163,6 +175,11 @@ def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
             reply = server.http.post(path, json={"prompt": [5] * 100, "max_tokens": 1})
             assert reply.json()["cache"] == {"reason": "disabled"}
         (worker,) = server.processes()
-        server.process.send_signal(signal.SIGTERM)
+        worker.suspend()  # so that the answer outlasts the drain
+        with server.http.stream(
+            "POST", "/v1/completions", json={"prompt": "a", "stream": True}
+        ) as cut:
+            os.killpg(server.process.pid, signal.SIGTERM)
+            assert b'"code":"server_stopping"' in cut.read()
         assert (server.process.wait(60), is_alive(worker)) == (0, False)
-        assert "Traceback" not in server.log.read_text()
+        assert not re.search("Traceback|has failed", server.log.read_text())

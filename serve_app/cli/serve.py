@@ -5,9 +5,12 @@ import logging
 import os
 import signal
 import socket
+import sys
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
+from multiprocessing import get_context
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -54,11 +57,18 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
     logger.handlers = [console]  # reading a Serve config has put Ray's there
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # Spawned first, so that the worker imports torch while this process imports transformers.
+    # Spawned first, so that it imports torch while the model's config is read.
     with closing(WorkerProcess(options.settings.tensor_parallel_size, own_group=True)) as worker:
-        spec = with_warm_prompts(_resolve(options.settings))
+        # Reading the config takes torch, which would then hold 200 MB here for nothing.
+        with ProcessPoolExecutor(
+            1, get_context("fork" if sys.platform == "linux" else None)
+        ) as child:
+            resolving = child.submit(_resolve, options.settings)
+            _hide_torch()
+            from serve_app.standalone import serve_standalone
+
+            spec = with_warm_prompts(resolving.result())
         _download(spec)
-        from serve_app.standalone import serve_standalone
 
         def on_ready(renderer: "Renderer") -> None:
             tools = renderer.chats.template.tool_format.name
@@ -69,6 +79,12 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
             asyncio.run(serve_standalone(spec, worker, key_digest(key), *address, on_ready))
         except WorkerError as error:
             raise SetupError(f"the server could not start: {error}") from error
+
+
+def _hide_torch() -> None:
+    """transformers imports torch wherever it can find it, even for a tokenizer."""
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
 
 
 def _serve_on_ray(options: ServeOptions, key: str | None) -> None:

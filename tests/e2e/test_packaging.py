@@ -26,11 +26,17 @@ def test_the_wheel_serves_a_request(tiny_model, tmp_path):
     (packages / "libraries.pth").write_text("\n".join(site.getsitepackages()))
     python, (wheel,) = tmp_path / "env/bin/python", tmp_path.glob("*.whl")
     pip("--python", python, "install", "--no-deps", "--ignore-installed", wheel)
-    where = "import replica, router, serve_app, warmroute_kernels as k; print(k.__file__)"
+    where = "import serve_app.app, warmroute_kernels as k; print(k.__file__)"
     assert str(packages) in subprocess.check_output([python, "-c", where], cwd=tmp_path, text=True)
 
     port = free_port()
-    command = [tmp_path / "env/bin/warmroute", "serve", tiny_model, "--port", str(port)]
+    command = [
+        tmp_path / "env/bin/warmroute",
+        "serve",
+        tiny_model,
+        "--standalone",
+        f"--port={port}",
+    ]
     with running(command, port, cwd=tmp_path) as server:
         server.wait_for_replicas(1)
         body = {"prompt": "the cat", "max_tokens": 3, "ignore_eos": True}

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from importlib.metadata import version
 
+import psutil
 import pytest
 
 from replica.errors import SetupError
@@ -50,6 +51,7 @@ def refusal(*arguments):
         (["m", "--standalone", "--max-replicas", "2"], "one replica and one gateway, but max_rep"),
         (["m", "--api-key", "sk-1", "sk-2"], "unrecognized arguments: one may be an API key"),
         (["--enforce-eager", "./no/such/folder"], "neither a folder nor a hub name"),
+        (["./no/such/folder", "--standalone"], "neither a folder nor a hub name"),
         (["--config", "no.yaml"], "cannot read no.yaml"),
     ],
 )
@@ -175,6 +177,8 @@ def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
             reply = server.http.post(path, json={"prompt": [5] * 100, "max_tokens": 1})
             assert reply.json()["cache"] == {"reason": "disabled"}
         (worker,) = server.processes()
+        if sys.platform == "linux":
+            assert "libtorch" not in str(psutil.Process(server.process.pid).memory_maps())
         worker.suspend()  # so that the answer outlasts the drain
         with server.http.stream(
             "POST", "/v1/completions", json={"prompt": "a", "stream": True}

@@ -13,8 +13,9 @@ else # on a cluster that is running already
 	@exec $(BIN)/python -m serve_app.launcher serve run serve.yaml
 endif
 
+# Ray comes last, so that its replicas find the kernels compiled.
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow" tests/unit tests/e2e
 
 test-slow: install-clients
 	$(PYTEST) -m slow

@@ -7,6 +7,7 @@ import json
 import re
 import runpy
 import sys
+import warnings
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -145,7 +146,8 @@ def _keys(value, prefix=""):
 def _help(module, *words):
     """As `python -m`, but in this process, which has torch imported already."""
     argv, output = patch.object(sys, "argv", [module, *words, "--help"]), io.StringIO()
-    with argv, redirect_stdout(output), suppress(SystemExit):
+    with argv, redirect_stdout(output), suppress(SystemExit), warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # if a test has imported its __main__
         runpy.run_module(module, run_name="__main__")
     return output.getvalue()
 

@@ -10,6 +10,7 @@ AVX2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"}
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for other x86 chips")
 
 
+@pytest.mark.slow
 def test_on_the_workqueue_layer():
     run_pytest("tests/unit/kernels/test_cpu.py", NUMBA_THREADING_LAYER="workqueue")
 

@@ -42,7 +42,7 @@ def answers(harness, together):
     ]
 
 
-@pytest.mark.parametrize("kind", ["tiny", "int8", "real"])
+@pytest.mark.parametrize("kind", ["tiny", "int8", pytest.param("real", marks=pytest.mark.slow)])
 def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, kind):
     real, quantization = kind == "real", "int8" if kind == "int8" else None
 

@@ -271,14 +271,11 @@ class Engine:
             self._finish(sequence)
         prompt_logprobs = sequence.prompt_logprobs or ()
         sequence.prompt_logprobs = None  # only the first output has them
+        logprobs = logprobs and logprobs[: len(new)]
+        request_id, cached_tokens = sequence.request.id, sequence.num_hit_tokens or 0
+        # By position, since keywords would add a sixth to the engine's time for a large batch.
         return EngineOutput(
-            request_id=sequence.request.id,
-            choice=sequence.choice,
-            tokens=new,
-            logprobs=logprobs and logprobs[: len(new)],
-            prompt_logprobs=prompt_logprobs,
-            cached_tokens=sequence.num_hit_tokens or 0,
-            finish=finish,
+            request_id, sequence.choice, new, logprobs, prompt_logprobs, cached_tokens, finish
         )
 
     def _update_beam(

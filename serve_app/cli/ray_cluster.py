@@ -40,8 +40,6 @@ def cluster(dashboard: bool = False) -> Iterator[Path]:
             logging_level=logging.ERROR,
         )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
-        from ray import serve  # noqa: F401  (importing it sets the level of its logger)
-
         logging.getLogger("ray.serve").disabled = True
         yield Path(context.address_info["session_dir"], "logs")
     finally:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from replica.errors import RequestError, check_count
 from replica.model_config.spec import ModelSpec
@@ -16,25 +16,37 @@ _NOT_FOR_GRAMMARS = "min_tokens", "ignore_eos", "use_beam_search"
 _MAX_SALT_LENGTH = 1024
 
 
-def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Options are the fields of SamplingParams, and `cache_salt`. Return the former, parsed."""
-    check_count("cache_salt", len(options.get("cache_salt") or ""), _MAX_SALT_LENGTH, "characters")
-    return parse_options({name: value for name, value in options.items() if name != "cache_salt"})
+class CheckedOptions(NamedTuple):
+    sampling: dict[str, Any]  # values for SamplingParams
+    cache_salt: str
+
+
+def check_options(options: Mapping[str, Any]) -> CheckedOptions:
+    """Options are the fields of SamplingParams, and `cache_salt`."""
+    salt = options.get("cache_salt") or ""
+    check_count("cache_salt", len(salt), _MAX_SALT_LENGTH, "characters")
+    sampling = {name: value for name, value in options.items() if name != "cache_salt"}
+    return CheckedOptions(parse_options(sampling), salt)
 
 
 def make_request(
     spec: ModelSpec,
     request_id: str,
     prompt: list[int] | bytes,
-    options: Mapping[str, Any],
+    options: Mapping[str, Any] | CheckedOptions,
     grammar: str = "",
     end_token: int | None = None,
 ) -> GenerationRequest:
-    """`prompt` is token ids, or float32 embeddings. `end_token` is the tokenizer's EOS."""
+    """`prompt` is token ids, or float32 embeddings. `end_token` is the tokenizer's EOS.
+
+    A caller with many prompts gives CheckedOptions, since a large `logit_bias` is slow to check.
+    """
+    if not isinstance(options, CheckedOptions):
+        options = check_options(options)
     embeds = b""
     if isinstance(prompt, bytes):
         embeds, prompt = prompt, [0] * (len(prompt) // 4 // spec.architecture.embedding_size)
-    sampling = _sampling_params(spec, check_options(options), len(prompt), grammar, end_token)
+    sampling = _sampling_params(spec, options.sampling, len(prompt), grammar, end_token)
     request = GenerationRequest(
         id=request_id,
         tokenizer_fingerprint=spec.tokenizer_fingerprint,
@@ -42,7 +54,7 @@ def make_request(
         prompt=prompt,
         sampling=sampling,
         outputs={choice: [] for choice in range(sampling.n)},
-        cache_salt=options.get("cache_salt") or "",
+        cache_salt=options.cache_salt,
         embeds=embeds,
     )
     vocab_size = spec.architecture.vocab_size

@@ -72,11 +72,12 @@ class LLM:
             for p in batch
         ]
         form = options.pop("response_format", None)
-        tokenizer = self._require_tokenizer() if check_options(options)["stop"] else self._tokenizer
+        checked = check_options(options)
+        tokenizer = self._require_tokenizer() if checked.sampling["stop"] else self._tokenizer
         grammar = self._renderer.grammar(form) if form else ""
         end_token = tokenizer.end_token if tokenizer else None
         requests = (
-            make_request(self._spec, str(index), prompt, options, grammar, end_token)
+            make_request(self._spec, str(index), prompt, checked, grammar, end_token)
             for index, prompt in enumerate(encoded)
         )
         return self._run([OutputProcessor(request, tokenizer) for request in requests], progress)

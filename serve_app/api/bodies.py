@@ -8,8 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ValidationError, create_model
 from pydantic_core import from_json
 
 from replica.errors import RequestError
-from replica.input_processor import check_options
+from replica.model_config.spec import ModelSpec
 from replica.protocol.sampling_params import SamplingParams
+from serve_app.api.models import check_model
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.unsupported import refuse_unsupported
 from serve_app.http import limits
@@ -60,7 +61,8 @@ class Body(BaseModel, strict=True, extra="allow"):
     model: str | None = None
 
     @classmethod
-    def parse(cls, content: dict[str, Any]) -> Self:
+    def parse(cls, content: dict[str, Any], spec: ModelSpec) -> Self:
+        """Refuse a body that is invalid, unsupported, or for another model."""
         try:
             body = cls.model_validate({k: v for k, v in content.items() if v is not None})
         except ValidationError as invalid:
@@ -70,6 +72,7 @@ class Body(BaseModel, strict=True, extra="allow"):
                 f"{path}: {error['msg'].removeprefix('Value error, ')}", path
             ) from None
         refuse_unsupported(body.model_extra or {})
+        check_model(spec, body.model)
         return body
 
 
@@ -115,7 +118,7 @@ class SamplingBody(_SamplingFields):
     cache_salt: str | None = None
 
     def _options(self, **logprobs: int | None) -> dict[str, Any]:
-        """The options for `make_request`, checked before anything is tokenized."""
+        """The options for `make_request`. Callers check them before anything is tokenized."""
         options = {name: getattr(self, name) for name in (*_SAMPLING_FIELDS, "cache_salt")}
         if self.best_of not in (None, options["n"] or 1):
             raise RequestError("best_of other than n is not supported by this server.", "best_of")
@@ -126,6 +129,4 @@ class SamplingBody(_SamplingFields):
             raise RequestError("The keys of logit_bias must be token ids.", "logit_bias") from None
         if self.max_completion_tokens is not None:
             options["max_tokens"] = self.max_completion_tokens
-        options |= logprobs
-        check_options(options)
-        return options
+        return options | logprobs

@@ -9,7 +9,6 @@ from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
 from router.view import ReplicaEstimate
-from serve_app.api.models import check_model
 from serve_app.api.registry import CHAT, COMPLETIONS, RESPONSES
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.client.engine_client import EngineClient, EngineLostError
@@ -32,8 +31,7 @@ def render_any(renderer: Renderer, content: dict[str, Any]) -> RenderedPrompt:
         api = CHAT
     else:
         api = COMPLETIONS if content.get("input") is None else RESPONSES
-    body = api.body.parse(content)
-    check_model(renderer.spec, body.model)
+    body = api.body.parse(content, renderer.spec)
     prompt, *others = body.render(renderer)
     if others:
         raise RequestError("Only one prompt can be explained at a time.", "prompt")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from replica.input_processor import make_request
+from replica.input_processor import CheckedOptions, make_request
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
 from replica.text.chat import Chat, ChatRenderer
@@ -45,7 +45,7 @@ class Renderer:
     def raw(
         self,
         prompt: str | list[int] | bytes,
-        options: Mapping[str, Any],
+        options: CheckedOptions,
         grammar: str,
         add_special_tokens: bool,
     ) -> RenderedPrompt:

@@ -8,7 +8,6 @@ from replica.errors import RequestError
 from replica.protocol.requests import check_tokens
 from serve_app.api.bodies import Body
 from serve_app.api.chat.request import ChatFields, ChatMessage
-from serve_app.api.models import check_model
 from serve_app.api.renderer import Renderer
 from serve_app.http import limits
 
@@ -25,8 +24,7 @@ class DetokenizeBody(Body):
 
 
 def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
-    body = TokenizeBody.parse(content)
-    check_model(renderer.spec, body.model)
+    body = TokenizeBody.parse(content, renderer.spec)
     if body.prompt is not None and body.messages is None:
         tokens = renderer.tokenizer.encode(body.prompt, body.add_special_tokens)
     elif body.messages is not None and body.prompt is None:
@@ -40,7 +38,6 @@ def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def detokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
-    body = DetokenizeBody.parse(content)
-    check_model(renderer.spec, body.model)
+    body = DetokenizeBody.parse(content, renderer.spec)
     check_tokens("tokens", body.tokens, renderer.spec.architecture.vocab_size)
     return {"prompt": renderer.tokenizer.decode(body.tokens)}

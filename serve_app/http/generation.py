@@ -11,7 +11,6 @@ from starlette.types import Receive, Scope, Send
 
 from serve_app.api.bodies import GenerationBody, read_json
 from serve_app.api.formatter import Formatter
-from serve_app.api.models import check_model
 from serve_app.api.registry import GenerationApi
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.client.dispatcher import Dispatcher
@@ -67,8 +66,7 @@ class GenerationEndpoint:
             await (_send_stream if body.stream else _send_json)(state, formatter, send)
 
     def _parse_and_render(self, raw: bytes) -> tuple[GenerationBody, list[RenderedPrompt]]:
-        body = self.api.body.parse(read_json(raw))
-        check_model(self.renderer.spec, body.model)
+        body = self.api.body.parse(read_json(raw), self.renderer.spec)
         return body, body.render(self.renderer)
 
 

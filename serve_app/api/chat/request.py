@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, WithJsonSchema
 
 from replica.errors import RequestError
+from replica.input_processor import check_options
 from replica.text.chat import Chat
 from serve_app.api.bodies import Int, SamplingBody, text_parts
 from serve_app.api.renderer import RenderedPrompt, Renderer
@@ -101,4 +102,5 @@ class ChatBody(SamplingBody, ChatFields):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         options = self._options(logprobs=self.top_logprobs if self.logprobs else None)
+        check_options(options)
         return [renderer.chat(self.to_chat(self.messages), options)]

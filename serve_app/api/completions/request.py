@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from pydantic import TypeAdapter, WithJsonSchema
 
 from replica.errors import RequestError, check_count
+from replica.input_processor import check_options
 from replica.prompt_embeds import read_embeds
 from serve_app.api.bodies import Int, SamplingBody, Texts
 from serve_app.api.renderer import RenderedPrompt, Renderer
@@ -27,12 +28,15 @@ class CompletionBody(SamplingBody):
         if self.echo and self.prompt_embeds:
             raise RequestError("echo needs tokens, and prompt_embeds has none.", "echo")
         prompt_logprobs = self.logprobs if self.echo else None
-        options = self._options(logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
-        spec, tokenizer, given, n = renderer.spec, renderer.tokenizer, self._prompts(), options["n"]
+        options = check_options(
+            self._options(logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
+        )
+        spec, tokenizer, given = renderer.spec, renderer.tokenizer, self._prompts()
+        n = options.sampling.get("n", 1)
 
         count = len(self.prompt_embeds) + len(given)
         check_count("prompt", count, limits.PROMPTS, "prompts")
-        check_count("n", count * (n or 1), limits.CHOICES, "choices over all prompts")
+        check_count("n", count * n, limits.CHOICES, "choices over all prompts")
         width = spec.architecture.embedding_size
         embeds = [read_embeds(text, width, spec.max_length) for text in self.prompt_embeds]
         longest = max((len(prompt) for prompt in given if isinstance(prompt, str)), default=0)
@@ -47,7 +51,7 @@ class CompletionBody(SamplingBody):
                 prompt = replace(prompt, text=text)
             prompts.append(prompt)
         if self.echo:
-            echoed = sum(len(prompt.request.prompt) for prompt in prompts) * (n or 1)
+            echoed = sum(len(prompt.request.prompt) for prompt in prompts) * n
             limits.check_entries("echo", echoed * (1 + (self.logprobs or 0)))
         return prompts
 

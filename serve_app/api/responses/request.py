@@ -85,7 +85,7 @@ class ResponsesBody(GenerationBody):
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
         try:
-            return ChatBody.parse(self._as_chat()).render(renderer)
+            return ChatBody.parse(self._as_chat(), renderer.spec).render(renderer)
         except RequestError as error:
             raise _renamed(error) from None
 

@@ -16,6 +16,19 @@ class RequestError(ValueError):
         return self.message
 
 
+class TooLongError(RequestError):
+    """A prompt is over a limit on its size."""
+
+
+class ContextLengthError(TooLongError):
+    """A prompt does not fit. Each API words this so that its clients shorten the conversation."""
+
+    def __init__(self, message: str, param: str | None, tokens: int, limit: int) -> None:
+        """`tokens` may be only a lower bound. It is above `limit`, the longest that would fit."""
+        super().__init__(message, param)
+        self.args, self.tokens, self.limit = (message, param, tokens, limit), tokens, limit
+
+
 class WorkerError(RuntimeError):
     """The worker process has ended or hangs."""
 

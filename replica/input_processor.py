@@ -36,9 +36,11 @@ def make_request(
     options: Mapping[str, Any] | CheckedOptions,
     grammar: str = "",
     end_token: int | None = None,
+    ceiling: bool = False,
 ) -> GenerationRequest:
     """`prompt` is token ids, or float32 embeddings. `end_token` is the tokenizer's EOS.
 
+    With `ceiling`, a `max_tokens` beyond the room left is not refused.
     A caller with many prompts gives CheckedOptions, since a large `logit_bias` is slow to check.
     """
     if not isinstance(options, CheckedOptions):
@@ -46,7 +48,7 @@ def make_request(
     embeds = b""
     if isinstance(prompt, bytes):
         embeds, prompt = prompt, [0] * (len(prompt) // 4 // spec.architecture.embedding_size)
-    sampling = _sampling_params(spec, options.sampling, len(prompt), grammar, end_token)
+    sampling = _sampling_params(spec, options.sampling, len(prompt), grammar, end_token, ceiling)
     request = GenerationRequest(
         id=request_id,
         tokenizer_fingerprint=spec.tokenizer_fingerprint,
@@ -56,10 +58,9 @@ def make_request(
         outputs={choice: [] for choice in range(sampling.n)},
         cache_salt=options.cache_salt,
         embeds=embeds,
+        max_tokens_is_ceiling=ceiling,
     )
-    vocab_size = spec.architecture.vocab_size
-    limit = "The model's maximum context length"
-    check_request(request, vocab_size, spec.max_length, limit, spec.max_length_note)
+    check_request(request, spec.architecture.vocab_size, spec.max_length, spec.max_length_note)
     if not spec.settings.enable_prefix_caching:
         return request
     root = root_hash(spec.fingerprint, request.cache_salt)
@@ -67,14 +68,21 @@ def make_request(
 
 
 def _sampling_params(
-    spec: ModelSpec, given: dict[str, Any], prompt_length: int, grammar: str, end_token: int | None
+    spec: ModelSpec,
+    given: dict[str, Any],
+    prompt_length: int,
+    grammar: str,
+    end_token: int | None,
+    ceiling: bool,
 ) -> SamplingParams:
     defaults = {name: RANGES[name].convert(value) for name, value in spec.defaults.items()}
     # Every request has a seed, so that it can be resumed on any replica.
     defaults["seed"] = secrets.randbits(64)
+    room = max(1, spec.max_length - prompt_length)
     if "max_tokens" in defaults:  # a default must not make a long prompt an error
-        room = spec.max_length - prompt_length
-        defaults["max_tokens"] = max(1, min(defaults["max_tokens"], room))
+        defaults["max_tokens"] = min(defaults["max_tokens"], room)
+    if ceiling and given.get("max_tokens"):
+        given = given | {"max_tokens": min(given["max_tokens"], room)}
     if given["use_beam_search"]:
         defaults = {name: value for name, value in defaults.items() if name not in NOT_FOR_BEAMS}
     if grammar:

@@ -18,10 +18,10 @@ from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import resolve
 from replica.protocol.outputs import Logprobs
 from replica.settings import Settings
-from replica.text.chat import Chat, ChatRenderer
+from replica.text.chat import ChatRenderer
+from replica.text.messages import Chat, Message
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
-from replica.text.tool_formats import Message
 from replica.text.warm_prompts import with_warm_prompts
 from replica.worker.model_runner import ModelRunner
 

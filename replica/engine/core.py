@@ -138,14 +138,14 @@ class Engine:
         embeds_size = 4 * len(request.prompt) * spec.architecture.embedding_size
         if request.embeds and len(request.embeds) != embeds_size:
             raise RequestError("The embeddings are for another model.", "prompt_embeds")
-        room, limit = spec.max_length, "The model's maximum context length"
+        room, note = spec.max_length, ""
         if (cache_tokens := self.block_pool.total * self._block_size) < room:
-            room, limit = cache_tokens, "The size of the KV cache (kv_cache_tokens)"
-        check_request(request, spec.architecture.vocab_size, room, limit)
+            room, note = cache_tokens, " That is the size of the KV cache (kv_cache_tokens)."
+        check_request(request, spec.architecture.vocab_size, room, note)
         wanted = request.sampling.max_tokens
-        max_length = room if wanted is None else len(request.prompt) + wanted
+        max_length = room if wanted is None else min(room, len(request.prompt) + wanted)
         if len(request.prompt) + max(map(len, request.outputs.values())) > max_length:
-            raise RequestError(f"{limit} is {room} tokens, which the answer has outgrown.")
+            raise RequestError(f"The answer has outgrown this replica's {room} tokens.{note}")
         return max_length
 
     def _hash_prompt(self, request: GenerationRequest) -> tuple[BlockHash, list[BlockHash]]:

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from replica.errors import RequestError
+from replica.errors import ContextLengthError, RequestError
 from replica.protocol.block_hashes import BlockHash, hash_blocks
 from replica.protocol.sampling_params import SamplingParams, unpack_bias
+
+# Clients look for these words.
+CONTEXT_LENGTH = "This model's maximum context length"
 
 
 class PrefixHolder(NamedTuple):
@@ -50,6 +53,7 @@ class GenerationRequest:
     # float32 [tokens, hidden size] in place of the prompt's tokens, which are then all 0.
     embeds: bytes = field(default=b"", repr=False)
     parent_id: str = ""  # equal for the prompts of one client's request, which are scheduled as one
+    max_tokens_is_ceiling: bool = False  # it is not refused where less room is left
     lease: Lease | None = None  # None: it runs until it ends or is aborted
 
 
@@ -75,19 +79,20 @@ def hash_request(
     return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
 
 
-def check_request(
-    request: GenerationRequest, vocab_size: int, max_length: int, limit: str, note: str = ""
-) -> None:
-    """Refuse what the model cannot take. `limit` names `max_length`, and `note` explains it."""
+def check_request(request: GenerationRequest, vocab_size: int, max_length: int, note: str) -> None:
+    """Refuse what the model cannot take. `note` is a sentence that explains `max_length`."""
     prompt, sampling = request.prompt, request.sampling
     if not prompt:
         raise RequestError("The prompt has no tokens.", "prompt")
-    if len(prompt) + (1 if sampling.max_tokens is None else sampling.max_tokens) > max_length:
-        answer = "at least 1" if sampling.max_tokens is None else sampling.max_tokens
-        raise RequestError(
-            f"{limit} is {max_length} tokens, but the request has {len(prompt)} in its prompt "
-            f"and asks for {answer} more.{note}",
+    wanted = None if request.max_tokens_is_ceiling and sampling.max_tokens else sampling.max_tokens
+    room = 1 if wanted is None else wanted
+    if len(prompt) + room > max_length:
+        raise ContextLengthError(
+            f"{CONTEXT_LENGTH} is {max_length} tokens, but the request has {len(prompt)} in its "
+            f"prompt and asks for {'at least 1' if wanted is None else wanted} more.{note}",
             "prompt" if len(prompt) >= max_length else "max_tokens",
+            len(prompt),
+            max(0, max_length - room),
         )
     check_tokens("prompt", prompt, vocab_size)
     check_tokens("stop_token_ids", sampling.stop_token_ids, vocab_size)

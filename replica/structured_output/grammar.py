@@ -8,8 +8,8 @@ from typing import Any
 
 from replica.errors import RequestError
 from replica.structured_output.draft import GrammarDraft, SchemaRule
+from replica.text.formats.tool_formats import END_THINK, THINK, ToolCallFormat
 from replica.text.output_parser import ReasoningMode
-from replica.text.tool_formats import END_THINK, THINK, ToolCallFormat
 
 MAX_CHARACTERS = 512 << 10  # in a request's strict schemas, and again in its others
 _NON_OBJECT_TEXT = r"/[^{\s](?s:.*)/"

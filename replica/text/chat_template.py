@@ -1,4 +1,4 @@
-"""Renders a chat template, and probes it for its control tokens and its tool-call format."""
+"""Renders and tokenizes a conversation through the model's chat template."""
 
 import inspect
 from collections.abc import Mapping
@@ -7,36 +7,16 @@ from typing import Any
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from replica.errors import RequestError, SetupError
+from replica.errors import RequestError, SetupError, TooLongError
 from replica.text.escaping import Escaper
-from replica.text.pieces import TokenLimit, TooLongError
+from replica.text.formats.detection import TemplateFormats, TemplateInputs
+from replica.text.messages import Message, Tool
+from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer, check_unicode
-from replica.text.tool_formats import (
-    END_THINK,
-    GENERIC,
-    THINK,
-    TOOL_FORMATS,
-    Message,
-    Tool,
-    to_generic_messages,
-    to_template_messages,
-)
 from replica.text.tool_results import Pairing
 
 # In a chat's messages, tools and variables. Each takes a token or more.
 MAX_JSON_VALUES = 1 << 19
-
-# Probes: conversations that are rendered at start-up, to see what the template does with them.
-_ID, _NAME, _DESCRIPTION = "a1b2c3d4e", "probe", "Probes the template."
-_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
-_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"a": "a"}}}
-_TOOL_TURNS: list[Message] = [
-    _TURNS[0],
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "a", "tool_call_id": _ID},
-]
 
 
 class ChatTemplate:
@@ -50,26 +30,12 @@ class ChatTemplate:
         self._reserved = {name for f in renderers for name in inspect.signature(f).parameters}
         self._reserved |= {"messages", "self", *self._hf_tokenizer.special_tokens_map}
 
-        plain = self._probe(_TURNS, [])
-        with_tools = self._probe(_TOOL_TURNS, [{"type": "function", "function": _TOOL}])
-        written = with_tools.replace(f"[CALL_ID]{_ID}", "") if _DESCRIPTION in with_tools else ""
-        self.tool_format = next((f for f in TOOL_FORMATS if f.header(_NAME) in written), GENERIC)
-        with_system = self._probe([{"role": "system", "content": _DESCRIPTION}, *_TURNS], [])
-        self._supports_system_role = _DESCRIPTION in with_system
-        template_text = str(source or self._hf_tokenizer.chat_template)
-        self.supports_reasoning = THINK in tokenizer.added or END_THINK in template_text
-        # Not all of the tokens that frame turns are flagged as special.
-        framing = tokenizer.encode(plain + with_tools + THINK + END_THINK, add_special_tokens=False)
-        added = {token for text, token in tokenizer.added.items() if text.strip()}
-        control = tokenizer.special | added.intersection(framing)
-        self._escaper = Escaper(tokenizer.backend, control)
-        # The generic prompt is a message's text, so it cannot hold a control token.
-        unusable = control if self.tool_format is GENERIC else frozenset()
-        tags = [tag for tag in self.tool_format.tags if tokenizer.added.get(tag) not in unusable]
-        # The tool-call and reasoning tags that are single tokens, with their ids.
-        self.tag_ids = {
-            t: tokenizer.added[t] for t in (*tags, THINK, END_THINK) if t in tokenizer.added
-        }
+        self.formats = TemplateFormats(
+            self.probe, tokenizer, str(source or self._hf_tokenizer.chat_template)
+        )
+        self._escaper = Escaper(tokenizer.backend, self.formats.control_tokens)
+        turns = [{"role": "system", "content": "Probe."}, {"role": "user", "content": "a"}]
+        self._supports_system_role = "Probe." in self.probe(turns, [])
 
     def encode(
         self,
@@ -105,7 +71,8 @@ class ChatTemplate:
         try:
             _check_size(messages, tools or [], variables or {})
             messages = Pairing(messages).in_call_order()
-            parts: Any = [*self._adapt(messages, tools or []), dict(variables or {})]
+            inputs = self._adapt(messages, tools or [])
+            parts: Any = [inputs.messages, inputs.tools, {**inputs.variables, **(variables or {})}]
             turns, tool_list, kwargs = self._escaper.escape_all(parts) if escape else parts
             return self._apply(turns, tool_list, add_generation_prompt, kwargs)
         except RequestError:
@@ -114,17 +81,13 @@ class ChatTemplate:
             reason = f"The model's chat template refuses these messages: {error}"
             raise RequestError(reason, "messages") from error
 
-    def _adapt(self, messages: list[Message], tools: list[Tool]) -> tuple[Any, Any]:
-        """The messages and tools in the form that this template can render."""
-        if self.supports_reasoning:
-            messages = [*map(_split_reasoning, messages)]
-        if self.tool_format is not GENERIC:
-            return to_template_messages(messages, self.tool_format), tools
-        turns = to_generic_messages(messages, tools)
-        if tools and not self._supports_system_role and len(turns) > 1:
-            system, first, *rest = turns
+    def _adapt(self, messages: list[Message], tools: list[Tool]) -> TemplateInputs:
+        inputs = self.formats.adapt(messages, tools)
+        if tools and not self._supports_system_role and len(inputs.messages) > 1:
+            system, first, *rest = inputs.messages
             turns = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-        return turns, []
+            return inputs._replace(messages=turns)
+        return inputs
 
     def _apply(
         self,
@@ -144,10 +107,16 @@ class ChatTemplate:
             )
         )
 
-    def _probe(self, messages: list[Message], tools: list[Tool]) -> str:
+    def probe(
+        self,
+        messages: list[Message],
+        tools: list[Tool],
+        add_generation_prompt: bool = False,
+        **variables: Any,
+    ) -> str:
         """Render a probe. Return "" if the template refuses it."""
         try:
-            return self._apply(messages, tools, False, {})
+            return self._apply(messages, tools, add_generation_prompt, variables)
         except Exception as error:
             if self._source and isinstance(error, jinja2.TemplateSyntaxError):
                 raise SetupError(f"chat_template, line {error.lineno}: {error.message}") from None
@@ -169,15 +138,3 @@ def _check_size(messages: list[Message], tools: list[Tool], variables: Mapping[s
     if count > MAX_JSON_VALUES:
         reason = f"may hold {MAX_JSON_VALUES} JSON values at most, with those in calls' arguments"
         raise TooLongError(f"messages, tools and chat_template_kwargs {reason}.", "messages")
-
-
-def _split_reasoning(message: Message) -> Message:
-    """Move a leading <think> section from an assistant's content to `reasoning_content`.
-
-    Templates look for the tags in the content, and would not find them once they are escaped.
-    """
-    if message["role"] != "assistant" or not message["content"].lstrip().startswith(THINK):
-        return message
-    reasoning, found, content = message["content"].lstrip()[len(THINK) :].partition(END_THINK)
-    split = {"reasoning_content": reasoning.strip("\n"), "content": content.lstrip("\n")}
-    return message | split if found else message

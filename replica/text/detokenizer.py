@@ -26,7 +26,7 @@ class Detokenizer:
         # ending and shorter ones can grow into the string, so no position is tried twice in vain.
         self._matched = [0] * len(stops)
         self.length = 0  # characters decoded, including those held back
-        self.stopped = False
+        self.stopped_by = ""  # the stop string that ended the text
 
     def add(self, token: int, may_stop: bool = True) -> str:
         """Return the text that is now final. Special tokens are skipped, unless they are kept."""
@@ -43,7 +43,8 @@ class Detokenizer:
         if may_stop:
             found = map(text.find, self._stops, [num_held - m for m in self._matched])
             if (cut := min((at for at in found if at >= 0), default=None)) is not None:
-                self.stopped, self._held = True, ""
+                self.stopped_by = next(stop for stop in self._stops if text.startswith(stop, cut))
+                self._held = ""
                 return text[:cut]
         self._matched = [
             len(text) - partial_match(text, stop, num_held - matched)
@@ -56,7 +57,7 @@ class Detokenizer:
     def finish(self) -> str:
         """Return the text that was held back."""
         held, self._held = self._held, ""
-        return "" if self.stopped else held + self._decoder.decode(b"", final=True)
+        return "" if self.stopped_by else held + self._decoder.decode(b"", final=True)
 
 
 def partial_match(text: str, stop: str, start: int = 0) -> int:

@@ -15,7 +15,8 @@ from typing import Any
 
 import tokenizers
 
-from replica.text.pieces import TokenLimit, TooLongError, encode_pieces
+from replica.errors import TooLongError
+from replica.text.pieces import TokenLimit, encode_pieces
 
 MAX_ESCAPES = 1 << 18  # in one prompt
 _MASK = "\x01"

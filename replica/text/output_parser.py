@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias, TypeVar
 
 from replica.text.detokenizer import partial_match
-from replica.text.tool_formats import END_THINK, THINK, ToolCallFormat
+from replica.text.formats.tool_formats import END_THINK, THINK, ToolCallFormat
 
 Kind: TypeAlias = Literal["content", "reasoning", "call", "arguments"]
 # Whether the output has a reasoning section: never, if it opens with <think>, or from its first

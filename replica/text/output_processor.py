@@ -27,6 +27,7 @@ class Choice:
     logprobs: list[Logprobs] = field(default_factory=list)
     text_offsets: list[int] = field(default_factory=list)  # where each token's text begins
     finish_reason: FinishReason | Literal["tool_calls"] | None = None
+    stop_string: str = field(default="", repr=False)  # if one ended it
 
     @property
     def text(self) -> str:
@@ -116,8 +117,8 @@ class OutputProcessor:
                 may_stop = len(choice.token_ids) > sampling.min_tokens
                 self._append_text(index, detokenizer.add(token, may_stop))
                 self.reasoning_tokens += bool(parser and parser.reasoning.active)
-                if detokenizer.stopped or (parser and parser.tool_calls.done):
-                    finish = "stop"
+                if detokenizer.stopped_by or (parser and parser.tool_calls.done):
+                    finish, choice.stop_string = "stop", detokenizer.stopped_by
                     break
         if detokenizer and finish:
             self._append_text(index, detokenizer.finish(), last=True)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import tokenizers
 
-from replica.errors import RequestError
+from replica.errors import ContextLengthError, TooLongError
+from replica.protocol.requests import CONTEXT_LENGTH
 
 MAX_RUN_BYTES = 2 << 20  # of text with no place to cut, which must be tokenized at once
 _PIECE = 1 << 16  # characters
@@ -17,21 +18,17 @@ _WINDOW = 2048  # characters that are tokenized to find a cut
 _MARGIN = 256  # at a window's ends, where its tokens may not be those of the whole text
 
 
-class TooLongError(RequestError):
-    """A prompt is over a limit on its size."""
-
-
 class TokenLimit(NamedTuple):
     tokens: int
     param: str
-    name: str = "The model's maximum context length"
+    name: str = CONTEXT_LENGTH
     note: str = ""  # a sentence on why the limit is what it is
 
     def check(self, count: int) -> None:
         """`count` is a lower bound on the text's tokens."""
         if count > self.tokens:
             reason = f"{self.name} is {self.tokens} tokens, but {self.param} has at least {count}."
-            raise TooLongError(reason + self.note, self.param)
+            raise ContextLengthError(reason + self.note, self.param, count, self.tokens)
 
 
 class Piece(NamedTuple):

@@ -5,9 +5,9 @@ from functools import cached_property
 
 from transformers import AutoTokenizer
 
-from replica.errors import RequestError, SetupError, one_line
+from replica.errors import ContextLengthError, RequestError, SetupError, one_line
 from replica.model_config.files import ModelFiles
-from replica.text.pieces import TokenLimit, TooLongError, encode_pieces
+from replica.text.pieces import TokenLimit, encode_pieces
 
 _LONG_DECODE = 4096  # tokens from which decoding uses the batch call, which releases the GIL
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -59,7 +59,10 @@ class Tokenizer:
         """Refuse, without tokenizing it, a text that so few tokens could not spell."""
         if characters > limit.tokens and characters > limit.tokens * self._max_token_length:
             reason = f"{limit.tokens} tokens, but {limit.param} has {characters} characters"
-            raise TooLongError(f"{limit.name} is {reason}.{limit.note}", limit.param)
+            tokens = -(-characters // self._max_token_length)
+            raise ContextLengthError(
+                f"{limit.name} is {reason}.{limit.note}", limit.param, tokens, limit.tokens
+            )
 
     def encode(
         self, text: str, add_special_tokens: bool = True, limit: TokenLimit | None = None

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from replica.errors import RequestError
-from replica.text.tool_formats import Message
+from replica.text.messages import Message
 
 NO_RESULT = "(no result)"
 _LABEL_CHARACTERS = 300

@@ -11,9 +11,10 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
-from replica.text.pieces import TokenLimit, TooLongError
+from replica.errors import TooLongError
+from replica.text.messages import Message
+from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
-from replica.text.tool_formats import Message
 from replica.text.tool_results import Pairing
 
 _FRAMING_TOKENS = 6  # about what a template puts around a message
@@ -34,7 +35,9 @@ class _Cut(NamedTuple):
 
 def answer_room(max_length: int, max_tokens: int | None) -> int:
     """The tokens to leave free for the answer."""
-    return max_tokens or max(1, min(max_length // 8, 8192))
+    if max_tokens and max_tokens < max_length:
+        return max_tokens
+    return max(1, min(max_length // 8, 8192))
 
 
 def truncate(

@@ -22,6 +22,9 @@ class Formatter(Protocol):
     def encode(self, event: Progress | Finished) -> Iterable[bytes]:
         """An event's part of a stream, which may be nothing."""
 
+    def keep_alive(self) -> bytes:
+        """For a stream that has been silent for a while: what its clients count as activity."""
+
     def encode_error(self, error: ApiError) -> bytes:
         """The end of a stream that has failed after its status was sent."""
 
@@ -68,6 +71,9 @@ class ChoicesFormatter(ABC):
         if isinstance(event, Finished):
             yield b"data: [DONE]\n\n"
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def encode_error(self, error: ApiError) -> bytes:
         return server_sent_event(error.body)
 
@@ -92,7 +98,3 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 def server_sent_event(content: dict[str, Any]) -> bytes:
     return b"data: " + encode(content) + b"\n\n"
-
-
-def new_call_id() -> str:
-    return f"call_{uuid.uuid4().hex[:24]}"

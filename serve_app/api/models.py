@@ -1,17 +1,29 @@
 """/v1/models, and the check of a request's `model`."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from replica.model_config.spec import ModelSpec
 from serve_app.http.errors import ApiError
 
+_CREATED = int(time.time())
 
-def model_card(spec: ModelSpec) -> dict[str, Any]:
+
+def model_list(spec: ModelSpec, query: Mapping[str, str]) -> dict[str, Any]:
+    return {"object": "list", "data": [_card(spec)]}
+
+
+def find_model(spec: ModelSpec, name: str) -> dict[str, Any]:
+    check_model(spec, name if name == spec.name else name.rstrip("/"))
+    return _card(spec)
+
+
+def _card(spec: ModelSpec) -> dict[str, Any]:
     return {
         "id": spec.name,
         "object": "model",
-        "created": int(time.time()),
+        "created": _CREATED,
         "owned_by": "warmroute",
         "max_model_len": spec.max_length,
     }

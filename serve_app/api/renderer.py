@@ -1,17 +1,21 @@
 """Turns chats and raw prompts into requests for engines. Every API's translation ends here."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from replica.input_processor import CheckedOptions, make_request
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
-from replica.text.chat import Chat, ChatRenderer
+from replica.text.chat import ChatRenderer
+from replica.text.messages import Chat
 from replica.text.output_parser import ParserConfig
 from replica.text.output_processor import OutputProcessor
 from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
+from serve_app.api.cache_hints import CacheMark, with_retention
 from serve_app.observability.misses.origins import ChatOrigin, Location, Origin, RawOrigin
 
 
@@ -24,6 +28,12 @@ class RenderedPrompt:
     is_chat: bool = False
     parser_config: ParserConfig | None = None  # the reasoning and tool calls to look for
     text: str = ""  # of a raw prompt, if the reply needs it
+    _secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
+
+    def call_id(self, choice: int, number: int) -> str:
+        """The id of a choice's tool call. Every API must give its client this one."""
+        digest = hashlib.blake2b(f"{choice} {number}".encode(), digest_size=12, key=self._secret)
+        return f"call_{digest.hexdigest()}"
 
 
 @dataclass
@@ -45,14 +55,19 @@ class Renderer:
         self.chats = ChatRenderer(spec, self.tokenizer)
         self.chats.compiler.prepare()
 
-    def chat(self, chat: Chat, options: Mapping[str, Any]) -> RenderedPrompt:
+    def chat(
+        self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()
+    ) -> RenderedPrompt:
         rendered = self.chats.render(chat, options.get("max_tokens"))
         origin = ChatOrigin(self.tokenizer, self.chats.template, chat)
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
             origin = _TruncatedOrigin(self.tokenizer, self.chats.template, chat, rendered.kept)
+        request = rendered.to_request(self.spec, "", options, self.tokenizer.end_token)
         return RenderedPrompt(
-            request=rendered.to_request(self.spec, "", options, self.tokenizer.end_token),
+            request=with_retention(
+                request, marks, chat, rendered.kept, self.chats.template, self.tokenizer
+            ),
             origin=origin,
             is_chat=True,
             parser_config=rendered.parser_config,

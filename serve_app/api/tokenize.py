@@ -18,7 +18,6 @@ class TokenizeBody(Body, ChatFields):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
-    add_generation_prompt: bool = True
 
 
 class DetokenizeBody(Body):
@@ -34,7 +33,7 @@ def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
     elif body.messages is not None and body.prompt is None:
         chat = body.to_chat(body.messages)
         tokens = renderer.chats.template.encode(
-            chat.messages, chat.tools, chat.chat_template_kwargs, body.add_generation_prompt, limit
+            chat.messages, chat.tools, chat.chat_template_kwargs, chat.add_generation_prompt, limit
         )
     else:
         raise RequestError("Give either prompt or messages.", "prompt")

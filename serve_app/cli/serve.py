@@ -71,7 +71,7 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
         _download(spec)
 
         def on_ready(renderer: "Renderer") -> None:
-            tools = renderer.chats.template.tool_format.name
+            tools = renderer.chats.template.formats.tool_format.name
             console.ready(describe_server(spec, tools, url, fetch_fleet(url, key), bool(key), None))
 
         address = options.host, options.port
@@ -103,7 +103,9 @@ def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
 
     def on_ready(logs: Path) -> None:
         fleet = _wait_for_replicas(url, key, spec.settings.min_replicas)
-        console.ready(describe_server(spec, template.tool_format.name, url, fleet, bool(key), logs))
+        console.ready(
+            describe_server(spec, template.formats.tool_format.name, url, fleet, bool(key), logs)
+        )
 
     submit = config.deploy if config else deploy
     ray_cluster.run(submit, on_ready, console, bool(config), spec.settings.shutdown_timeout_s)

@@ -32,6 +32,7 @@ class _Cursor:
             logprobs=choice.logprobs[start:],
             text_offsets=choice.text_offsets[start:],
             finish_reason=choice.finish_reason,
+            stop_string=choice.stop_string,
         )
         self.pieces, self.tokens = len(choice.pieces), len(choice.token_ids)
         self.finished = bool(choice.finish_reason)

@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from serve_app.api.explain import Explainer, render_any
 from serve_app.api.json_pieces import encode
-from serve_app.api.models import check_model, model_card
+from serve_app.api.models import find_model, model_list
 from serve_app.api.registry import GENERATION_APIS, GenerationApi
 from serve_app.api.renderer import Renderer
 from serve_app.api.tokenize import detokenize, tokenize
@@ -63,7 +63,6 @@ class Gateway:
         self._classifier = MissClassifier(settings, aggregator, meters)
         self._explainer = Explainer(settings, client, self._classifier)
         self._threads = BodyThreads()
-        self._card = model_card(self._spec)
 
     def app(self, key_digest: bytes | None) -> Starlette:
         routes = self._routes()
@@ -153,13 +152,11 @@ class Gateway:
         prompt = await self._in_thread(request, partial(render_any, self._renderer))
         return JSONResponse(await self._explainer.explain(prompt))
 
-    async def _models(self, _: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._card]})
+    async def _models(self, request: Request) -> Response:
+        return JSONResponse(model_list(self._spec, request.query_params))
 
     async def _model(self, request: Request) -> Response:
-        name = request.path_params["model"]
-        check_model(self._spec, name if name == self._spec.name else name.rstrip("/"))
-        return JSONResponse(self._card)
+        return JSONResponse(find_model(self._spec, request.path_params["model"]))
 
     async def _health(self, _: Request) -> Response:
         if self._admission.is_stopping:

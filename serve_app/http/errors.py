@@ -6,7 +6,7 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
-from replica.errors import RequestError
+from replica.errors import ContextLengthError, RequestError
 from replica.logger import logger
 
 
@@ -43,7 +43,8 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, RequestError):
-        return ApiError(400, error.message, param=error.param)
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+        return ApiError(400, error.message, param=error.param, code=code)
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail, headers=dict(error.headers or {}))
     return ApiError(500, "The server met an internal error. Its log has the details.")

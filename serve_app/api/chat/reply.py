@@ -5,7 +5,7 @@ from typing import Any
 
 from replica.protocol.outputs import Logprobs
 from serve_app.api.chat.request import ChatBody
-from serve_app.api.formatter import ChoicesFormatter, new_call_id
+from serve_app.api.formatter import ChoicesFormatter
 from serve_app.api.json_pieces import batches, json_array, json_object
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.client.events import ChoiceDelta
@@ -18,7 +18,7 @@ class ChatFormatter(ChoicesFormatter):
 
     def __init__(self, body: ChatBody, prompts: list[RenderedPrompt], renderer: Renderer) -> None:
         super().__init__(body, renderer)
-        self._body = body
+        self._body, self._prompt = body, prompts[0]
         self._num_calls = Counter[int]()  # begun so far, by choice
 
     def _choice_fields(self, delta: ChoiceDelta) -> dict[str, Any]:
@@ -44,7 +44,8 @@ class ChatFormatter(ChoicesFormatter):
             begun = self._num_calls[delta.choice_index]
             if kind == "call":
                 function = {"name": text, "arguments": ""}
-                calls[begun] = {"id": new_call_id(), "type": "function", "function": function}
+                call_id = self._prompt.call_id(delta.choice_index, begun)
+                calls[begun] = {"id": call_id, "type": "function", "function": function}
                 self._num_calls[delta.choice_index] += 1
             elif kind == "arguments":
                 call = calls.setdefault(begun - 1, {"function": {"arguments": ""}})

@@ -7,8 +7,9 @@ from pydantic.json_schema import SkipJsonSchema
 
 from replica.errors import RequestError
 from replica.input_processor import check_options
-from replica.text.chat import Chat
+from replica.text.messages import Chat
 from serve_app.api.bodies import Int, SamplingBody, text_parts
+from serve_app.api.cache_hints import openai_marks
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.http import limits
 
@@ -115,7 +116,10 @@ class ChatFields(BaseModel, strict=True):
     tool_choice: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = "auto"
     parallel_tool_calls: bool = True
     response_format: dict[str, Any] | None = None
+    reasoning_effort: str | None = Field(None, max_length=32)
     chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     def to_chat(self, messages: list[ChatMessage], truncation: str = "disabled") -> Chat:
         return Chat(
@@ -125,6 +129,11 @@ class ChatFields(BaseModel, strict=True):
             parallel_tool_calls=self.parallel_tool_calls,
             response_format=self.response_format,
             chat_template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
+            add_generation_prompt=not self.continue_final_message
+            if self.add_generation_prompt is None
+            else self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
             truncation=truncation,
         )
 
@@ -138,10 +147,15 @@ class ChatBody(SamplingBody, ChatFields):
     top_logprobs: Int = Field(0, ge=0, le=20)
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
+        marks = openai_marks(self.model_extra or {})
+        return [renderer.chat(self.to_chat(self.messages, self.truncation), self.options(), marks)]
+
+    def options(self) -> dict[str, Any]:
+        """The checked options for `Renderer.chat`."""
         if self.echo:
             raise RequestError("echo is supported only by /v1/completions.", "echo")
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true.", "top_logprobs")
         options = self._options(logprobs=self.top_logprobs if self.logprobs else None)
         check_options(options)
-        return [renderer.chat(self.to_chat(self.messages, self.truncation), options)]
+        return options

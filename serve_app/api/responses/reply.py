@@ -2,10 +2,11 @@
 
 import time
 import uuid
+from itertools import count
 from typing import Any, NamedTuple
 
 from replica.text.output_parser import Kind
-from serve_app.api.formatter import new_call_id, server_sent_event
+from serve_app.api.formatter import server_sent_event
 from serve_app.api.json_pieces import Pieces, json_object
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.responses.request import ResponsesBody
@@ -40,6 +41,7 @@ class ResponsesFormatter:
         self._text: list[str] = []  # of the last item
         self._unsent: list[bytes] = []
         self._sequence_number = 0
+        self._call_ids = (prompts[0].call_id(0, number) for number in count())
         self._response: dict[str, Any] = {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
@@ -106,6 +108,10 @@ class ResponsesFormatter:
             self._add_deltas(event.deltas)
         return self._take_unsent()
 
+    def keep_alive(self) -> bytes:
+        self._emit("in_progress", response=self._response)
+        return b"".join(self._take_unsent())
+
     def encode_error(self, error: ApiError) -> bytes:
         self._close_item("incomplete")
         reason = {"code": "server_error", "message": str(error)}
@@ -142,7 +148,7 @@ class ResponsesFormatter:
             "status": "in_progress",
         }
         if kind == "function_call":
-            item |= {"call_id": new_call_id(), "name": name, "arguments": ""}
+            item |= {"call_id": next(self._call_ids), "name": name, "arguments": ""}
         elif kind == "message":
             item |= {"content": [], "role": "assistant"}
         else:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from replica.errors import RequestError
-from replica.text.chat import Chat
 from replica.text.chat_template import ChatTemplate
+from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
 
 # Where a block is: before a chat's last message, at the start of it, or well inside it. A raw

@@ -185,7 +185,7 @@ def test_a_refused_request_changes_nothing(start):
     good = make_request(h.spec, "x", prompt_of(10), {"max_tokens": 1})
     for bad, message in [
         (replace(good, tokenizer_fingerprint="other"), "another model"),
-        (replace(good, prompt=prompt_of(64)), "kv_cache_tokens.* 64 tokens"),
+        (replace(good, prompt=prompt_of(64)), "64 tokens.*kv_cache_tokens"),
         (replace(good, prompt=[5, -1]), "token id -1"),
         (replace(good, outputs={0: [10**6]}), "token id 1000000"),
     ]:

@@ -11,7 +11,8 @@ from replica.executor.channel import EngineEnd, WorkerEnd
 from replica.structured_output import checker
 from replica.structured_output.checker import SlowGrammarError, only_quick_grammars
 from replica.structured_output.compiler import GrammarCompiler
-from replica.text.chat import Chat, ChatRenderer
+from replica.text.chat import ChatRenderer
+from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
 from replica.worker.sample import mask_budget
 from tests.support.constrained import as_format, constrained, run

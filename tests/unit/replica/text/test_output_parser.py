@@ -4,9 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from replica.text.formats.tool_formats import (
+    HERMES,
+    LLAMA3,
+    MISTRAL_ARGS,
+    MISTRAL_LIST,
+    TOOL_FORMATS,
+)
 from replica.text.output_parser import OutputParser, ParserConfig
 from replica.text.output_processor import Choice
-from replica.text.tool_formats import HERMES, LLAMA3, MISTRAL_ARGS, MISTRAL_LIST, TOOL_FORMATS
 
 
 def parse(config, text, size):

@@ -136,7 +136,7 @@ def test_text_ends_just_before_the_first_stop_string(pair, text, stops):
         sent += detokenizer.add(token)
         so_far = pair.hf_tokenizer.decode(tokens[:count], skip_special_tokens=True)
         found = [so_far.index(stop) for stop in stops if stop in so_far]
-        assert detokenizer.stopped == bool(found)
+        assert bool(detokenizer.stopped_by) == bool(found)
         if found:
             expected = so_far[: min(found)]
             break

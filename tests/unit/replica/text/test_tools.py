@@ -13,8 +13,8 @@ from replica import LLM
 from replica.errors import RequestError, SetupError
 from replica.model_config.files import ModelFiles
 from replica.structured_output.compiler import GrammarCompiler
-from replica.text.chat import Chat
-from replica.text.tool_formats import GENERIC
+from replica.text.formats.tool_formats import GENERIC
+from replica.text.messages import Chat
 from tests.conftest import absent
 from tests.support.models import REAL_MODEL, save_model
 from tests.support.schemas import ADD, WEATHER, record, tool
@@ -84,7 +84,7 @@ def results(message, text="Sunny."):
 
 def test_a_tool_loops_prompt_is_the_one_that_transformers_gives(family):
     if family.name == "generic":
-        assert family.renderer.template.tool_format is GENERIC
+        assert family.renderer.template.formats.tool_format is GENERIC
         assert '"name": "get_weather"' in family.renderer.template.render(ASK, TOOLS)
         return
     sent, parsed = (turn([("add", form({"a": 1, "b": 2}))]) for form in (json.dumps, dict))
@@ -141,7 +141,7 @@ def test_forced_calls_are_valid_and_the_next_turn_hits_the_cache(family, choice)
 
 
 def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
-    assert family.renderer.template.supports_reasoning == (family.name == "qwen3")
+    assert family.renderer.template.formats.supports_reasoning == (family.name == "qwen3")
     if family.name == "qwen3":
         written = f"<think>\nHm.\n</think>\n\n{CALL}"
         choice = parse(
@@ -159,7 +159,7 @@ def test_a_strict_tool_leaves_the_model_free_until_it_begins_a_call(family):
     strict = {"type": "function", "function": ADD["function"] | {"strict": True}}
     grammar = family.renderer.render(Chat(messages=ASK, tools=[strict])).grammar
     tool_format, compiled = (
-        family.renderer.template.tool_format,
+        family.renderer.template.formats.tool_format,
         GrammarCompiler(family.llm._spec).compile(grammar),
     )
 

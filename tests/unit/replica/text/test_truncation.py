@@ -10,7 +10,8 @@ import pytest
 from replica.errors import RequestError
 from replica.model_config.spec import resolve
 from replica.settings import Settings
-from replica.text.chat import Chat, ChatRenderer
+from replica.text.chat import ChatRenderer
+from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import REAL_MODEL
 from tests.support.schemas import ADD

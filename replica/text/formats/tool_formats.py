@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, TypeAlias
+from typing import Any
 
-Message: TypeAlias = dict[str, Any]  # in OpenAI's form, with `content` a string
-Tool: TypeAlias = dict[str, Any]  # in OpenAI's form
+from replica.text.messages import Message, Tool
 
 THINK, END_THINK = "<think>", "</think>"
 

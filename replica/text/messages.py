@@ -1,0 +1,35 @@
+"""A chat request's prompt, in the one form into which every API is translated."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+Message: TypeAlias = dict[str, Any]  # in OpenAI's form, with `content` a string
+Tool: TypeAlias = dict[str, Any]  # in OpenAI's form
+
+
+class TextGrammar(NamedTuple):
+    """What the free text of a custom tool must match."""
+
+    syntax: Literal["lark", "regex"]
+    definition: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A chat request's prompt fields, named and shaped as in OpenAI's and vLLM's APIs."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: str | Mapping[str, Any] = "auto"
+    parallel_tool_calls: bool = True
+    # By a tool's name. Such a tool has one parameter, the string `input`, which must match.
+    input_grammars: Mapping[str, TextGrammar] = field(default_factory=dict)
+    # May be called, but are not in the prompt's list: a tool search's result describes them.
+    loaded_tools: list[Tool] = field(default_factory=list)
+    response_format: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None  # "none" turns reasoning off
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    truncation: str = "disabled"

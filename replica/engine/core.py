@@ -53,7 +53,7 @@ class Engine:
         eviction = LeastRecentlyUsed()
         if settings.eviction_policy == "reuse":
             eviction = ReuseAwareLRU(worker.blocks + worker.host_blocks, size)
-        self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size)
+        self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size, clock)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
         self.step_cost = StepCostModel(
@@ -202,6 +202,7 @@ class Engine:
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or transfers):
             return None
         self.version += 1
+        self._expire_retention()
         self._beam_search.preempt_paused()
         batch = self.scheduler.schedule()
         # Scheduling may have preempted a beam, whose paused siblings must then go too.
@@ -211,6 +212,12 @@ class Engine:
             return None
         self._in_flight.append(batch)
         return self._make_step(batch)
+
+    def _expire_retention(self) -> None:
+        pool = self.block_pool
+        if retained := pool.retention.num_blocks:
+            pool.expire_retention()
+            self.version += pool.retention.num_blocks < retained
 
     def _make_step(self, batch: ScheduledBatch) -> SchedulerOutput:
         kv = self.kv_cache_manager
@@ -326,6 +333,7 @@ class Engine:
             total_blocks=pool.total,
             used_blocks=pool.total - pool.available,
             cached_blocks=pool.cached,
+            retained_blocks=pool.retention.num_blocks,
             host_blocks=pool.host_total,
             host_cached_blocks=pool.on_host,
             prefill_s_per_token=self.step_cost.prefill_s_per_token,
@@ -343,6 +351,7 @@ class Engine:
         )
 
     def stats(self) -> EngineStats:
+        self._expire_retention()  # an idle engine schedules nothing
         spec, pool = self._spec, self.block_pool
         summary = host_summary = b""
         if spec.settings.enable_prefix_caching:

@@ -66,6 +66,7 @@ class KVCacheManager:
         shared, missing = sequence.hashes[:matched], sequence.hashes[matched:]
         num_new = self.num_blocks(sequence) - matched
         found = pool.acquire(shared)
+        pool.retention.on_use(found, sequence.request.retention)
         ready_after = max((block.ready_after for block in found), default=0)
         block_table = found + [pool.allocate() for _ in range(num_new)]
         self.pending_blocks.update(dict.fromkeys(missing, sequence))
@@ -116,6 +117,7 @@ class KVCacheManager:
         cached = allocation.block_table[: allocation.num_cached_blocks]
         prompt_blocks = len(sequence.request.prompt) // self.block_size
         self.pool.eviction.on_free(cached, sequence.prefix_match, prompt_blocks)
+        self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
         self._forks.pop(allocation.slot, None)
         self._freed_slots.append(allocation.slot)

@@ -1,11 +1,13 @@
 """Tracks which KV blocks are free, in use or cached. The tensors themselves are the worker's."""
 
 import math
+import time
 from collections import Counter, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from replica.kv_cache.blocks import Block, EvictionQueue
 from replica.kv_cache.eviction import LeastRecentlyUsed
+from replica.kv_cache.retention import MAX_RETAINED_SHARE, Retention
 from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.transfers import TransferQueue
 from replica.protocol.block_hashes import BlockHash, is_summary_depth, summary_key
@@ -24,12 +26,14 @@ class BlockPool:
         eviction: LeastRecentlyUsed | None = None,
         host: int = 0,
         block_size: int = 16,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.total, self.host_total, self.eviction = total, host, eviction or LeastRecentlyUsed()
         self.cached = 0  # device blocks in the tree that no sequence references
         self.evictions = self.restored_blocks = 0
         self.tree: dict[BlockHash, Block] = {}
         self.pinned: set[BlockHash] = set()  # evicted only when nothing else can be
+        self.retention = Retention(block_size, clock)
         self.summary, self.host_summary = CacheSummary(), CacheSummary()
         self.transfers = TransferQueue(total, block_size)
         self._free, self._host_free = deque(range(total)), deque(range(total, total + host))
@@ -119,10 +123,19 @@ class BlockPool:
                 self._mark_evictable(block)
 
     def evict(self) -> None:
-        """Evict the device's lowest-ranked leaf: to the host tier if it has room, or for good."""
-        block = self._leaves.pop_lowest()
+        """Evict the device's lowest-ranked leaf: to the host tier if it has room, or for good.
+
+        Retained blocks are the last to be lost while they fit their share. Beyond it they compete
+        as any others do, so the share goes to those that the policy ranks highest.
+        """
+        spare = self.retention.num_blocks > 0 and self._retained_blocks_fit()
+        # A move to the host loses nothing, unless it would push a retained block out of there.
+        must_drop = spare and not self._host_has_ordinary_room()
+        block = self._leaves.pop_lowest(must_drop)
+        if must_drop and not (block.retained_s or block.num_children or block.hash in self.pinned):
+            return self._drop(block)
         if not self._host_free and self._host_leaves.ranks:
-            self._drop(self._host_leaves.pop_lowest())
+            self._drop(self._host_leaves.pop_lowest(spare))
         if not self._host_free:
             return self._drop(block)
         target = self._host_free.popleft()
@@ -131,6 +144,13 @@ class BlockPool:
         block.id = target
         self.host_summary.add(_summary_keys(block))
         self._mark_evictable(block)
+
+    def expire_retention(self) -> None:
+        """Blocks whose time is up stay cached, at the rank that they would have had anyway."""
+        for block in self.retention.expire():
+            leaves = self._leaves if block.id < self.total else self._host_leaves
+            if block in leaves.ranks:
+                leaves.add(block, leaves.ranks[block])
 
     def discard(self, hashes: Sequence[BlockHash]) -> None:
         """Drop a prefix's blocks from its end, as far back as nothing else depends on them."""
@@ -164,6 +184,17 @@ class BlockPool:
         }
         on_host = {block for block in unused if block.id >= self.total and not block.num_children}
         assert set(self._host_leaves.ranks) == on_host
+        self.retention.check(stored)
+
+    def _retained_blocks_fit(self) -> bool:
+        unpinned = self.total + self.host_total - len(self.pinned)
+        return self.retention.num_blocks <= MAX_RETAINED_SHARE * unpinned
+
+    def _host_has_ordinary_room(self) -> bool:
+        """Whether the host tier can take a block without losing a retained one."""
+        if self._host_free or not self._host_leaves.ranks:
+            return bool(self._host_free)
+        return not self._host_leaves.lowest(spare_retained=True).retained_s
 
     def _evict_until_free(self, blocks: int) -> None:
         while len(self._free) < blocks and self.cached:
@@ -210,6 +241,8 @@ class BlockPool:
 
     def _remove(self, block: Block) -> None:
         del self.tree[block.hash or b""]
+        if block.retained_s:
+            self.retention.release(block)
         if block.parent:
             block.parent.num_children -= 1
         if block.id < self.total:

@@ -1,7 +1,9 @@
 """A KV block's metadata, and the queue of blocks that can be evicted from a tier."""
 
 import heapq
+import math
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from replica.protocol.block_hashes import BlockHash
 
@@ -21,29 +23,64 @@ class Block:
     last_used: int = 0
     uses: int = 0  # requests that have hit it
     reuse_class: int = -1  # its reuse class, or -1 if it has none
+    retained_s: float = 0.0  # how long it is retained after each use, or 0 if it is not
+
+
+_Entry: TypeAlias = tuple[float, int, Block]
 
 
 class EvictionQueue:
-    """A min-heap of blocks by rank. Deletion is lazy: stale entries are skipped when popped."""
+    """Blocks by rank, with the retained ones in a heap of their own.
+
+    Deletion is lazy: stale entries are skipped when popped.
+    """
 
     def __init__(self) -> None:
         self.ranks: dict[Block, float] = {}
-        self._heap: list[tuple[float, int, Block]] = []
-        self._pushes = 0  # breaks ties in the heap
+        self._ordinary: list[_Entry] = []
+        self._retained: list[_Entry] = []
+        self._pushes = 0  # breaks ties in the heaps
 
     def add(self, block: Block, rank: float) -> None:
+        """Add it again when its retention ends."""
         self.ranks[block] = rank
         self._pushes += 1
-        heapq.heappush(self._heap, (rank, self._pushes, block))
-        if len(self._heap) > 2 * len(self.ranks) + 64:
-            self._heap = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
+        heap = self._retained if block.retained_s else self._ordinary
+        heapq.heappush(heap, (rank, self._pushes, block))
+        if len(heap) > 2 * len(self.ranks) + 64:
+            live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
+            self._ordinary = [entry for entry in live if not entry[2].retained_s]
+            self._retained = [entry for entry in live if entry[2].retained_s]
 
     def discard(self, block: Block) -> None:
         self.ranks.pop(block, None)
 
-    def pop_lowest(self) -> Block:
-        while True:
-            rank, _, block = heapq.heappop(self._heap)
+    def pop_lowest(self, spare_retained: bool) -> Block:
+        if self._retained:
+            block = self.lowest(spare_retained)
+            del self.ranks[block]
+            return block
+        while True:  # the usual case, kept free of calls
+            rank, _, block = heapq.heappop(self._ordinary)
             if self.ranks.get(block) == rank:
                 del self.ranks[block]
                 return block
+
+    def lowest(self, spare_retained: bool) -> Block:
+        """With `spare_retained`, retained blocks come after all others but the pinned."""
+        ordinary = self._top(self._ordinary, False)
+        retained = self._top(self._retained, True)
+        if ordinary and retained:
+            spared = spare_retained and ordinary[0] < math.inf
+            return (ordinary if spared else min(ordinary, retained))[2]
+        entry = ordinary or retained
+        assert entry, "no block can be evicted"
+        return entry[2]
+
+    def _top(self, heap: list[_Entry], retained: bool) -> _Entry | None:
+        while heap:
+            rank, _, block = entry = heap[0]
+            if self.ranks.get(block) == rank and bool(block.retained_s) is retained:
+                return entry
+            heapq.heappop(heap)
+        return None

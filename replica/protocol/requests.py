@@ -19,6 +19,13 @@ class PrefixHolder(NamedTuple):
     blocks: int  # leading blocks of the prompt that it has cached
 
 
+class RetainedPrefix(NamedTuple):
+    """Asks that a prompt's leading tokens stay cached for so long after their last use."""
+
+    tokens: int
+    seconds: float
+
+
 class Lease(NamedTuple):
     """Names a request to the gateway that sent it, which must keep saying that it listens."""
 
@@ -55,6 +62,8 @@ class GenerationRequest:
     parent_id: str = ""  # equal for the prompts of one client's request, which are scheduled as one
     max_tokens_is_ceiling: bool = False  # it is not refused where less room is left
     lease: Lease | None = None  # None: it runs until it ends or is aborted
+    retention: tuple[RetainedPrefix, ...] = ()
+    session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
 
 
 def hash_request(

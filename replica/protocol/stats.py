@@ -21,6 +21,7 @@ class EngineLoad(NamedTuple):
     waiting_blocks: int = 0  # that the waiting sequences will need
     copy_s_per_token: float = math.inf  # the measured time to copy one token's KV from a peer
     streams_ahead: float = 0.0  # so far ahead of a human reader that a delay would not be felt
+    retained_blocks: int = 0  # under a client's cache control: in use or cached, in either tier
 
     @property
     def backlog_s(self) -> float:

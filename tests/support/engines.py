@@ -13,6 +13,7 @@ from replica.input_processor import make_request
 from replica.model_config.spec import resolve
 from replica.protocol import steps
 from replica.protocol.outputs import Logprobs
+from replica.protocol.requests import RetainedPrefix
 from replica.protocol.steps import ModelRunnerOutput, NewRequestData, StepTimings, WorkerInfo
 from replica.settings import Settings
 from replica.worker.model_runner import ModelRunner
@@ -180,10 +181,11 @@ class Harness:
         self.queue = deque()  # steps that are scheduled but not yet executed
         self.names = count()
 
-    def add(self, prompt, **options):
+    def add(self, prompt, retention=(), **options):
         options = {"ignore_eos": True, "temperature": 0} | options
         request = make_request(self.spec, str(next(self.names)), prompt, options)
-        self.engine.add_request(request)
+        retention = tuple(RetainedPrefix(*prefix) for prefix in retention)
+        self.engine.add_request(replace(request, retention=retention))
         return request.id
 
     def schedule(self):

@@ -1,4 +1,4 @@
-"""Random adds, steps, cancels and evictions under tight memory."""
+"""Random adds, steps, cancels, evictions and retention under tight memory."""
 
 from dataclasses import replace
 
@@ -32,8 +32,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             caching=st.sampled_from([True, True, False]),
             drafts=st.sampled_from([0, 0, 3, 20]),
             host=st.sampled_from([0, 0, 1, 4, 30]),
+            policy=st.sampled_from(["reuse", "lru"]),
         )
-        def start(self, blocks, budget, max_num_seqs, caching, drafts, host):
+        def start(self, blocks, budget, max_num_seqs, caching, drafts, host, policy):
             tight = replace(
                 base.settings,
                 kv_cache_tokens=16 * blocks,
@@ -41,6 +42,7 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 max_num_seqs=max_num_seqs,
                 enable_prefix_caching=caching,
                 speculative_tokens=drafts,
+                eviction_policy=policy,
             )
             spec = replace(base, settings=tight)
             worker = FakeWorker(spec, drafts=True, host_blocks=host * caching)
@@ -55,14 +57,16 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             stop_at=st.none() | st.integers(0, 30),
             n=st.integers(1, 3),
             prompt_logprobs=st.sampled_from([None, None, 0]),
+            retention=st.sampled_from([(), [(16, 300)], [(99, 300)], [(20, 3600), (99, 300)]]),
         )
-        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs):
+        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs, retention):
             prompt = [t for piece in pieces for t in prompt_of(16, piece)] + prompt_of(tail) or [9]
             tokens = continuation(prompt, length)
             stops = [] if stop_at is None else tokens[stop_at : stop_at + 1]
             tokens = tokens[: tokens.index(stops[0]) + 1] if stops else tokens
             name = self.harness.add(
                 prompt,
+                retention,
                 max_tokens=length,
                 n=n,
                 stop_token_ids=stops,
@@ -89,8 +93,13 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             self.expected |= {(name, c): roomy.tokens(alone, c) for c in range(n)}
             self.searches.add(name)
 
-        @rule(steps=st.sampled_from([1, 1, 3, 20]), ahead=st.booleans())
-        def step(self, steps, ahead):
+        @rule(
+            steps=st.sampled_from([1, 1, 3, 20]),
+            ahead=st.booleans(),
+            wait_s=st.sampled_from([0, 0, 200, 4000]),
+        )
+        def step(self, steps, ahead, wait_s):
+            self.harness.now += wait_s
             for _ in range(steps):
                 self.harness.step()
             if ahead:
@@ -109,7 +118,12 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
         @precondition(lambda self: self.harness.engine.block_pool.cached)
         @rule()
         def evict(self):
-            self.harness.engine.block_pool.evict()
+            """While retained blocks fit their share, one is lost only if no other can be."""
+            pool = self.harness.engine.block_pool
+            retained = {block_hash for block_hash, block in pool.tree.items() if block.retained_s}
+            pool.evict()
+            if 2 * len(retained) <= pool.total + pool.host_total and retained - pool.tree.keys():
+                assert all(block.retained_s or block.ref_count for block in pool.tree.values())
 
         @precondition(lambda self: self.harness.spec.settings.enable_prefix_caching)
         @rule(pieces=st.lists(st.integers(0, 2), min_size=1, max_size=3), outward=st.booleans())
@@ -140,6 +154,8 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             assert {key: harness.tokens(*key) for key in self.expected} == self.expected
             assert len(pool.summary.encode(10**6)) == 8 * pool.cached
             assert len(pool.host_summary.encode(10**6)) == 8 * pool.on_host
+            harness.now += 3600
+            assert harness.engine.stats().load.retained_blocks == 0
             totals.append(harness.engine.counters())
             assert harness.spec.settings.enable_prefix_caching or not pool.cached
 

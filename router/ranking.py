@@ -4,6 +4,7 @@ import hashlib
 import math
 from dataclasses import dataclass
 from statistics import median
+from typing import NamedTuple
 
 from replica.protocol.costs import COPY_DELAY_S, TEMPLATE_TOKENS, prefill_work
 
@@ -15,6 +16,14 @@ _HOST_LOAD_WEIGHT = 0.15  # for a token loaded from the host tier
 _DUPLICATE_WEIGHT = 0.5  # a second copy of a token displaces some other token
 _EVICTION_WEIGHT = 0.25  # the chance that an evicted token would have been reused
 _FULLNESS_MARGIN = 0.1  # the share of capacity by which a cache counts as fuller than another
+_SESSION_STREAMS = 2  # by which a session's replica may be busier than the cheapest
+
+
+class Affinity(NamedTuple):
+    """What a request's session says of where it should go."""
+
+    key: bytes
+    replica: str | None  # that had its last turn. None: this gateway has not seen the session.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +34,7 @@ class RoutingRequest:
     max_tokens: int | None
     prefix_key: int  # for rendezvous hashing; the same at every gateway
     peer_hit: int = 0  # leading tokens that could be copied from some replica
+    affinity: Affinity | None = None
 
 
 @dataclass(slots=True)
@@ -129,12 +139,40 @@ def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate
         (tied if is_tied else others).append(replica)
     min_fullness = min(replica.stored_tokens / replica.capacity for replica in tied)
 
-    def tie_break(replica: Candidate) -> tuple[bool, float, int, bytes]:
+    def is_fuller(replica: Candidate) -> bool:
+        return replica.stored_tokens / replica.capacity > min_fullness + _FULLNESS_MARGIN
+
+    home = None
+    if affinity := request.affinity:
+        eligible = tied if affinity.replica else [r for r in tied if not is_fuller(r)]
+        home = _session_replica(affinity, eligible, best)
+
+    def tie_break(replica: Candidate) -> tuple[bool, bool, float, int, bytes]:
         # Replicas that are about as full take turns: full caches differ only by noise.
-        fuller = replica.stored_tokens / replica.capacity > min_fullness + _FULLNESS_MARGIN
-        rendezvous = hashlib.blake2b(
-            f"{request.prefix_key} {replica.id}".encode(), digest_size=8
-        ).digest()
-        return fuller, replica.last_new_prefix_at, replica.stored_tokens, rendezvous
+        return (
+            replica is not home,
+            is_fuller(replica),
+            replica.last_new_prefix_at,
+            replica.stored_tokens,
+            _rendezvous(request.prefix_key, replica),
+        )
 
     return sorted(tied, key=tie_break) + others
+
+
+def _session_replica(
+    affinity: Affinity, tied: list[Candidate], cheapest: Candidate
+) -> Candidate | None:
+    """The replica of a session's last turn, or else the one that any gateway would choose."""
+    if affinity.replica:
+        home = next((replica for replica in tied if replica.id == affinity.replica), None)
+    else:
+        home = min(tied, key=lambda replica: _rendezvous(affinity.key.hex(), replica))
+    # A long prompt's ties are wide, and a hint is not worth that much.
+    if home and home.hit + TEMPLATE_TOKENS >= cheapest.hit:
+        return home if home.streams <= cheapest.streams + _SESSION_STREAMS else None
+    return None
+
+
+def _rendezvous(key: int | str, replica: Candidate) -> bytes:
+    return hashlib.blake2b(f"{key} {replica.id}".encode(), digest_size=8).digest()

@@ -15,6 +15,7 @@ from replica.protocol.stats import EngineLoad, EngineStats
 from router.index import PrefixIndex
 from router.ranking import Candidate, RoutingRequest, copy_pays, costs, rank
 from router.replica_state import Assignment, ReplicaState, RoutingDecision
+from router.sessions import Sessions
 
 _ASSIGNMENT_TTL_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that identify a prefix: past the template, before the question
@@ -40,6 +41,7 @@ class FleetView:
         self._replicas: dict[str, ReplicaState] = {}
         self._silent: set[str] = set()  # listed by Serve, but given up by this gateway
         self._turn = 0
+        self._sessions = Sessions()
         self._cached_index: PrefixIndex | None = None
 
     def update(self, reports: Mapping[str, EngineStats | None]) -> None:
@@ -149,6 +151,7 @@ class FleetView:
                 decision=decision,
             )
             best.assigned_keys.update(depths.keys())
+            self._sessions.record(request, ranked[0].id)
             if is_new_prefix(length, hit):
                 best.last_new_prefix_at = now
         return [candidate.id for candidate in ranked]
@@ -270,7 +273,13 @@ class FleetView:
         holder = request.holder
         replica = holder and self._replicas.get(holder.replica)
         peer_hit = holder.blocks * replica.stats.block_size if holder and replica else 0
-        return RoutingRequest(_num_tokens(request), request.sampling.max_tokens, key, peer_hit)
+        return RoutingRequest(
+            prompt_tokens=_num_tokens(request),
+            max_tokens=request.sampling.max_tokens,
+            prefix_key=key,
+            peer_hit=peer_hit,
+            affinity=self._sessions.affinity(request),
+        )
 
     def _rank(
         self, routing_request: RoutingRequest, candidates: list[Candidate], policy: str

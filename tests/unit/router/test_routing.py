@@ -10,7 +10,7 @@ import pytest
 
 from replica.input_processor import make_request
 from replica.protocol.block_hashes import is_summary_depth
-from router.ranking import Candidate, RoutingRequest, rank
+from router.ranking import Affinity, Candidate, RoutingRequest, rank
 from router.view import FleetView
 from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
 
@@ -33,8 +33,10 @@ class Fleet:
     def report(self):
         self.view.update(self.stats())
 
-    def request(self, prompt, max_tokens=8):
-        return make_request(self.spec, f"q{next(self.names)}", prompt, {"max_tokens": max_tokens})
+    def request(self, prompt, max_tokens=8, session=b""):
+        options = {"max_tokens": max_tokens}
+        request = make_request(self.spec, f"q{next(self.names)}", prompt, options)
+        return replace(request, session=session)
 
     def choose(self, request):
         return self.view.choose(request, set(self.replicas), self.policy)[0]
@@ -308,3 +310,59 @@ def test_two_deployments_in_one_process_keep_their_own_views(tiny_model):
 
     asyncio.run(main())
     assert [view_of(Mock(deployment_id=d)).names() for d in deployments] == [{"one"}, {"two"}]
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_session_finds_its_replica_at_a_gateway_that_has_had_no_report_of_it(spec, keyed):
+    fleet, homes, found = Fleet(spec, 4), [], []
+    stale = fleet.stats()
+    for number in range(16):
+        session, prompt, other = bytes([number]) * keyed, prompt_of(100, number), FleetView()
+        homes.append(fleet.send(prompt, session=session))
+        other.update(stale)
+        turn = fleet.request(prompt + prompt_of(40), session=session)
+        found.append(other.choose(turn, set(fleet.replicas), "prefix")[0])
+    assert (found == homes) == keyed
+    assert len(set(homes)) == 4
+
+
+@pytest.mark.parametrize("keyed", [True, False])
+def test_a_session_stays_where_summaries_cannot_tell_its_turns_from_a_shared_prompt(spec, keyed):
+    fleet, system, moves = Fleet(spec, 3), prompt_of(896), 0
+    for harness in fleet.replicas.values():
+        harness.add(system, max_tokens=1)
+        harness.drain()
+    for number in range(4):
+        names = set()
+        for length in 20, 36, 52:  # at this depth a summary lists every 32nd token
+            fleet.report()
+            prompt = system + prompt_of(52, number + 1)[:length]
+            names.add(fleet.send(prompt, session=bytes([number]) * keyed))
+        moves += len(names) - 1
+    assert (moves == 0) == keyed
+
+
+def test_a_session_yields_to_a_longer_hit_and_to_load():
+    def first(**home):
+        fields = {"hit": 90_000, "pending_prefill_work": 0, "streams": 0, "stored_tokens": 0}
+        fields |= {"capacity": 10**6, "hardware": "", "prefill_s_per_token": 1e-4}
+        other = Candidate("other", **fields, last_new_prefix_at=0)
+        candidates = [replace(other, id="home", last_new_prefix_at=1, **home), other]
+        request = RoutingRequest(90_100, 8, 0, affinity=Affinity(b"key", "home"))
+        return rank(request, candidates)[0].id
+
+    assert first() == first(streams=1) == "home"
+    assert first(hit=89_000) == first(streams=8) == first(pending_prefill_work=30_000) == "other"
+
+
+def test_one_key_for_all_traffic_makes_no_hot_spot(spec):
+    fleet, homes = Fleet(spec, 4), {}
+    for turn in range(2):
+        for tenant in range(1, 13):
+            prompt = prompt_of(32) + prompt_of(100, tenant) + prompt_of(10, turn)
+            name = fleet.send(prompt, session=b"the application")
+            assert homes.setdefault(tenant, name) == name
+            fleet.report()
+    assert set(Counter(homes.values()).values()) == {3}
+    burst = [fleet.choose(fleet.request(prompt_of(20), session=b"one")) for _ in range(40)]
+    assert max(Counter(burst).values()) <= 13

@@ -102,9 +102,9 @@ class LLM:
             chat = Chat(messages=messages, **chat_fields)
             rendered = self._renderer.render(chat, options.get("max_tokens"))
             request = rendered.to_request(self._spec, str(index), options, tokenizer.end_token)
-            config = rendered.parser_config
+            config, opens_text = rendered.parser_config, not chat.continue_final_message
             processors.append(
-                OutputProcessor(request, tokenizer, opens_text=True, parser_config=config)
+                OutputProcessor(request, tokenizer, opens_text=opens_text, parser_config=config)
             )
         return self._run(processors, progress)
 

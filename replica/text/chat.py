@@ -1,6 +1,7 @@
 """Turns a chat request into its prompt tokens, its output's grammar and its parser config."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from replica.errors import RequestError
@@ -55,6 +56,8 @@ class ChatRenderer:
 
     def render(self, chat: Chat, max_tokens: int | None = None) -> RenderedChat:
         """`max_tokens` is the room that truncation leaves for the answer."""
+        if chat.continue_final_message:
+            _check_continuable(chat)
         kept, tokens = self._prompt(chat, max_tokens)
         return RenderedChat(tokens, *self._planner.plan(chat, tokens), kept)
 
@@ -69,8 +72,7 @@ class ChatRenderer:
         limit = TokenLimit(self._spec.max_length, "messages", note=self._spec.max_length_note)
 
         def encode(messages: list[Message]) -> list[int]:
-            variables = chat.chat_template_kwargs
-            return self.template.encode(messages, chat.tools, variables, limit=limit)
+            return self.template.encode(replace(chat, messages=messages), limit)
 
         if chat.truncation == "disabled":
             return Truncated(None, encode(chat.messages))
@@ -79,3 +81,14 @@ class ChatRenderer:
         budget = limit.tokens - answer_room(limit.tokens, max_tokens)
         shows_reasoning = self.template.formats.supports_reasoning
         return truncate(chat.messages, budget, encode, self._tokenizer, shows_reasoning)
+
+
+def _check_continuable(chat: Chat) -> None:
+    if chat.messages[-1].get("tool_calls"):
+        reason = "The last message cannot be continued, as it has tool calls: send their results."
+        raise RequestError(reason, "messages")
+    if chat.messages[-1]["content"].strip() and response_schema(chat.response_format) is not None:
+        reason = (
+            "response_format describes a whole answer, so it cannot continue one that is begun."
+        )
+        raise RequestError(reason, "response_format")

@@ -2,21 +2,25 @@
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from replica.errors import RequestError, SetupError, TooLongError
+from replica.text.effort import EffortControls
 from replica.text.escaping import Escaper
-from replica.text.formats.detection import TemplateFormats, TemplateInputs
-from replica.text.messages import Message, Tool
+from replica.text.formats.detection import TemplateFormats
+from replica.text.messages import Chat, Message, Tool
 from replica.text.pieces import TokenLimit
+from replica.text.roles import Roles
 from replica.text.tokenizer import Tokenizer, check_unicode
 from replica.text.tool_results import Pairing
 
 # In a chat's messages, tools and variables. Each takes a token or more.
 MAX_JSON_VALUES = 1 << 19
+_CONTINUE = {"continue_final_message": True}
 
 
 class ChatTemplate:
@@ -30,64 +34,52 @@ class ChatTemplate:
         self._reserved = {name for f in renderers for name in inspect.signature(f).parameters}
         self._reserved |= {"messages", "self", *self._hf_tokenizer.special_tokens_map}
 
-        self.formats = TemplateFormats(
-            self.probe, tokenizer, str(source or self._hf_tokenizer.chat_template)
-        )
+        question = [{"role": "user", "content": "Probe."}]
+        self._wants_parts = False  # as the templates of some vision models do
+        if "Probe." not in self.probe(question, []):
+            self._wants_parts = True
+            self._wants_parts = "Probe." in self.probe(question, [])
+        text = str(source or self._hf_tokenizer.chat_template)
+        self.formats = TemplateFormats(self.probe, tokenizer, text)
         self._escaper = Escaper(tokenizer.backend, self.formats.control_tokens)
-        turns = [{"role": "system", "content": "Probe."}, {"role": "user", "content": "a"}]
-        self._supports_system_role = "Probe." in self.probe(turns, [])
+        self._roles = Roles(
+            lambda turns: self.probe(self.formats.adapt(turns, []).messages, [], True)
+        )
+        self._effort = EffortControls(partial(self.probe, question, [], True), text)
 
-    def encode(
-        self,
-        messages: list[Message],
-        tools: list[Tool] | None = None,
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        limit: TokenLimit | None = None,
-    ) -> list[int]:
+    def encode(self, chat: Chat, limit: TokenLimit | None = None) -> list[int]:
         """Tokenize a conversation. Only the template can write special tokens, BOS among them."""
         if limit:
-            self._tokenizer.check_length(limit, sum(len(m["content"]) for m in messages))
-        text = self.render(messages, tools, variables, add_generation_prompt, escape=True)
+            self._tokenizer.check_length(limit, sum(len(m["content"]) for m in chat.messages))
+        text = self.render(chat, escape=True)
         if limit:
             self._tokenizer.check_length(limit, self._escaper.restored_length(text))
         check_unicode(text, "messages")
         return self._escaper.encode(text, limit)
 
-    def render(
-        self,
-        messages: list[Message],
-        tools: list[Tool] | None = None,
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        escape: bool = False,
-    ) -> str:
+    def render(self, chat: Chat, escape: bool = False) -> str:
         if not (self._source or self._hf_tokenizer.chat_template):
             reason = "The model has no chat template: send it a prompt, or set chat_template."
             raise RequestError(reason, "messages")
-        if reserved := self._reserved.intersection(variables or ()):
+        given = chat.chat_template_kwargs or {}
+        if reserved := self._reserved.intersection(given):
             reason = f"chat_template_kwargs cannot set {min(reserved)}."
             raise RequestError(reason, "chat_template_kwargs")
         try:
-            _check_size(messages, tools or [], variables or {})
-            messages = Pairing(messages).in_call_order()
-            inputs = self._adapt(messages, tools or [])
-            parts: Any = [inputs.messages, inputs.tools, {**inputs.variables, **(variables or {})}]
-            turns, tool_list, kwargs = self._escaper.escape_all(parts) if escape else parts
-            return self._apply(turns, tool_list, add_generation_prompt, kwargs)
+            _check_size(chat.messages, chat.tools, given)
+            messages = self._roles.arrange(Pairing(chat.messages).in_call_order())
+            messages, tools, variables = self.formats.adapt(messages, chat.tools)
+            variables = {**variables, **self._effort.variables(chat.reasoning_effort), **given}
+            parts: Any = [self._roles.without_leading_system(messages), tools, variables]
+            messages, tools, variables = self._escaper.escape_all(parts) if escape else parts
+            if chat.continue_final_message:
+                return self._apply(messages, tools, False, variables | _CONTINUE)
+            return self._apply(messages, tools, chat.add_generation_prompt, variables)
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and these are its inputs
-            reason = f"The model's chat template refuses these messages: {error}"
+            reason = f"The model's chat template refuses these messages: {error!s:.500}"
             raise RequestError(reason, "messages") from error
-
-    def _adapt(self, messages: list[Message], tools: list[Tool]) -> TemplateInputs:
-        inputs = self.formats.adapt(messages, tools)
-        if tools and not self._supports_system_role and len(inputs.messages) > 1:
-            system, first, *rest = inputs.messages
-            turns = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
-            return inputs._replace(messages=turns)
-        return inputs
 
     def _apply(
         self,
@@ -96,6 +88,8 @@ class ChatTemplate:
         add_generation_prompt: bool,
         variables: dict[str, Any],
     ) -> str:
+        if self._wants_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         return str(
             self._hf_tokenizer.apply_chat_template(
                 messages,

@@ -31,5 +31,5 @@ class Chat:
     reasoning_effort: str | None = None  # "none" turns reasoning off
     chat_template_kwargs: Mapping[str, Any] | None = None
     add_generation_prompt: bool = True
-    continue_final_message: bool = False
+    continue_final_message: bool = False  # then there is no generation prompt
     truncation: str = "disabled"

@@ -5,6 +5,7 @@ from itertools import takewhile
 
 from replica.errors import RequestError, SetupError
 from replica.model_config.spec import ModelSpec
+from replica.text.messages import Chat
 
 
 def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
@@ -18,7 +19,7 @@ def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
         system = {"role": "system", "content": text}
         try:
             chats = [
-                template.encode([system, {"role": "user", "content": question}])
+                template.encode(Chat(messages=[system, {"role": "user", "content": question}]))
                 for question in ("a", "0")
             ]
         except RequestError as error:

@@ -9,14 +9,15 @@ from typing import Any
 from replica.input_processor import CheckedOptions, make_request
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
-from replica.text.chat import ChatRenderer
+from replica.text.chat import ChatRenderer, RenderedChat
 from replica.text.messages import Chat
 from replica.text.output_parser import ParserConfig
 from replica.text.output_processor import OutputProcessor
 from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
 from serve_app.api.cache_hints import CacheMark, with_retention
-from serve_app.observability.misses.origins import ChatOrigin, Location, Origin, RawOrigin
+from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
+from serve_app.replay.replayer import Replay, Replayer
 
 
 @dataclass(frozen=True)
@@ -25,26 +26,16 @@ class RenderedPrompt:
 
     request: GenerationRequest  # with no id yet: the Dispatcher gives each attempt one
     origin: Origin  # traces its tokens back to the body, to explain a cache miss
-    is_chat: bool = False
+    opens_text: bool = False  # the answer is a new text, and does not continue the prompt
     parser_config: ParserConfig | None = None  # the reasoning and tool calls to look for
     text: str = ""  # of a raw prompt, if the reply needs it
+    replay: Replay | None = None  # of a chat
     _secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
 
     def call_id(self, choice: int, number: int) -> str:
         """The id of a choice's tool call. Every API must give its client this one."""
         digest = hashlib.blake2b(f"{choice} {number}".encode(), digest_size=12, key=self._secret)
         return f"call_{digest.hexdigest()}"
-
-
-@dataclass
-class _TruncatedOrigin(ChatOrigin):
-    """Its chat has only the kept messages, but a location numbers them as the request did."""
-
-    kept: list[int]
-
-    def locate(self, *args: Any) -> Location:
-        found = super().locate(*args)
-        return found if found.message is None else found._replace(message=self.kept[found.message])
 
 
 class Renderer:
@@ -54,24 +45,45 @@ class Renderer:
         self.spec, self.tokenizer = spec, Tokenizer(spec.files())
         self.chats = ChatRenderer(spec, self.tokenizer)
         self.chats.compiler.prepare()
+        ends = (
+            token for token in (*spec.end_tokens, self.tokenizer.end_token) if token is not None
+        )
+        self.replayer = Replayer(self.chats, self.tokenizer, [*ends])
 
     def chat(
         self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()
     ) -> RenderedPrompt:
         rendered = self.chats.render(chat, options.get("max_tokens"))
-        origin = ChatOrigin(self.tokenizer, self.chats.template, chat)
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
-            origin = _TruncatedOrigin(self.tokenizer, self.chats.template, chat, rendered.kept)
-        request = rendered.to_request(self.spec, "", options, self.tokenizer.end_token)
-        return RenderedPrompt(
-            request=with_retention(
-                request, marks, chat, rendered.kept, self.chats.template, self.tokenizer
-            ),
-            origin=origin,
-            is_chat=True,
-            parser_config=rendered.parser_config,
+        replay = self.replayer.replay(chat, rendered, options.get("cache_salt") or "")
+        request = rendered._replace(tokens=replay.tokens).to_request(
+            self.spec, "", options, self.tokenizer.end_token
         )
+        template = self.chats.template
+        return RenderedPrompt(
+            request=with_retention(request, marks, chat, rendered.kept, template, self.tokenizer),
+            origin=ChatOrigin(
+                self.tokenizer, template, chat, rendered.tokens, replay.shifts, rendered.kept
+            ),
+            opens_text=not chat.continue_final_message,
+            parser_config=rendered.parser_config,
+            replay=replay,
+        )
+
+    def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> list[int]:
+        """The tokens that `chat` would give, however long the context is."""
+        salt = cache_salt if isinstance(cache_salt, str) else ""
+        return self.replayer.replay(
+            chat, RenderedChat(self.chats.template.encode(chat, limit)), salt
+        ).tokens
+
+    async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
+        """Keep a finished answer for the next turn. That must precede the reply's last event."""
+        if (replay := prompt.replay) and (
+            turns := self.replayer.record(replay, output, prompt.call_id)
+        ):
+            await self.replayer.memory.add(turns, replay.in_use)
 
     def raw(
         self,
@@ -92,6 +104,6 @@ class Renderer:
         return OutputProcessor(
             prompt.request,
             self.tokenizer,
-            opens_text=prompt.is_chat,
+            opens_text=prompt.opens_text,
             parser_config=prompt.parser_config,
         )

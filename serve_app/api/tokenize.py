@@ -31,10 +31,7 @@ def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
     if body.prompt is not None and body.messages is None:
         tokens = renderer.tokenizer.encode(body.prompt, body.add_special_tokens, limit)
     elif body.messages is not None and body.prompt is None:
-        chat = body.to_chat(body.messages)
-        tokens = renderer.chats.template.encode(
-            chat.messages, chat.tools, chat.chat_template_kwargs, chat.add_generation_prompt, limit
-        )
+        tokens = renderer.encode(body.to_chat(body.messages), limit, content.get("cache_salt"))
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     limit.check(len(tokens))

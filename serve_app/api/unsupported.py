@@ -19,7 +19,6 @@ _HARMLESS: dict[str, tuple[Any, ...]] = {
     "audio": (),
     "web_search_options": (),
     "moderation": (),
-    "reasoning_effort": (),
     "verbosity": ("medium",),
     "suffix": ("",),
     "previous_response_id": (),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from serve_app.observability.misses.history import History, HistoryMatch, PromptDigest
 from serve_app.observability.misses.hot_prefixes import HotPrefix, HotPrefixes
+from serve_app.replay.store import Turns, TurnStore
 
 _SILENT_S = 5  # after this, a gateway's gauges no longer count
 _FORGET_S = 24 * 3600
@@ -41,7 +42,7 @@ class _Report(NamedTuple):
 
 
 class MetricsAggregator:
-    """Sums the gateways' metrics, and keeps the history of prompts that explains cache misses.
+    """Sums the gateways' metrics, and keeps the history of prompts and the turns to replay.
 
     Counts outlive their gateway. Reports are cumulative, so a lost one loses nothing.
     """
@@ -49,7 +50,7 @@ class MetricsAggregator:
     def __init__(self) -> None:
         self._reports: dict[str, _Report] = {}
         self._retired: Counter[Any] = Counter()
-        self._history, self._hot = History(), HotPrefixes()
+        self._history, self._hot, self._turns = History(), HotPrefixes(), TurnStore()
         self._snapshots = deque[dict[str, float]](maxlen=_MAX_SNAPSHOTS)
 
     def report(self, gateway: str, counters: Samples, gauges: Samples) -> None:
@@ -80,6 +81,16 @@ class MetricsAggregator:
         if digest.reused:
             self._hot.add(digest.keys, digest.reused, now)
         return recall
+
+    def remember_answer(self, digest: PromptDigest, age_s: float) -> None:
+        self._history.add(digest, time.monotonic() - age_s)
+
+    def find_turns(self, keys: list[bytes]) -> Turns:
+        return self._turns.get(keys)
+
+    def add_turns(self, turns: Turns, in_use: list[bytes]) -> None:
+        self._turns.get(in_use)
+        self._turns.put(turns)
 
     def overview(self) -> Overview:
         hot_prefixes = self._hot.top(_HOT_PREFIXES, time.monotonic())

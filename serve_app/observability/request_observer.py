@@ -7,15 +7,17 @@ from typing import ParamSpec
 
 from replica.protocol.outputs import EngineUpdate
 from replica.protocol.requests import GenerationRequest
+from replica.text.output_processor import Choice
 from router.replica_state import RoutingDecision
 from router.view import FleetView
 from serve_app.http.errors import log_unexpected
 from serve_app.observability.meters import Meters
 from serve_app.observability.misses.classifier import Classification, MissClassifier
-from serve_app.observability.misses.origins import Origin
+from serve_app.observability.misses.origins import ChatOrigin, Origin
 from serve_app.observability.misses.reasons import MissReason
 
 _P = ParamSpec("_P")
+_MAX_RECORDED_CHOICES = 4
 
 
 def _never_raises(method: Callable[_P, None]) -> Callable[_P, None]:
@@ -85,6 +87,16 @@ class RequestObserver:
         for _ in range(steps):
             meters.inter_token.observe((now - self._last_token_at.get(index, now)) / steps)
         self._last_token_at[index] = now
+
+    @_never_raises
+    def on_finished(self, index: int, choices: Sequence[Choice]) -> None:
+        # A client does not get a stop string, and so cannot send all of such an answer back.
+        if isinstance(self._origins[index], ChatOrigin) and index in self._reasons:
+            for choice in choices[:_MAX_RECORDED_CHOICES]:
+                if not choice.stop_string:
+                    self._classifier.record_answer(
+                        self._requests[index], choice.token_ids, self._reasons[index]
+                    )
 
     async def miss_reason(self) -> MissReason:
         """The reply's `cache` field. Of several prompts, it is about the first to miss."""

@@ -122,6 +122,9 @@ class ChatFields(BaseModel, strict=True):
     continue_final_message: bool = False
 
     def to_chat(self, messages: list[ChatMessage], truncation: str = "disabled") -> Chat:
+        if self.continue_final_message and self.add_generation_prompt:
+            reason = "continue_final_message and add_generation_prompt cannot both be true."
+            raise RequestError(reason, "continue_final_message")
         return Chat(
             messages=[message.for_template(index) for index, message in enumerate(messages)],
             tools=[tool.function.for_template() for tool in self.tools],
@@ -130,9 +133,7 @@ class ChatFields(BaseModel, strict=True):
             response_format=self.response_format,
             chat_template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
-            add_generation_prompt=not self.continue_final_message
-            if self.add_generation_prompt is None
-            else self.add_generation_prompt,
+            add_generation_prompt=self.add_generation_prompt is not False,
             continue_final_message=self.continue_final_message,
             truncation=truncation,
         )

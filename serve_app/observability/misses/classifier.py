@@ -6,19 +6,24 @@ reason that the hit counts alone give.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
 from serve_app.http.errors import log_unexpected
 from serve_app.observability.aggregator_client import AggregatorClient, AggregatorUnreachable
 from serve_app.observability.meters import Meters
-from serve_app.observability.misses.history import HistoryMatch, PromptDigest, digest_prompt
+from serve_app.observability.misses.history import (
+    HistoryMatch,
+    PromptDigest,
+    digest_answer,
+    digest_prompt,
+)
 from serve_app.observability.misses.origins import Origin
 from serve_app.observability.misses.reasons import (
     CacheLookup,
@@ -40,6 +45,7 @@ class Classification:
 
     def __init__(self, reason: MissReason, wait_s: float) -> None:
         self.reason, self.final = reason, asyncio.Event()
+        self.recorded = asyncio.Event()  # the history has the prompt, or never will
         self._deadline = asyncio.get_running_loop().time() + wait_s
 
     async def result(self) -> MissReason:
@@ -71,6 +77,26 @@ class MissClassifier:
         """Classify a prompt that has been computed, count it, and add it to the history."""
         lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere)
         return self._start(request, lookup, arrived_at, record=True)
+
+    def record_answer(
+        self, request: GenerationRequest, answer: list[int], prompt: Classification
+    ) -> None:
+        """Add a chat's answer to the history, so that a next turn that loses it is no hit."""
+        ended_at, computed = time.monotonic(), answer[:-1]
+        blocks = (len(request.prompt) + len(computed)) // self._block_size
+
+        async def remember() -> None:
+            digest = await self._in_thread(
+                partial(digest_answer, request, computed, self._block_size)
+            )
+            await self._ask_history("remember_answer", digest, ended_at)
+
+        async def run() -> None:
+            await prompt.recorded.wait()
+            await self._bounded(remember)
+
+        if self._caching and blocks > len(request.hashes):
+            self._in_background(run())
 
     async def predict(
         self, request: GenerationRequest, origin: Origin, cached: int, elsewhere: int
@@ -107,21 +133,28 @@ class MissClassifier:
                 classification.reason = await self._in_thread(locate)
 
         async def run() -> None:
-            try:
-                async with asyncio.timeout(_GIVE_UP_S), self._turns:
-                    await refine()
-            except TimeoutError:
-                pass
-            except Exception as error:
-                log_unexpected(error)
+            await self._bounded(refine)
             finish()
+            classification.recorded.set()
 
         if disabled or lookup.is_full_hit:  # the history can add nothing, but must learn of it
             finish()
         if self._caching:
-            self._tasks.add(task := asyncio.create_task(run(), context=Context()))
-            task.add_done_callback(self._tasks.discard)
+            self._in_background(run())
         return classification
+
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work, context=Context()))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _bounded(self, work: Callable[[], Awaitable[None]]) -> None:
+        try:
+            async with asyncio.timeout(_GIVE_UP_S), self._turns:
+                await work()
+        except TimeoutError:
+            pass
+        except Exception as error:
+            log_unexpected(error)
 
     async def _ask_history(
         self, method: str, digest: PromptDigest, arrived_at: float

@@ -1,4 +1,4 @@
-"""The prompts that the fleet has seen, as hashes. It remembers them longer than the caches do.
+"""The prompts and chats' answers that the fleet has seen, as hashes, which outlive the caches.
 
 Every hash is chained from a root that covers the `cache_salt`, so prompts with different salts
 never match.
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from replica.protocol.block_hashes import root_hash
+from replica.protocol.block_hashes import hash_blocks, root_hash
 from replica.protocol.costs import TEMPLATE_TOKENS
 from replica.protocol.requests import GenerationRequest
 from serve_app.observability.misses.edits import MessageDigest, MessageHistory, digest_messages
@@ -76,6 +76,14 @@ def digest_prompt(
         return tuple(hashlib.blake2b(h.tobytes(), digest_size=8, key=root).digest() for h in lowest)
 
     return PromptDigest(keys, reused, sketch(windows[:_HEAD_WINDOWS]), sketch(windows), messages)
+
+
+def digest_answer(request: GenerationRequest, answer: list[int], block_size: int) -> PromptDigest:
+    """The blocks of a prompt with its answer."""
+    hashes = request.hashes
+    parent = hashes[-1] if hashes else root_hash(request.fingerprint, request.cache_salt)
+    added = hash_blocks(parent, request.prompt[len(hashes) * block_size :] + answer, block_size)
+    return PromptDigest(b"".join(block_hash[:8] for block_hash in hashes + added), 0, (), (), ())
 
 
 @dataclass(slots=True)

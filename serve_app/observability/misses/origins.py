@@ -3,13 +3,15 @@
 import re
 import secrets
 from array import array
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from replica.errors import RequestError
 from replica.text.chat_template import ChatTemplate
 from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
+from serve_app.observability.misses.rewrites import find_rewrite
 
 # Where a block is: before a chat's last message, at the start of it, or well inside it. A raw
 # prompt counts as all body.
@@ -44,6 +46,9 @@ class Origin(Protocol):
     def locate(self, tokens: list[int], block: range, known: int) -> Location:
         """Where a block's text lies: past the first `known` messages, if it reaches further."""
 
+    def is_rewritten(self, tokens: list[int], block: range) -> bool:
+        """Whether the chat template has changed this block since the turn before."""
+
 
 @dataclass
 class RawOrigin:
@@ -63,12 +68,18 @@ class RawOrigin:
         span = _block_span(self.tokenizer, self.text, self.add_special_tokens, tokens, block)
         return Location(None, *span)
 
+    def is_rewritten(self, tokens: list[int], block: range) -> bool:
+        return False
+
 
 @dataclass
 class ChatOrigin:
     tokenizer: Tokenizer
     template: ChatTemplate
-    chat: Chat
+    chat: Chat  # with only the messages that are in the prompt
+    rendered: list[int]  # the template's tokens, before earlier turns were replayed
+    shifts: Sequence[tuple[int, int]] = ()  # see `Replay`
+    kept: list[int] | None = None  # after truncation, the messages' indices in the request
 
     def opening(self, tokens: list[int]) -> tuple[list[bytes], int]:
         contents: list[bytes] = []
@@ -86,11 +97,34 @@ class ChatOrigin:
         return "last_message_body" if after < last - _OPENING_CHARACTERS else "last_message_start"
 
     def locate(self, tokens: list[int], block: range, known: int) -> Location:
+        found = self._locate(block, known)
+        if self.kept is None or found.message is None:
+            return found
+        return found._replace(message=self.kept[found.message])
+
+    def is_rewritten(self, tokens: list[int], block: range) -> bool:
+        try:
+            text = self.template.render(self.chat)
+            change = find_rewrite(self.template, self.chat, text)
+        except RequestError:
+            return False
+        if change is None:
+            return False
+        begin, end = self._span(text, block)
+        return change.start <= end and begin <= change.stop
+
+    def _span(self, text: str, block: range) -> _Span:
+        shift = next((gained for at, gained in reversed(self.shifts) if at <= block.start), 0)
+        start = min(block.start - shift, len(self.rendered) - 1)
+        block = range(start, min(start + len(block), len(self.rendered)))
+        return _block_span(self.tokenizer, text, False, self.rendered, block)
+
+    def _locate(self, block: range, known: int) -> Location:
         try:
             text, spans = self._render()
         except RequestError:
             return Location()
-        begin, end = _block_span(self.tokenizer, text, False, tokens, block)
+        begin, end = self._span(text, block)
         if covered := [n for n, span in spans.items() if begin < span.end and span.start < end]:
             index = next((n for n in covered if n >= known), covered[0])
             content, start = self.chat.messages[index]["content"], spans[index].start
@@ -112,7 +146,7 @@ class ChatOrigin:
             if stripped := content.strip():  # inside the whitespace that a template may trim
                 content = content.replace(stripped, sentinel + stripped + sentinel, 1)
             marked.append(message | {"content": content})
-        rendered = self.template.render(marked, self.chat.tools, self.chat.chat_template_kwargs)
+        rendered = self.template.render(replace(self.chat, messages=marked))
         pieces = re.split(nonce + r"(\d{7})", rendered)
         spans, length = dict[int, _Span](), 0
         for piece, number in zip(pieces[::2], pieces[1::2], strict=False):

@@ -7,7 +7,9 @@ from replica.protocol.costs import TEMPLATE_TOKENS
 from serve_app.observability.misses.history import HistoryMatch
 from serve_app.observability.misses.origins import Location, Origin
 
-Reason: TypeAlias = Literal["hit", "new", "diverged", "evicted", "routed_for_load", "disabled"]
+Reason: TypeAlias = Literal[
+    "hit", "new", "diverged", "rewritten", "evicted", "routed_for_load", "disabled"
+]
 MissReason: TypeAlias = dict[str, Any]  # a reply's `cache`
 
 # A prompt may end in this many new tokens, or this share of its length, and still count as a hit.
@@ -68,9 +70,11 @@ def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
 
 
 def locate_divergence(lookup: CacheLookup, recall: HistoryMatch, reason: MissReason) -> MissReason:
-    """Fill in where a `diverged` prompt's first new block lies in the request's text."""
+    """Fill in where a `diverged` prompt's first new block lies, and if the template is why."""
     start = reason["block"] * lookup.block_size
     block = range(start, start + lookup.block_size)
+    if lookup.origin.is_rewritten(lookup.tokens, block):
+        reason = reason | {"reason": "rewritten"}
     return reason | lookup.origin.locate(lookup.tokens, block, recall.known_messages)._asdict()
 
 

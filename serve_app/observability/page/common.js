@@ -5,6 +5,7 @@ const REASONS = {
   hit: "reused what was known",
   new: "not seen before",
   diverged: "left a known prompt early",
+  rewritten: "changed by the chat template",
   evicted: "seen, but no longer held",
   routed_for_load: "held by another replica",
   disabled: "reuse was off",

@@ -10,6 +10,7 @@ from replica.errors import TooLongError
 from replica.model_config.files import ModelFiles
 from replica.text import pieces
 from replica.text.chat_template import ChatTemplate
+from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit, encode_pieces
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import REAL_MODEL
@@ -64,9 +65,11 @@ def test_a_chat_that_just_fits_keeps_its_tokens(tokenizer, request):
     template = ChatTemplate(tokenizer)
     texts = mixed_text(0), "<|im_end|></s>" * 300, mixed_text(1, WORDS[:-4])
     messages = [{"role": "user", "content": text} for text in texts]
-    whole = template.encode(messages)
+    whole = template.encode(Chat(messages=messages))
     request.getfixturevalue("small_pieces")
-    assert template.encode(messages, limit=TokenLimit(len(whole), "messages")) == whole
+    assert (
+        template.encode(Chat(messages=messages), limit=TokenLimit(len(whole), "messages")) == whole
+    )
 
 
 @pytest.fixture
@@ -94,7 +97,10 @@ def test_little_of_a_text_that_cannot_fit_is_read(
     monkeypatch.setattr(pieces, "_PIECE", 4096)
     monkeypatch.setattr(pieces, "MAX_RUN_BYTES", 20_000)
     text, limit = unit * (300_000 // len(unit)), TokenLimit(4000, "prompt")
-    for encode in real.encode, lambda t, limit: template.encode([user(t)], limit=limit):
+    for encode in (
+        real.encode,
+        lambda t, limit: template.encode(Chat(messages=[user(t)]), limit=limit),
+    ):
         characters_read.clear()
         with pytest.raises(TooLongError, match=r"4000 tokens, but prompt has at least|20000 bytes"):
             encode(text, limit=limit)
@@ -121,4 +127,4 @@ def called(arguments):
 )
 def test_what_is_costly_to_render_is_refused_first(template, messages, tools, said):
     with pytest.raises(TooLongError, match=said):
-        template.encode(messages(), tools())
+        template.encode(Chat(messages=messages(), tools=tools()))

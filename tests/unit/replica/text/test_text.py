@@ -12,6 +12,7 @@ from replica.errors import RequestError
 from replica.model_config.files import ModelFiles
 from replica.text.chat_template import ChatTemplate
 from replica.text.detokenizer import Detokenizer
+from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import BOS, EOS, REAL_MODEL, TURN, save_tokenizer
 
@@ -47,7 +48,7 @@ def texts_of(*pieces):
 @given(text=texts_of("the", " a", "\n", " ", "鱻", "🦩", "<", "<|", "é", "42", "</"))
 def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
     expected = pair.hf_tokenizer.apply_chat_template(chat(text, text), add_generation_prompt=True)
-    assert pair.template.encode(chat(text, text)) == expected["input_ids"]
+    assert pair.template.encode(Chat(messages=chat(text, text))) == expected["input_ids"]
 
 
 @seeded
@@ -57,7 +58,7 @@ def test_ordinary_messages_get_the_tokens_that_transformers_gives(pair, text):
     )
 )
 def test_special_token_text_in_a_message_stays_text(pair, text):
-    tokens, plain = (pair.template.encode(chat(t, "b")) for t in (text, "a"))
+    tokens, plain = (pair.template.encode(Chat(messages=chat(t, "b"))) for t in (text, "a"))
     assert [t for t in tokens if t in pair.control] == [t for t in plain if t in pair.control]
     rendered = pair.hf_tokenizer.apply_chat_template(
         chat(text, "b"), add_generation_prompt=True, tokenize=False
@@ -81,7 +82,9 @@ def test_text_that_normalizes_to_a_turn_marker_is_not_one(tmp_path):
 
 
 def test_template_syntax_in_a_message_stays_text(pair):
-    assert "{{ 7 * 7 }}" in pair.tokenizer.decode(pair.template.encode(chat("{{ 7 * 7 }}")))
+    assert "{{ 7 * 7 }}" in pair.tokenizer.decode(
+        pair.template.encode(Chat(messages=chat("{{ 7 * 7 }}")))
+    )
 
 
 def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):

@@ -1,0 +1,165 @@
+"""Records an answer's tokens, and puts them in place of the template's in the prompts that follow.
+
+Only the spelling changes. A turn is left as the template wrote it if the client has edited it, if
+the template hides a part of it, or if the prompt before it is no longer the one that it answered.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from replica.errors import RequestError
+from replica.text.chat import ChatRenderer, RenderedChat
+from replica.text.messages import Chat, Message
+from replica.text.output_processor import Choice, OutputProcessor
+from replica.text.tokenizer import Tokenizer
+from serve_app.replay.keys import TurnKeys, without_spaces
+from serve_app.replay.memory import TurnMemory
+from serve_app.replay.store import GeneratedTurn
+
+_ID = "a1b2c3d4"  # with one more character, as long as Mistral's templates require
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+_TOOLS = [
+    {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
+]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A prompt with its earlier turns replayed, and what is needed to record its answer."""
+
+    tokens: list[int]
+    shifts: list[
+        tuple[int, int]
+    ]  # where each replayed turn ends, and the tokens gained up to there
+    tags: frozenset[int]  # the control tokens that an answer may hold
+    keys: TurnKeys
+    in_use: list[bytes]  # the keys of the turns that the template spells otherwise
+    index: int | None  # of the answer among the messages. None: it will not be a turn of its own.
+
+
+class _Shape(NamedTuple):
+    calls: int  # 2 stands for any number above 1
+    next_role: str
+
+
+class Replayer:
+    """Thread-safe."""
+
+    def __init__(self, chats: ChatRenderer, tokenizer: Tokenizer, ends: Collection[int]) -> None:
+        """`ends`: the model's end tokens."""
+        self.memory, self._tokenizer = TurnMemory(), tokenizer
+        self._control = chats.template.formats.control_tokens
+        question = Chat(messages=[{"role": "user", "content": "a"}], tools=_TOOLS)
+        with suppress(RequestError):
+            ends = [*ends, *chats.render(question).stop_tokens]
+        self._ends = frozenset(ends) & self._control  # so no text can spell one
+        shapes = _Shape(0, "user"), _Shape(1, "tool"), _Shape(2, "tool")
+        self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
+
+    def replay(self, chat: Chat, prompt: RenderedChat, cache_salt: str) -> Replay:
+        keys, rendered = TurnKeys(chat, cache_salt), prompt.tokens
+        found = self.memory.find(list(keys.earlier))
+        turns = sorted((turn, key) for key, turn in found.items() if turn)
+        tokens, shifts, in_use = list[int](), list[tuple[int, int]](), list[bytes]()
+        digest, hashed = hashlib.blake2b(digest_size=16), 0
+        at = 0  # `tokens` stands for `rendered[:at]`
+        for turn, key in turns:
+            if turn.start < len(tokens):
+                continue
+            begin = at + turn.start - len(tokens)
+            tokens += rendered[at:begin]
+            digest.update(array("I", tokens[hashed:]))
+            at, hashed = begin, len(tokens)
+            if digest.digest() != turn.prefix:
+                continue
+            end = next((i for i in range(at, len(rendered)) if rendered[i] in self._ends), None)
+            generated = array("I", turn.tokens).tolist()
+            if end is None or (written := rendered[at:end]) == generated:
+                continue
+            if self._is_same_turn(
+                chat.messages, keys.earlier[key], written, generated[: turn.opening]
+            ):
+                tokens += generated
+                at = end
+                shifts.append((len(tokens), len(tokens) - at))
+                in_use.append(key)
+        is_new_turn = chat.add_generation_prompt and not chat.continue_final_message
+        index = len(chat.messages) if is_new_turn else None
+        tags = prompt.parser_config.kept_special_tokens if prompt.parser_config else frozenset()
+        return Replay(
+            tokens + rendered[at:] if shifts else rendered, shifts, tags, keys, in_use, index
+        )
+
+    def record(
+        self, replay: Replay, output: OutputProcessor, call_id: Callable[[int, int], str]
+    ) -> dict[bytes, GeneratedTurn]:
+        """The choices of a finished answer that a later prompt could replay, by their keys."""
+        prompt, turns = replay.tokens, {}
+        start = next((i for i in range(len(prompt), 0, -1) if prompt[i - 1] in self._control), 0)
+        prefix = b""
+        for number, choice in enumerate(output.choices if replay.index is not None else ()):
+            calls = [
+                {"id": call_id(number, n), "function": call._asdict()}
+                for n, call in enumerate(choice.tool_calls)
+            ]
+            turn = {"reasoning_content": choice.reasoning_content, "content": choice.text}
+            key = replay.keys.key(replay.index or 0, turn | {"tool_calls": calls})
+            if key and (generated := self._generated(choice, replay, output)):
+                prefix = (
+                    prefix or hashlib.blake2b(array("I", prompt[:start]), digest_size=16).digest()
+                )
+                tokens = array("I", prompt[start:] + generated).tobytes()
+                turns[key] = GeneratedTurn(start, prefix, len(prompt) - start, tokens)
+        return turns
+
+    def _generated(self, choice: Choice, replay: Replay, output: OutputProcessor) -> list[int]:
+        """A choice's tokens, or none if they hold more than its client has seen, or a cut call."""
+        whole = choice.finish_reason == ("tool_calls" if choice.tool_calls else "stop")
+        tokens = choice.token_ids
+        if not whole or choice.stop_string:
+            return []
+        if tokens[-1] in self._ends:
+            tokens = tokens[:-1]
+        elif tokens[-1] in output.request.sampling.stop_token_ids:
+            return []
+        hidden = self._control.intersection(tokens) - replay.tags
+        return [] if hidden or self._ends.intersection(tokens) else tokens
+
+    def _is_same_turn(
+        self, messages: Sequence[Message], index: int, written: list[int], opening: list[int]
+    ) -> bool:
+        """Whether `written` is all of this turn and no more, begun as its generation prompt was."""
+        turn, after = messages[index], messages[index + 1 : index + 2]
+        shape = _Shape(min(len(turn.get("tool_calls") or ()), 2), after[0]["role"] if after else "")
+        text = without_spaces(self._tokenizer.decode(written))
+        parts = turn["content"], turn.get("reasoning_content") or ""
+        return (
+            shape in self._shapes
+            and text.startswith(without_spaces(self._tokenizer.decode(opening)))
+            and all(without_spaces(part) in text for part in parts)
+        )
+
+    def _is_closed(self, chats: ChatRenderer, shape: _Shape) -> bool:
+        """Whether the template closes such a turn with one end token, and shows no call's id."""
+        ids = [f"{_ID}{number}" for number in range(shape.calls)]
+        function = {"name": "f", "arguments": '{"a": "Answer"}'}
+        turn: Message = {"role": "assistant", "content": "Answer"}
+        after: list[Message] = [{"role": "user", "content": "After"}]
+        if ids:
+            turn |= {"content": "", "tool_calls": [{"id": i, "function": function} for i in ids]}
+            after = [{"role": "tool", "content": "After", "tool_call_id": i} for i in ids]
+        try:
+            messages = [{"role": "user", "content": "a"}, turn, *after]
+            tokens = chats.template.encode(Chat(messages=messages, tools=_TOOLS))
+        except RequestError:
+            return False
+        ends = [index for index, token in enumerate(tokens) if token in self._ends]
+        for begin, end in zip([0, *ends], ends, strict=False):
+            if "Answer" in (text := self._tokenizer.decode(tokens[begin:end])):
+                whole = text.count("Answer") == max(1, shape.calls)
+                return whole and "After" not in text and _ID not in text
+        return False

@@ -16,6 +16,14 @@ from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.unsupported import refuse_unsupported
 from serve_app.http import limits
 
+# The types of content parts that are not text, in the words of all the APIs.
+_MEDIA = {
+    **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "Image"),
+    **dict.fromkeys(("document", "file", "input_file"), "File"),
+    **dict.fromkeys(("audio", "audio_url", "input_audio"), "Audio"),
+    **dict.fromkeys(("video", "video_url"), "Video"),
+}
+
 
 def _as_int(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -25,11 +33,22 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def text_parts(*kinds: str) -> BeforeValidator:
-    """A validator that joins a list of content parts into a text: these types, and refusals."""
+def placeholder(kind: Any) -> str | None:
+    """The note that stands in a tool's result for a part of this type, if it is not text."""
+    noun = _MEDIA.get(kind) if isinstance(kind, str) else None
+    return noun and f"[{noun} left out: this model reads only text]"
+
+
+def text_parts(*kinds: str, placeholders: bool = False) -> BeforeValidator:
+    """A validator that joins a list of content parts into a text: these types, and refusals.
+
+    `placeholders` is for a tool's result, where refusing an image would end an agent's session.
+    """
 
     def text_of(part: Any) -> str:
         kind = part.get("type") if isinstance(part, dict) else None
+        if placeholders and (note := placeholder(kind)):
+            return f"\n{note}\n"
         text = part.get("text" if kind in kinds else kind) if kind in (*kinds, "refusal") else None
         if not isinstance(text, str):
             raise ValueError(f"only text parts are supported, and this one's type is {kind!r:.40}")

@@ -16,7 +16,7 @@ class EffortControls:
             for name in ("enable_thinking", "thinking")
             if render(**{name: True}) != render(**{name: False})
         ]
-        if "Probe." in render(reasoning_effort="Probe."):  # it shows any word, as gpt-oss's does
+        if "utmost" in render(reasoning_effort="utmost"):  # it shows any word, as gpt-oss's does
             self._levels = ["low", "medium", "high"]
         else:
             named = (e for e in EFFORTS if f'"{e}"' in source or f"'{e}'" in source)

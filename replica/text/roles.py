@@ -26,7 +26,7 @@ class Roles:
         probes = {
             ("system", "system"): "ssu",
             ("user", "system"): start + "usau",
-            ("assistant", "system"): start + "uasuau",
+            ("assistant", "system"): start + "uasuasau",
             ("tool", "system"): start + "uctsau",
             ("user", "user"): "uu",
             ("tool", "user"): "uctu",

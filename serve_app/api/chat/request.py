@@ -8,7 +8,7 @@ from pydantic.json_schema import SkipJsonSchema
 from replica.errors import RequestError
 from replica.input_processor import check_options
 from replica.text.messages import Chat
-from serve_app.api.bodies import Int, SamplingBody, text_parts
+from serve_app.api.bodies import Int, SamplingBody, placeholder, text_parts
 from serve_app.api.cache_hints import openai_marks
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.http import limits
@@ -85,9 +85,33 @@ def _limit_calls(messages: Any) -> Any:
     return messages
 
 
+def _note_media(messages: Any) -> Any:
+    """Put notes in the place of the images in tools' results.
+
+    A `tool` message may hold only text, so agents put them in a user's message right after it.
+    """
+    if not isinstance(messages, list) or len(messages) > limits.MESSAGES:
+        return messages
+    noted, previous = [], None
+    for message in messages:
+        role = message.get("role") if isinstance(message, dict) else None
+        from_tool = role == "tool" or (role, previous) == ("user", "tool")
+        if from_tool and isinstance(parts := message.get("content"), list):
+            message = message | {"content": [*map(_noted, parts)]}
+        noted.append(message)
+        previous = role
+    return noted
+
+
+def _noted(part: Any) -> Any:
+    note = placeholder(part.get("type")) if isinstance(part, dict) else None
+    return {"type": "text", "text": f"\n{note}\n"} if note else part
+
+
 Messages = Annotated[
     list[ChatMessage],
     Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True),
+    BeforeValidator(_note_media),
     BeforeValidator(_limit_calls),
 ]
 

@@ -107,7 +107,7 @@ def _end_offsets(template: ChatTemplate, chat: Chat, indices: Iterable[int]) -> 
     if not placed:
         return {}
     try:
-        text = template.render(messages, chat.tools, chat.chat_template_kwargs)
+        text = template.render(replace(chat, messages=messages))
     except RequestError:
         return {}
     pieces = re.split(nonce + r"(\d{7})", text)

@@ -88,7 +88,7 @@ REFUSED = [
     (CHAT, {"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos"),
     (COMPLETE, {"tools": [TOOL]}, "tools"),
     (RESPOND, {"previous_response_id": "resp_1"}, "previous_response_id"),
-    (RESPOND, {"tools": [{"type": "web_search", "name": "a"}]}, "tools[0].type"),
+    (RESPOND, {"tools": [{"type": "local_shell"}]}, "tools[0].type"),
     (RESPOND, {"input": [{"type": "function_call_output", "output": ""}]}, "input[0].call_id"),
     (
         RESPOND,
@@ -96,7 +96,7 @@ REFUSED = [
         "input[0].content",
     ),
     (RESPOND, {"text": {"format": {"type": "xml"}}}, "text.format"),
-    (RESPOND, {"reasoning": {"effort": "high"}}, "reasoning.effort"),
+    (RESPOND, {"reasoning": {"effort": 3}}, "reasoning.effort"),
     (RESPOND, {"temperature": 3}, "temperature"),
     (RESPOND, {"truncation": "middle"}, "truncation"),
     (RESPOND, {"input": [CALL, CALL | {"call_id": "c"}, OUTPUT | {"call_id": "b"}]}, "input"),

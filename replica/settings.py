@@ -16,7 +16,9 @@ def _setting(default: Any, description: str, *, positive: bool = False, shown: b
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     model: str = field(metadata={"description": "A Hugging Face model name, or a folder."})
-    served_model_name: str | None = _setting(None, "The model's name in the API.")
+    served_model_name: str | tuple[str, ...] | None = _setting(
+        None, "The model's name in the API, or several. Replies have the first."
+    )
     revision: str | None = _setting(None, "The hub branch, tag or commit.")
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where the model runs.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = _setting(
@@ -106,6 +108,9 @@ class Settings:
                 raise SetupError(f"{name} must be above 0, not {value}")
         if not self.model:
             raise SetupError("model must not be empty")
+        names = self.served_model_name
+        if isinstance(names, list | tuple) and not all(isinstance(n, str) and n for n in names):
+            raise SetupError("served_model_name must be a text or a list of texts, none empty")
         if self.block_size % 16:
             raise SetupError(f"block_size must be a multiple of 16, not {self.block_size}")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
@@ -131,6 +136,11 @@ class Settings:
             raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
         if self.effective_max_gateways < self.min_gateways:
             raise SetupError(f"max_gateways must be at least min_gateways ({self.min_gateways})")
+
+    @property
+    def served_model_names(self) -> tuple[str, ...]:
+        names = self.served_model_name or self.model
+        return tuple(dict.fromkeys(names)) if isinstance(names, list | tuple) else (names,)
 
     @property
     def effective_max_replicas(self) -> int:

@@ -53,7 +53,7 @@ _UNIMPLEMENTED = {
 class ModelSpec:
     # With `device` chosen, `revision` pinned, `chat_template` read and `api_key` removed.
     settings: Settings
-    name: str  # the served model name
+    name: str  # the first served model name, which replies have
     architecture: Architecture
     dtype: str
     kv_dtype: str
@@ -66,6 +66,11 @@ class ModelSpec:
     warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
     max_length_reason: str = ""  # why `max_length` is not the context length in config.json
     checkpoint_digest: str = ""  # the part of `fingerprint` that comes from the files
+    aliases: tuple[str, ...] = ()  # the other served model names
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.name, *self.aliases
 
     @property
     def max_length_note(self) -> str:
@@ -127,7 +132,7 @@ def resolve(settings: Settings) -> ModelSpec:
         kv_dtype = "float16" if device == "cpu" and dtype == "bfloat16" else dtype
 
     max_length, max_length_reason = _max_length(settings.max_model_len, architecture)
-    name, dummy = settings.served_model_name or settings.model, settings.load_format == "dummy"
+    names, dummy = settings.served_model_names, settings.load_format == "dummy"
     tokenizer = tokenizer_digest(files)
     checkpoint = _checkpoint_digest(files, settings, architecture)
     arithmetic = device, dtype, settings.quantization == "int8", settings.tensor_parallel_size
@@ -141,7 +146,8 @@ def resolve(settings: Settings) -> ModelSpec:
             chat_template=_template_text(settings.chat_template),
             api_key=None,
         ),
-        name=name,
+        name=names[0],
+        aliases=names[1:],
         architecture=architecture,
         dtype=dtype,
         kv_dtype=kv_dtype,
@@ -151,7 +157,7 @@ def resolve(settings: Settings) -> ModelSpec:
         fingerprint=digest_of(
             checkpoint, dummy, tokenizer, _implementation(architecture), arithmetic, pages
         ),
-        tokenizer_fingerprint=digest_of(tokenizer, name, architecture.vocab_size, dummy),
+        tokenizer_fingerprint=digest_of(tokenizer, names[0], architecture.vocab_size, dummy),
         max_length_reason=max_length_reason,
         checkpoint_digest=checkpoint,
     )

@@ -72,7 +72,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             continue
         if setting.default not in (None, ()):
             description += f" Default: {setting.default}."
-        if get_origin(setting.type) is Literal:
+        if name == "served_model_name":
+            add(name, description, metavar="NAME", nargs="+", action="append")
+        elif get_origin(setting.type) is Literal:
             add(name, description, metavar="|".join(get_args(setting.type)))
         elif get_origin(setting.type) is tuple:
             add(name, description, metavar="TEXT", action="append")
@@ -131,6 +133,11 @@ def _place_model(flags: dict[str, Any]) -> None:
         takes_model = setting.type is bool and model is None and "model" not in flags
         if takes_model and isinstance(value, str) and value.lower() not in _BOOLEANS:
             model, flags[setting.name] = value, True
+    # And in `--served-model-name NAME MODEL`, for a further name. Of repeated flags the last wins.
+    for names in flags.get("served_model_name", []):
+        if names[1:] and model is None and "model" not in flags:
+            model = names.pop()
+        flags["served_model_name"] = names if names[1:] else names[0]
     if model is not None and flags.setdefault("model", model) != model:
         raise SetupError(f"the model is given twice, as {model!r} and as {flags['model']!r}")
 

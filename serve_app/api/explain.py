@@ -1,13 +1,19 @@
 """POST /v1/cache/explain: where a request would go and what it would reuse. It changes nothing."""
 
 import asyncio
+from collections.abc import Mapping
 from contextvars import Context
+from dataclasses import replace
 from typing import Any
 
 from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
 from router.view import ReplicaEstimate
+from serve_app.api.bodies import GenerationBody
+from serve_app.api.cache_hints import with_session
+from serve_app.api.messages.detection import is_messages_body
+from serve_app.api.messages.request import CountTokensBody
 from serve_app.api.registry import CHAT, COMPLETIONS, RESPONSES
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.client.engine_client import EngineClient, EngineLostError
@@ -25,17 +31,19 @@ _WHY = {
 }
 
 
-def render_any(renderer: Renderer, content: dict[str, Any]) -> RenderedPrompt:
+def render_any(
+    renderer: Renderer, headers: Mapping[str, str], content: dict[str, Any]
+) -> RenderedPrompt:
     """Render the body of whichever API it is for."""
+    body_type: type[GenerationBody]
     if content.get("messages") is not None:
-        api = CHAT
+        body_type = CountTokensBody if is_messages_body(content, headers) else CHAT.body
     else:
-        api = COMPLETIONS if content.get("input") is None else RESPONSES
-    body = api.body.parse(content, renderer.spec)
-    prompt, *others = body.render(renderer)
+        body_type = COMPLETIONS.body if content.get("input") is None else RESPONSES.body
+    prompt, *others = body_type.parse(content, renderer.spec).render(renderer)
     if others:
         raise RequestError("Only one prompt can be explained at a time.", "prompt")
-    return prompt
+    return replace(prompt, request=with_session(prompt.request, headers, content))
 
 
 class Explainer:

@@ -9,6 +9,8 @@ from serve_app.api.chat.request import ChatBody
 from serve_app.api.completions.reply import CompletionFormatter
 from serve_app.api.completions.request import CompletionBody
 from serve_app.api.formatter import Formatter
+from serve_app.api.messages.reply import MessagesFormatter
+from serve_app.api.messages.request import MessagesBody
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.responses.reply import ResponsesFormatter
 from serve_app.api.responses.request import ResponsesBody
@@ -26,4 +28,5 @@ COMPLETIONS = GenerationApi(
     "/v1/completions", "Continue a prompt", CompletionBody, CompletionFormatter
 )
 RESPONSES = GenerationApi("/v1/responses", "Make a response", ResponsesBody, ResponsesFormatter)
-GENERATION_APIS = CHAT, COMPLETIONS, RESPONSES
+MESSAGES = GenerationApi("/v1/messages", "Make a message", MessagesBody, MessagesFormatter)
+GENERATION_APIS = CHAT, COMPLETIONS, RESPONSES, MESSAGES

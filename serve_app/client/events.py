@@ -17,6 +17,7 @@ class ChoiceDelta(NamedTuple):
     first: bool  # nothing of this choice has come before
     new: Choice  # with a `finish_reason` in its last delta
     prompt_logprobs: Sequence[Logprobs]
+    cached_tokens: int = 0  # of its prompt
 
 
 class Usage(NamedTuple):

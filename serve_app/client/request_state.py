@@ -90,9 +90,17 @@ class RequestState:
         self.failure = self.failure or failure
         self._changed.set()
 
+    def wake(self) -> None:
+        """Make `events` give an event now, though it may be empty."""
+        self._changed.set()
+
+    @property
+    def has_started(self) -> bool:
+        """True once the first prompts are accepted and one has started, to send the status."""
+        return bool(self._started) and all(index in self.replicas for index in self.first_prompts)
+
     async def wait_until_started(self) -> None:
-        """Wait until the first prompts are accepted and one has started, to send the status."""
-        while not (self._started and all(index in self.replicas for index in self.first_prompts)):
+        while not self.has_started:
             await self._next_change()
 
     async def wait_for_starts(self, count: int) -> None:
@@ -141,10 +149,11 @@ class RequestState:
             if processor.awaits_prompt_logprobs:  # every choice's echo needs them
                 continue
             self._updated.remove(index)
+            of_prompt = processor.prompt_logprobs, processor.cached_tokens
             for choice, cursor in enumerate(cursors, index * len(cursors)):
                 first = cursor.tokens == 0
                 if new := cursor.advance():
-                    deltas.append(ChoiceDelta(choice, index, first, new, processor.prompt_logprobs))
+                    deltas.append(ChoiceDelta(choice, index, first, new, *of_prompt))
         return deltas
 
 

@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from serve_app.api.explain import Explainer, render_any
 from serve_app.api.json_pieces import encode
+from serve_app.api.messages.request import count_tokens
 from serve_app.api.models import find_model, model_list
 from serve_app.api.registry import GENERATION_APIS, GenerationApi
 from serve_app.api.renderer import Renderer
@@ -107,6 +108,11 @@ class Gateway:
         post = partial(Route, methods=["POST"])
         return [
             *(post(api.path, self._generation(api), name=api.summary) for api in GENERATION_APIS),
+            post(
+                "/v1/messages/count_tokens",
+                self._conversion(count_tokens),
+                name="Count a message's tokens",
+            ),
             post("/v1/cache/explain", self._explain, name="Say what a request would reuse"),
             post("/tokenize", self._conversion(tokenize), name="Turn text into tokens"),
             post("/detokenize", self._conversion(detokenize), name="Turn tokens into text"),
@@ -149,7 +155,8 @@ class Gateway:
             return await while_connected(request.receive, self._threads.run(work, raw))
 
     async def _explain(self, request: Request) -> Response:
-        prompt = await self._in_thread(request, partial(render_any, self._renderer))
+        render = partial(render_any, self._renderer, request.headers)
+        prompt = await self._in_thread(request, render)
         return JSONResponse(await self._explainer.explain(prompt))
 
     async def _models(self, request: Request) -> Response:
@@ -184,5 +191,5 @@ class Gateway:
         )
 
 
-async def _routing_error(_: Request, error: Exception) -> Response:
-    return as_api_error(error).response()
+async def _routing_error(request: Request, error: Exception) -> Response:
+    return as_api_error(error).response(request.scope)

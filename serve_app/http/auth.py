@@ -42,12 +42,15 @@ class RequireKey:
             scope["type"] == "http"
             and scope["path"].removeprefix(scope.get("root_path", "")) not in _PUBLIC
         ):
-            scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-            matches = hmac.compare_digest(_digest(key.strip()), self._digest)
-            if not matches or scheme.lower() != "bearer":
+            headers = Headers(scope=scope)
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            # Anthropic's clients send both if they have both, and one may be meant for a proxy.
+            keys = bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")
+            if not any(hmac.compare_digest(_digest(key.strip()), self._digest) for key in keys):
                 raise ApiError(
                     401,
-                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY'.",
+                    "The API key is missing or wrong. Send it as 'Authorization: Bearer KEY' "
+                    "or as 'x-api-key: KEY'.",
                     code="invalid_api_key",
                     headers={"www-authenticate": "Bearer"},
                 )

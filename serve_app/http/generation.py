@@ -1,14 +1,18 @@
 """The handler of every API that generates: parse, render, generate, format."""
 
+import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from serve_app.api.bodies import GenerationBody
+from serve_app.api.cache_hints import with_session
 from serve_app.api.formatter import Formatter
 from serve_app.api.registry import GenerationApi
 from serve_app.api.renderer import RenderedPrompt, Renderer
@@ -25,6 +29,10 @@ from serve_app.observability.request_observer import RequestObserver
 
 _JSON_HEADERS = {"content-type": "application/json"}
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
+_KEEP_ALIVE_S = 10.0
+# A stream that is still queued then gets its status, so that keep-alives can follow. Agents give up
+# after five minutes. It is above the default `queue_timeout_s`, whose 503 is a better answer.
+_MAX_STATUS_WAIT_S = 120.0
 
 
 @dataclass(frozen=True)
@@ -48,23 +56,31 @@ class GenerationEndpoint:
 
     async def _handle(self, raw: bytes, scope: Scope, send: Send) -> None:
         observer = self.new_observer()
-        with ExitStack() as generating:
-            with self.admission.queued():
-                body, prompts, formatter = await self.threads.run(self._parse_and_render, raw)
-                choices = sum(prompt.request.sampling.n for prompt in prompts)
-                generating.enter_context(self.admission.choices(choices))
-                observer.on_rendered([prompt.origin for prompt in prompts])
-                processors = [self.renderer.output_processor(prompt) for prompt in prompts]
-                state = scope[REQUEST_STATE] = RequestState(processors, observer)
-                generating.enter_context(self.dispatcher.dispatch(state))
+        with ExitStack() as generating, ExitStack() as queued:
+            queued.enter_context(self.admission.queued())
+            work = partial(self._parse_and_render, Headers(scope=scope))
+            body, prompts, formatter = await self.threads.run(work, raw)
+            choices = sum(prompt.request.sampling.n for prompt in prompts)
+            generating.enter_context(self.admission.choices(choices))
+            observer.on_rendered([prompt.origin for prompt in prompts])
+            processors = [self.renderer.output_processor(prompt) for prompt in prompts]
+            state = scope[REQUEST_STATE] = RequestState(processors, observer)
+            generating.enter_context(self.dispatcher.dispatch(state))
+            if body.stream:
+                await _send_stream(state, formatter, send, on_started=queued.close)
+            else:
                 await state.wait_until_started()
-            await (_send_stream if body.stream else _send_json)(state, formatter, send)
+                queued.close()
+                await _send_json(state, formatter, send)
 
     def _parse_and_render(
-        self, content: dict[str, Any]
+        self, headers: Headers, content: dict[str, Any]
     ) -> tuple[GenerationBody, list[RenderedPrompt], Formatter]:
         body = self.api.body.parse(content, self.renderer.spec)
-        prompts = body.render(self.renderer)
+        prompts = [
+            replace(prompt, request=with_session(prompt.request, headers, content))
+            for prompt in body.render(self.renderer)
+        ]
         return body, prompts, self.api.formatter(body, prompts, self.renderer)
 
 
@@ -75,17 +91,40 @@ async def _send_json(state: RequestState, formatter: Formatter, send: Send) -> N
     await writer.flush(last=True)
 
 
-async def _send_stream(state: RequestState, formatter: Formatter, send: Send) -> None:
+async def _send_stream(
+    state: RequestState, formatter: Formatter, send: Send, on_started: Callable[[], None]
+) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_MAX_STATUS_WAIT_S):
+            await state.wait_until_started()
     writer = _writer(state, _STREAM_HEADERS, send)
     await writer.flush()
+    waking, is_queued = asyncio.create_task(_wake_when_silent(state, writer)), True
     try:
         async for event in state.events():
+            if is_queued and state.has_started:
+                is_queued = False
+                on_started()
             await writer.write(formatter.encode(event))
             await writer.flush(last=isinstance(event, Finished))
+            if writer.silent_s >= _KEEP_ALIVE_S and not isinstance(event, Finished):
+                await writer.write([formatter.keep_alive()])
+                await writer.flush()
     except Exception as error:  # the status has been sent, so the error must be an event
         state.fail(error)
         await writer.write([formatter.encode_error(as_api_error(error))])
         await writer.flush(last=True)
+    finally:
+        waking.cancel()
+
+
+async def _wake_when_silent(state: RequestState, writer: ReplyWriter) -> None:
+    """One timer for each period, however many tokens there are in it."""
+    while True:
+        if (left_s := _KEEP_ALIVE_S - writer.silent_s) <= 0:
+            state.wake()
+            left_s = _KEEP_ALIVE_S
+        await asyncio.sleep(left_s)
 
 
 def _writer(state: RequestState, headers: dict[str, str], send: Send) -> ReplyWriter:

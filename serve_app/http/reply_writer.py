@@ -16,6 +16,12 @@ class ReplyWriter:
     def __init__(self, send: Send, headers: dict[str, str]) -> None:
         self._send, self._body = send, bytearray()
         self._headers: dict[str, str] | None = headers  # None once they are sent
+        self._sent_at = time.monotonic()
+
+    @property
+    def silent_s(self) -> float:
+        """How long it has sent nothing."""
+        return time.monotonic() - self._sent_at
 
     async def write(self, pieces: Iterable[bytes]) -> None:
         turn_ends = time.monotonic() + _TURN_S
@@ -36,3 +42,4 @@ class ReplyWriter:
         if self._body or last:
             body, self._body = bytes(self._body), bytearray()
             await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+            self._sent_at = time.monotonic()

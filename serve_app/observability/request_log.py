@@ -50,7 +50,7 @@ class RequestLog:
             failure = error
             if status:  # too late for an error reply, so break the connection
                 raise asyncio.CancelledError from None
-            await as_api_error(error).response()(scope, receive, send_and_record)
+            await as_api_error(error).response(scope)(scope, receive, send_and_record)
         finally:
             state: RequestState | None = scope.get(REQUEST_STATE)
             if failure := failure or (state.failure if state else None):

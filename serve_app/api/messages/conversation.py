@@ -1,0 +1,165 @@
+"""Turns a Messages request's system prompt and turns into a Chat's messages."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, WithJsonSchema
+
+from replica.errors import check_count
+from replica.text.messages import Message
+from serve_app.api.cache_hints import CacheMark
+from serve_app.api.messages.blocks import (
+    Block,
+    arguments_of,
+    read_blocks,
+    reasoning_of,
+    refusal,
+    text_of,
+)
+from serve_app.api.messages.tools import Toolbox
+from serve_app.http import limits
+
+# Claude Code writes this line for Anthropic's servers, and it differs in every session.
+_BILLING_HEADER = "x-anthropic-billing-header:"
+
+Content = Annotated[Any, WithJsonSchema({"type": ["string", "array", "null"]})]
+
+
+class Effort(BaseModel, strict=True):
+    effort: str | None = Field(None, max_length=32)
+
+
+class Turn(BaseModel, strict=True):
+    role: Literal["user", "assistant", "system"]
+    content: Content = None
+    # Only for a system message:
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: Effort | None = None
+
+
+@dataclass
+class _Draft:
+    """A Chat's message, while its blocks are read."""
+
+    role: str
+    source: int | None  # the index of its turn in the request. None: `system`
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    call_id: str | None = None
+    cache_seconds: float = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (any(self.texts) or any(self.reasoning) or self.calls)
+
+    def mark(self, block: Block) -> None:
+        self.cache_seconds = max(self.cache_seconds, block.cache_seconds())
+
+    def message(self) -> Message:
+        more = {"reasoning_content": "".join(self.reasoning), "tool_calls": self.calls}
+        given = {k: v for k, v in (more | {"tool_call_id": self.call_id}).items() if v}
+        return {"role": self.role, "content": "".join(self.texts), **given}
+
+
+class Conversation:
+    def __init__(self, system: Any, turns: list[Turn], tools: Toolbox) -> None:
+        self._tools = tools
+        self._drafts: list[_Draft] = []
+        self._after_results = False  # a tool has answered since the assistant last spoke
+        self._add_system(read_blocks(system, "system"), None)
+        last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
+        for index, turn in enumerate(turns):
+            path = f"messages[{index}].content"
+            if turn.content is None and turn.role == "user":
+                raise refusal(path, "is required")
+            blocks = read_blocks(turn.content, path)
+            if turn.role == "user":
+                self._add_user(blocks, index)
+            elif turn.role == "assistant":
+                self._add_assistant(blocks, index)
+            elif turn.clear_at != "next_user_message" or index > last_user:
+                self._add_system(blocks, index)
+        drafts = self._drafts
+        if drafts and drafts[-1].role == "assistant" and drafts[-1].is_empty:
+            drafts.pop()
+        self._check()
+        self.messages = [draft.message() for draft in drafts]
+        self.sources = [draft.source for draft in drafts]
+        self.marks = [
+            CacheMark(i, d.cache_seconds) for i, d in enumerate(drafts) if d.cache_seconds
+        ]
+        self.is_prefilled = drafts[-1].role == "assistant"
+
+    def _check(self) -> None:
+        drafts = self._drafts
+        if not drafts:
+            raise refusal("messages", "has no content")
+        if drafts[-1].calls:
+            raise refusal(f"messages[{drafts[-1].source}]", "has a tool_use with no tool_result")
+        calls, results = sum(len(d.calls) for d in drafts), sum(d.role == "tool" for d in drafts)
+        check_count("messages", max(calls, results), limits.MESSAGES, "tool calls")
+
+    def _add_system(self, blocks: Iterable[Block], source: int | None) -> None:
+        draft = _Draft("system", source)
+        for block in blocks:
+            draft.mark(block)
+            if block.kind == "text":
+                text = block.get("text", str)
+                if text.startswith(_BILLING_HEADER):
+                    text = text.partition("\n")[2].lstrip("\r\n")
+                draft.texts.append(text)
+            elif block.kind in ("tool_addition", "tool_removal"):
+                draft.texts.append("\n" + self._tools.change(block))
+            else:
+                raise block.unsupported("in a system prompt")
+        if not draft.is_empty:
+            self._drafts.append(draft)
+
+    def _add_user(self, blocks: Iterable[Block], source: int) -> None:
+        """The turn's tool results come first, each as a message, and then the rest of it."""
+        draft, others, before = _Draft("user", source), [], len(self._drafts)
+        for block in blocks:
+            if block.kind == "tool_result":
+                self._add_result(block, source)
+            else:
+                others.append(block)
+        for block in others:
+            draft.mark(block)
+            # Claude Code sends the PDF that a tool has read after that tool's result, not in it.
+            draft.texts.append(text_of(block, from_tool=self._after_results))
+        if not draft.is_empty or len(self._drafts) == before:
+            self._drafts.append(draft)
+
+    def _add_result(self, result: Block, source: int) -> None:
+        draft = _Draft("tool", source, call_id=result.get("tool_use_id", str))
+        draft.mark(result)
+        if result.get("is_error", bool, False) or result.get("status", str, "") == "failed":
+            draft.texts.append("Error: ")
+        for block in result.content():
+            draft.mark(block)
+            if block.kind == "tool_reference":
+                draft.texts.append(self._tools.load(block.get("tool_name", str)))
+            else:
+                draft.texts.append(text_of(block, from_tool=True))
+        self._drafts.append(draft)
+        self._after_results = True
+
+    def _add_assistant(self, blocks: Iterable[Block], source: int) -> None:
+        """Consecutive turns of the assistant are one."""
+        self._after_results = False
+        if not self._drafts or self._drafts[-1].role != "assistant":
+            self._drafts.append(_Draft("assistant", source))
+        draft = self._drafts[-1]
+        for block in blocks:
+            draft.mark(block)
+            if block.kind == "text":
+                draft.texts.append(block.get("text", str))
+            elif block.kind == "thinking":
+                draft.reasoning.append(reasoning_of(block))
+            elif block.kind == "tool_use":
+                function = {"name": block.get("name", str), "arguments": arguments_of(block)}
+                draft.calls.append({"id": block.get("id", str), "function": function})
+            elif block.kind != "redacted_thinking":  # which only its maker can read
+                raise block.unsupported("in an assistant's message")

@@ -1,0 +1,168 @@
+"""A request to /v1/messages or its count_tokens, and its translation into a prompt."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from replica.errors import ContextLengthError, RequestError
+from replica.input_processor import check_options
+from replica.text.messages import Chat
+from replica.text.pieces import TokenLimit
+from serve_app.api.bodies import Int, SamplingBody, Texts
+from serve_app.api.cache_hints import CacheMark
+from serve_app.api.messages.blocks import CACHE_SECONDS, refusal
+from serve_app.api.messages.conversation import Content, Conversation, Effort, Turn
+from serve_app.api.messages.tools import Toolbox, ToolChoice
+from serve_app.api.renderer import RenderedPrompt, Renderer
+from serve_app.http import limits
+
+# Ignoring one of these would give a wrong answer that looks right.
+_UNSUPPORTED = {
+    "response_format": ": use output_config.format",
+    "compaction": ": the client must summarize the conversation",
+    **dict.fromkeys(("echo", "logprobs", "top_logprobs", "return_token_ids"), ""),
+}
+_CHAT_FIELD = re.compile(
+    r"\bmessages\[(?P<message>\d+)\]|\btools\[(?P<tool>\d+)\]\.function|\bresponse_format\b|^stop\b"
+)
+_EXACT_OVERFLOW = 4  # an overflow of up to this many contexts is counted to the token
+
+
+class Thinking(BaseModel, strict=True):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    display: str | None = None
+
+
+class OutputFormat(BaseModel, strict=True):
+    type: Literal["json_schema"]
+    json_schema: dict[str, Any] = Field(alias="schema")
+
+
+class OutputConfig(Effort):
+    format: OutputFormat | None = None
+
+
+class CacheControl(BaseModel, strict=True):
+    ttl: Literal["5m", "1h"] | None = None
+
+
+class CountTokensBody(SamplingBody):
+    """A message's body, in which `max_tokens` may be left out."""
+
+    messages: list[Turn] = Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)
+    system: Content = None
+    tools: list[dict[str, Any]] = Field([], max_length=limits.TOOLS, fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: Thinking | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: OutputFormat | None = None  # the older place of output_config.format
+    stop_sequences: Texts = Field([])
+    cache_control: CacheControl | None = None
+    context_management: dict[str, Any] | None = None  # accepted: the prompt stays whole
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def render(self, renderer: Renderer) -> list[RenderedPrompt]:
+        with self._translated() as (chat, marks):
+            options = self._options() | {"stop": [*self.stop_sequences, *(self.stop or ())]}
+            check_options(options)
+            try:
+                return [renderer.chat(chat, options, marks)]
+            except ContextLengthError as error:
+                # Its count may be a lower bound, and Claude Code drops as much as it is over.
+                limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
+                try:
+                    tokens = _count(renderer, chat, limit)
+                except ContextLengthError as far_over:
+                    tokens = far_over.tokens
+                raise ContextLengthError(error.message, "messages", tokens, error.limit) from None
+
+    def count(self, renderer: Renderer) -> int:
+        """The tokens of its prompt, which need not fit the context."""
+        limit = TokenLimit(limits.REPLY_ENTRIES, "messages", "The limit of count_tokens")
+        with self._translated() as (chat, _):
+            return _count(renderer, chat, limit)
+
+    @contextmanager
+    def _translated(self) -> Iterator[tuple[Chat, list[CacheMark]]]:
+        """In the block, an error about the Chat gets this API's names for the fields."""
+        self._refuse_unsupported()
+        tools = Toolbox(self.tools)
+        conversation = Conversation(self.system, self.messages, tools)
+        marks = [CacheMark("tools", tools.cache_seconds)] if tools.cache_seconds else []
+        marks += conversation.marks
+        if self.cache_control:
+            marks.append(CacheMark("all", CACHE_SECONDS[self.cache_control.ttl or "5m"]))
+        chat = self._chat(conversation, tools)
+
+        def rename(name: re.Match[str]) -> str:
+            if name["message"] and int(name["message"]) < len(conversation.sources):
+                source = conversation.sources[int(name["message"])]
+                return "system" if source is None else f"messages[{source}]"
+            if name["tool"] and int(name["tool"]) < len(chat.tools) + len(chat.loaded_tools):
+                return tools.path(int(name["tool"]))
+            form = "output_config.format" if self.output_config.format else "output_format"
+            return {"response_format": form, "stop": "stop_sequences"}.get(name[0], name[0])
+
+        try:
+            yield chat, marks
+        except ContextLengthError:
+            raise
+        except RequestError as error:
+            param = error.param and _CHAT_FIELD.sub(rename, error.param)
+            raise RequestError(_CHAT_FIELD.sub(rename, error.message), param) from None
+
+    def _chat(self, conversation: Conversation, tools: Toolbox) -> Chat:
+        choice = tools.choose(self.tool_choice)
+        form = self.output_config.format or self.output_format
+        schema = form and {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
+        effort, variables = self._effort(), self.chat_template_kwargs
+        if not effort and self.thinking and self.thinking.type in ("enabled", "adaptive"):
+            variables = {"enable_thinking": True} | (variables or {})
+        return Chat(
+            messages=conversation.messages,
+            tools=tools.listed,
+            loaded_tools=tools.loaded,
+            tool_choice=choice,
+            parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
+            response_format=schema or None,
+            reasoning_effort=effort,
+            chat_template_kwargs=variables,
+            add_generation_prompt=not conversation.is_prefilled,
+            continue_final_message=conversation.is_prefilled,
+        )
+
+    def _effort(self) -> str | None:
+        """The last that is given counts, and a system message may give one."""
+        if self.thinking and self.thinking.type == "disabled":
+            return "none"
+        configs = self.output_config, *(turn.output_config for turn in self.messages)
+        return next((c.effort for c in reversed(configs) if c and c.effort), None)
+
+    def _refuse_unsupported(self) -> None:
+        for name, hint in _UNSUPPORTED.items():
+            if getattr(self, name, None):
+                raise refusal(name, f"is not supported by /v1/messages{hint}")
+        if self.n not in (None, 1):
+            raise refusal("n", "must be 1: a message has one answer")
+        thread = getattr(self, "thread", None)
+        if isinstance(thread, dict) and thread.get("type") == "continue":
+            raise refusal("thread", "cannot be continued, since this server stores nothing")
+
+
+class MessagesBody(CountTokensBody):
+    max_tokens: Int = Field(ge=0)
+
+
+def count_tokens(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
+    return {"input_tokens": CountTokensBody.parse(content, renderer.spec).count(renderer)}
+
+
+def _count(renderer: Renderer, chat: Chat, limit: TokenLimit) -> int:
+    return len(
+        renderer.chats.template.encode(
+            chat.messages, chat.tools, chat.chat_template_kwargs, chat.add_generation_prompt, limit
+        )
+    )

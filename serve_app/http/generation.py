@@ -32,7 +32,7 @@ _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-co
 _KEEP_ALIVE_S = 10.0
 # A stream that is still queued then gets its status, so that keep-alives can follow. Agents give up
 # after five minutes. It is above the default `queue_timeout_s`, whose 503 is a better answer.
-_MAX_STATUS_WAIT_S = 120.0
+_MAX_STATUS_WAIT_S = 150.0
 
 
 @dataclass(frozen=True)

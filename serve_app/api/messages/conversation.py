@@ -96,8 +96,6 @@ class Conversation:
         drafts = self._drafts
         if not drafts:
             raise refusal("messages", "has no content")
-        if drafts[-1].calls:
-            raise refusal(f"messages[{drafts[-1].source}]", "has a tool_use with no tool_result")
         calls, results = sum(len(d.calls) for d in drafts), sum(d.role == "tool" for d in drafts)
         check_count("messages", max(calls, results), limits.MESSAGES, "tool calls")
 

@@ -25,8 +25,10 @@ _UNSUPPORTED = {
     "compaction": ": the client must summarize the conversation",
     **dict.fromkeys(("echo", "logprobs", "top_logprobs", "return_token_ids"), ""),
 }
+_RENAMED = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
 _CHAT_FIELD = re.compile(
-    r"\bmessages\[(?P<message>\d+)\]|\btools\[(?P<tool>\d+)\]\.function|\bresponse_format\b|^stop\b"
+    r"\bmessages\[(?P<message>\d+)\]|\btools\[(?P<tool>\d+)\]\.function"
+    r"|\b(response_format|reasoning_effort)\b|^stop\b"
 )
 _EXACT_OVERFLOW = 4  # an overflow of up to this many contexts is counted to the token
 
@@ -74,16 +76,17 @@ class CountTokensBody(SamplingBody):
                 # Its count may be a lower bound, and Claude Code drops as much as it is over.
                 limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
                 try:
-                    tokens = _count(renderer, chat, limit)
+                    tokens = len(renderer.encode(chat, limit, self.cache_salt))
                 except ContextLengthError as far_over:
                     tokens = far_over.tokens
+                tokens = max(tokens, error.tokens)
                 raise ContextLengthError(error.message, "messages", tokens, error.limit) from None
 
     def count(self, renderer: Renderer) -> int:
         """The tokens of its prompt, which need not fit the context."""
         limit = TokenLimit(limits.REPLY_ENTRIES, "messages", "The limit of count_tokens")
         with self._translated() as (chat, _):
-            return _count(renderer, chat, limit)
+            return len(renderer.encode(chat, limit, self.cache_salt))
 
     @contextmanager
     def _translated(self) -> Iterator[tuple[Chat, list[CacheMark]]]:
@@ -104,7 +107,7 @@ class CountTokensBody(SamplingBody):
             if name["tool"] and int(name["tool"]) < len(chat.tools) + len(chat.loaded_tools):
                 return tools.path(int(name["tool"]))
             form = "output_config.format" if self.output_config.format else "output_format"
-            return {"response_format": form, "stop": "stop_sequences"}.get(name[0], name[0])
+            return (_RENAMED | {"response_format": form}).get(name[0], name[0])
 
         try:
             yield chat, marks
@@ -158,11 +161,3 @@ class MessagesBody(CountTokensBody):
 
 def count_tokens(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
     return {"input_tokens": CountTokensBody.parse(content, renderer.spec).count(renderer)}
-
-
-def _count(renderer: Renderer, chat: Chat, limit: TokenLimit) -> int:
-    return len(
-        renderer.chats.template.encode(
-            chat.messages, chat.tools, chat.chat_template_kwargs, chat.add_generation_prompt, limit
-        )
-    )

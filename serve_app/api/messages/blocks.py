@@ -84,7 +84,9 @@ def text_of(block: Block, from_tool: bool) -> str:
     if from_tool:
         return f"\n{note or json.dumps(_unmarked(block), ensure_ascii=False)}\n"
     if note:
-        raise refusal(block.path, f"is of type {block.kind}, and this model reads only text")
+        # On this path and these words, Claude Code takes the block out and tries again.
+        problem = f"Could not process {block.kind}, since this model reads only text."
+        raise RequestError(f"{block.path}.{block.kind}: {problem}", block.path)
     raise block.unsupported("in a user's message")
 
 

@@ -125,7 +125,7 @@ class Conversation:
                 others.append(block)
         for block in others:
             draft.mark(block)
-            # Claude Code sends the PDF that a tool has read after that tool's result, not in it.
+            # A client may send the file that a tool has read after its result, and not in it.
             draft.texts.append(text_of(block, from_tool=self._after_results))
         if not draft.is_empty or len(self._drafts) == before:
             self._drafts.append(draft)

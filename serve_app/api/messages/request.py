@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -67,29 +68,33 @@ class CountTokensBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
-        with self._translated() as (chat, marks):
+        with self._translated() as (chat, marks, sources):
             options = self._options() | {"stop": [*self.stop_sequences, *(self.stop or ())]}
             check_options(options)
             try:
-                return [renderer.chat(chat, options, marks)]
+                prompt = renderer.chat(chat, options, marks)
             except ContextLengthError as error:
-                # Its count may be a lower bound, and Claude Code drops as much as it is over.
-                limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
-                try:
-                    tokens = len(renderer.encode(chat, limit, self.cache_salt))
-                except ContextLengthError as far_over:
-                    tokens = far_over.tokens
-                tokens = max(tokens, error.tokens)
+                tokens = max(error.tokens, self._count_overflow(renderer, chat))
                 raise ContextLengthError(error.message, "messages", tokens, error.limit) from None
+        origin: Any = prompt.origin  # so that a miss names a message by its index in this request
+        return [replace(prompt, origin=replace(origin, kept=sources))]
 
     def count(self, renderer: Renderer) -> int:
         """The tokens of its prompt, which need not fit the context."""
         limit = TokenLimit(limits.REPLY_ENTRIES, "messages", "The limit of count_tokens")
-        with self._translated() as (chat, _):
+        with self._translated() as (chat, _, _):
             return len(renderer.encode(chat, limit, self.cache_salt))
 
+    def _count_overflow(self, renderer: Renderer, chat: Chat) -> int:
+        """Rendering stops at a lower bound, but a client may drop only as much as it is over."""
+        limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
+        try:
+            return len(renderer.encode(chat, limit, self.cache_salt))
+        except ContextLengthError as far_over:
+            return far_over.tokens
+
     @contextmanager
-    def _translated(self) -> Iterator[tuple[Chat, list[CacheMark]]]:
+    def _translated(self) -> Iterator[tuple[Chat, list[CacheMark], list[int | None]]]:
         """In the block, an error about the Chat gets this API's names for the fields."""
         self._refuse_unsupported()
         tools = Toolbox(self.tools)
@@ -110,7 +115,7 @@ class CountTokensBody(SamplingBody):
             return (_RENAMED | {"response_format": form}).get(name[0], name[0])
 
         try:
-            yield chat, marks
+            yield chat, marks, conversation.sources
         except ContextLengthError:
             raise
         except RequestError as error:
@@ -139,7 +144,7 @@ class CountTokensBody(SamplingBody):
 
     def _effort(self) -> str | None:
         """The last that is given counts, and a system message may give one."""
-        if self.thinking and self.thinking.type == "disabled":
+        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
             return "none"
         configs = self.output_config, *(turn.output_config for turn in self.messages)
         return next((c.effort for c in reversed(configs) if c and c.effort), None)

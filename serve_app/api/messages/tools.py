@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from replica.errors import check_count
 from replica.text.messages import Tool
 from serve_app.api.chat.request import Function
 from serve_app.api.messages.blocks import Block, read_blocks, refusal
+from serve_app.http import limits
 
 # How the types of the tools that Anthropic's servers run begin.
 _SEARCH = "tool_search_tool"
@@ -60,6 +62,7 @@ class Toolbox:
         if name not in self._deferred:
             return f"The tool {name} is not available.\n"
         tool = self._loaded[name] = self._deferred[name]
+        check_count("tools", len(self._listed) + len(self._loaded), limits.TOOLS, "entries")
         return f"This tool is now available: {json.dumps(tool['function'], ensure_ascii=False)}\n"
 
     def change(self, block: Block) -> str:
@@ -68,6 +71,8 @@ class Toolbox:
         if tool.kind == "tool_definition":
             if (name := self._declare(tool.child("definition"))) is None:
                 return ""
+            if name in self._listed:
+                raise refusal(tool.path, f"defines {name!r:.130}, which is in tools already")
             self._deferred[name] = _function(tool.child("definition"))
             self._loaded.pop(name, None)
         elif tool.kind == "tool_reference":

@@ -40,6 +40,8 @@ class ApiError(Exception):
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }
+        if param and param not in message:  # Anthropic's form has no other place for it
+            message = f"{param}: {message}"
         kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
         self.anthropic_body: dict[str, Any] = {
             "type": "error",

@@ -130,8 +130,13 @@ def tool_input(arguments: str) -> dict[str, Any]:
 
 
 def arguments_of(block: Block) -> str:
-    """The inverse of `tool_input`."""
+    """The inverse of `tool_input`, but for JSON that only Python reads: a template would too."""
     given = block.get("input", dict, {})
     if len(given) == 1 and isinstance(broken := given.get(_INVALID_JSON), str):
-        return broken
+        try:
+            json.loads(broken)
+        except ValueError:
+            return broken
+        except RecursionError:
+            pass
     return json.dumps(given, ensure_ascii=False)

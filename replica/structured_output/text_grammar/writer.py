@@ -8,7 +8,6 @@ or tag, and each rule has a form for each state before and after it: in step, or
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import lru_cache
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -20,7 +19,6 @@ from replica.structured_output.text_grammar.terminals import BACKSLASH, Terminal
 from replica.text.messages import TextGrammar
 
 _STATES = _IN_STEP, _AHEAD = 0, 1
-_SYMBOLS_PER_CHARACTER = 4  # bounds the work, which is done outside of the sandbox
 # With forcing, a worker would spell out all of a text such as `"a"{999999999}` in one step.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 
@@ -30,18 +28,15 @@ class _Production(NamedTuple):
     body: list[str]  # names: those of terminals are in capitals
 
 
-@lru_cache(64)
 def embed(grammar: TextGrammar, tool: str, json_escaped: bool, end: str = "") -> str:
     """The body of a Lark rule that matches the tool's input, and shares no name with other rules.
 
     With `json_escaped`, it matches the input as it stands between the quotes of a JSON string.
-    Otherwise it also matches `end`, the text that closes the input, unless a token does that.
+    Otherwise it also matches `end`: the text that closes the input, up to any special token.
+    Like compiling, this belongs in the sandbox.
     """
     try:
-        max_symbols = _SYMBOLS_PER_CHARACTER * (len(grammar.definition) + 1)
-        return _Writer(
-            _read(grammar), json_escaped, "" if json_escaped else end, max_symbols
-        ).write()
+        return _Writer(_read(grammar), json_escaped, "" if json_escaped else end).write()
     except GrammarError as error:
         reason = f"The grammar of the tool {tool} is not supported: {error}."
         raise RequestError(reason, "tools") from None
@@ -56,13 +51,13 @@ def _read(grammar: TextGrammar) -> Grammar:
 
 
 class _Writer:
-    def __init__(self, grammar: Grammar, json_escaped: bool, end: str, max_symbols: int) -> None:
+    def __init__(self, grammar: Grammar, json_escaped: bool, end: str) -> None:
         self._grammar, self._json_escaped, self._end = grammar, json_escaped, end
         self._terminals = TerminalWriter(grammar, json_escaped)
         self._productions: list[_Production] = []
         self._symbols: dict[Atom, int] = {}
         self._waiting: list[Atom] = []
-        self._num_symbols, self._max_symbols = 0, max_symbols
+        self._num_symbols = 0
 
     def write(self) -> str:
         start = self._symbol(self._grammar.start)
@@ -85,8 +80,6 @@ class _Writer:
 
     def _new_symbol(self, *alternatives: list[int]) -> int:
         symbol = self._num_symbols = self._num_symbols + 1
-        if symbol > self._max_symbols:
-            raise GrammarError("its rules have too many counted repetitions. Put them in terminals")
         for sequence in alternatives:
             self._add(symbol, sequence)
         return symbol
@@ -111,8 +104,8 @@ class _Writer:
                 if text:
                     yield from ((before, _IN_STEP, text), (before, _AHEAD, f"{text} {BACKSLASH}"))
         elif self._end and not isinstance(atom, str):
-            end = quoted(self._end)
-            without_end = f"({whole} & ~(/(?s:.*)/ {end} /(?s:.*)/))"
+            end, tag = quoted(self._end), self._end.strip()
+            without_end = f"({whole} & ~(/(?s:.*)/ {quoted(tag)} /(?s:.*)/))" if tag else whole
             yield _IN_STEP, _IN_STEP, without_end
             # Only where it would take the tag's first character, with which others may begin.
             greedy = f"{self._terminals.prefixes(atom)} {quoted(self._end[1:])}"

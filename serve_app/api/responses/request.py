@@ -95,13 +95,14 @@ class ResponsesBody(GenerationBody):
         form = conversation.updates.get("response_format", self.text.format)
         if form and form.get("type") == "json_schema":
             form = {"type": "json_schema", "json_schema": form}
+        effort = self.reasoning.effort or extra.get("reasoning_effort")
         return extra | {
             "messages": conversation.messages,
             "truncation": self.truncation,
             "tool_choice": chat_choice(self.tool_choice, self.toolset),
             "parallel_tool_calls": self.parallel_tool_calls,
             "response_format": form,
-            "reasoning_effort": conversation.updates.get("reasoning_effort", self.reasoning.effort),
+            "reasoning_effort": conversation.updates.get("reasoning_effort", effort),
             "max_tokens": self.max_output_tokens,
             "max_completion_tokens": None,
             "chat_template_kwargs": self.chat_template_kwargs,

@@ -12,7 +12,6 @@ from serve_app.api.chat.request import Function
 from serve_app.api.responses.tools import NamespaceMember, ResponsesTool
 from serve_app.http import limits
 
-GRAMMAR_CHARACTERS = 32 << 10
 _NAME_LENGTH = 128
 _NAME = re.compile(rf"[\w.:-]{{1,{_NAME_LENGTH}}}", re.ASCII)
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -49,10 +48,7 @@ class Toolset:
 
     @property
     def grammars(self) -> dict[str, TextGrammar]:
-        found = {name: g for name, entry in self._entries.items() if (g := entry.tool.grammar)}
-        size = sum(len(grammar.definition) for grammar in found.values())
-        check_count("tools", size, GRAMMAR_CHARACTERS, "characters of grammars")
-        return found
+        return {name: g for name, entry in self._entries.items() if (g := entry.tool.grammar)}
 
     def declare(self, tools: list[ResponsesTool], path: str) -> None:
         """List tools at the prompt's start. Deferred ones wait for a search, if there is one."""

@@ -141,6 +141,36 @@ def test_flags_override_a_config_file_as_vllm_writes_it(tmp_path, monkeypatch, e
     assert [(options.settings, options.port) for options in served] == [(expected, 9)]
 
 
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("M NAME a", ("a",)),
+        ("NAME a M", ("a",)),
+        ("NAME a M NAME b", ("b",)),
+        ("NAME=a M", ("a",)),
+        ("NAME a -- M", ("a",)),
+        ("M NAME a b a", ("a", "b")),
+        ("NAME a b M", ("a", "b")),
+        ("NAME a b --port 9 M", ("a", "b")),
+        ("NAME a b --model M", ("a", "b")),
+        ("--enforce-eager M NAME a b", ("a", "b")),
+        ("M NAME=", ("M",)),
+    ],
+)
+def test_served_model_names_wherever_the_model_stands(monkeypatch, words, names):
+    words = words.replace("NAME", "--served-model-name").split()
+    monkeypatch.setattr(sys, "argv", ["warmroute", "serve", *words])
+    monkeypatch.setattr("serve_app.cli.serve.run", (served := []).append)
+    cli.main()
+    assert (served[0].settings.model, served[0].settings.served_model_names) == ("M", names)
+
+
+def test_served_model_names_in_a_file():
+    assert parse_settings({"model": "M", "served_model_name": ["a", "b"]}).served_model_names[1:]
+    with pytest.raises(SetupError, match="served_model_name"):
+        parse_settings({"model": "M", "served_model_name": ["a", ""]})
+
+
 def test_version():
     assert subprocess.check_output([WARMROUTE, "--version"], text=True).split() == [
         "warmroute",

@@ -135,6 +135,13 @@ def test_an_input_ends_at_its_first_closing_tag():
     assert not embedded(r"[\s\S]*", "regex")[1](f"a{END}b")
 
 
+def test_padding_before_a_closing_token_may_also_be_in_the_input():
+    body = embed(TextGrammar("regex", r"[\s\S]+"), "edit", False, "\n")
+    state = matcher(f"start: input <[200]>\ninput: {body}")
+    assert state.consume_tokens([*b"a\nb\n", 200])
+    assert state.is_accepting()
+
+
 def test_a_long_fixed_text_is_not_spelled_out_in_one_step():
     body = embed(TextGrammar("regex", "a{1000}"), "edit", False)
     assert matcher(f'start: "b" input\ninput: {body}').compute_ff_tokens() == []
@@ -158,7 +165,6 @@ def test_a_long_fixed_text_is_not_spelled_out_in_one_step():
         ("lark", 'start: ("a"', "not closed"),
         ("lark", 'start: "\\ud800"', "bad escape"),
         ("lark", "%import common.NONE\nstart: NONE", "common.NONE"),
-        ("lark", "start: " + '"a"~9..999999998 ' * 9, "too many"),
         ("regex", r"(?-u:\xff)", "not supported"),
         ("regex", "(?=a)a", "not supported"),
         ("regex", r"(a)\1", "not supported"),

@@ -8,7 +8,8 @@ KEY = "sk-9f2c7e41d0b8a6"
 QUEUE = 8
 ORIGIN = "https://chat.example"
 FLAGS = f"--api-key={KEY}", f"--max-queued-requests={QUEUE}", "--queue-timeout-s=4"
-FLAGS += "--served-model-name=tiny", "--max-num-seqs=4", "--kv-cache-tokens=2048", "--cpu-threads=1"
+FLAGS += "--served-model-name", "tiny", "org/alias"
+FLAGS += "--max-num-seqs=4", "--kv-cache-tokens=2048", "--cpu-threads=1"
 FLAGS += (f"--allowed-origins={ORIGIN}",)
 
 

@@ -103,3 +103,26 @@ def test_responses_with_a_schema_and_with_a_tool_loop(server):
     history = [*ASK, call.model_dump(exclude={"parsed_arguments"}), result]
     second = responses.parse(**REAL, input=history, tools=tools, max_output_tokens=1)
     assert second.usage.input_tokens_details.cached_tokens > first.usage.total_tokens - 32
+
+
+def test_responses_with_a_custom_tool_in_a_namespace(server):
+    grammar = {"type": "grammar", "syntax": "regex", "definition": r'"(sun|rain)"\n'}
+    tool = {"type": "custom", "name": "answer", "format": grammar}
+    group = {"type": "namespace", "name": "chat", "description": "Talk.", "tools": [tool]}
+    asked = REAL | {"tools": [group, {"type": "web_search"}], "max_output_tokens": 40}
+    choice = {"type": "custom", "name": "answer"}
+    with server.client.responses.stream(**asked, input=ASK, tool_choice=choice) as stream:
+        deltas = [event.delta for event in stream if event.type.endswith("input.delta")]
+        (call,) = (first := stream.get_final_response()).output
+    assert (call.namespace, call.name, call.input) == ("chat", "answer", "".join(deltas))
+    assert call.input in ('"sun"\n', '"rain"\n')
+    result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Noted."}
+    asked |= {"input": [*ASK, call, result], "max_output_tokens": 1}
+    cached = server.client.responses.create(**asked).usage.input_tokens_details.cached_tokens
+    assert cached > first.usage.total_tokens - 32
+
+
+def test_a_response_that_overflows_has_the_code_that_codex_knows(server):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.client.responses.create(**REAL, input="word " * 9000, stream=True)
+    assert refusal.value.code == "context_length_exceeded"

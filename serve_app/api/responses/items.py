@@ -49,7 +49,7 @@ class TextOptions(BaseModel, strict=True):
 
 
 class Reasoning(BaseModel, strict=True):
-    effort: str | None = Field(None, max_length=32)
+    effort: str | None = Field(default=None, max_length=32)
 
 
 class Item(BaseModel, strict=True):

@@ -96,7 +96,7 @@ class ResponsesFormatter:
     def keep_alive(self) -> bytes:
         """An event that changes nothing. Codex's idle timer does not count SSE comments."""
         if not self._output.send_empty_delta():
-            short = {"instructions": None, "metadata": {}, "text": {}, "tools": []}
+            short: dict[str, Any] = {"instructions": None, "metadata": {}, "text": {}, "tools": []}
             self._emit("in_progress", response=self._response | short)
         return b"".join(self._take_unsent())
 

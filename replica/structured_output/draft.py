@@ -1,22 +1,25 @@
 """A grammar whose schemas are as the user gave them, and how it becomes one that compiles."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from replica.errors import RequestError
+from replica.structured_output.arguments.rules import LiteralRules, ParameterRules
 from replica.structured_output.compiler import error_cause, new_matcher
+from replica.structured_output.lark import Lark, json_rule
 from replica.structured_output.normalize import Enforcement, SchemaError, normalize
 from replica.structured_output.one_of import allowed_values
 from replica.structured_output.patterns import min_length_bound
+from replica.structured_output.text_grammar import embed
+from replica.text.formats.syntax import Literals, Parameters, Syntax
+from replica.text.formats.value_types import ParameterTypes
+from replica.text.messages import TextGrammar
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-# Flexible whitespace lets a model pad for ever. Templates write earlier calls in this style too, so
-# the next turn finds the output's blocks in the cache.
-_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 # Where only one text can follow, llguidance forces the tokens that the tokenizer gives for it.
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
 _MAX_FORCED_CHARACTERS = 2048  # it tokenizes all of that text again at every step
@@ -27,8 +30,13 @@ class SchemaRule(NamedTuple):
     schema: str  # as JSON
     strict: bool
     tool: str | None  # whose parameters it describes. None: it is the `response_format`.
+    syntax: Syntax = None
+    input_grammar: TextGrammar | None = None  # takes the place of the schema
 
     def refusal(self, cause: str) -> RequestError:
+        if self.input_grammar:
+            reason = f"The grammar of the tool {self.tool} is not supported: {cause}."
+            return RequestError(reason, "tools")
         if self.tool is None:
             return RequestError(f"The JSON schema is not supported: {cause}.", "response_format")
         reason = f"The JSON schema of the strict tool {self.tool} is not supported: {cause}."
@@ -47,11 +55,23 @@ class Vocabulary(NamedTuple):
         return not spells_added_token and all(map(self.tokenizer.is_special_token, extra))
 
 
+class _Part(NamedTuple):
+    """The rules for one schema."""
+
+    lark: str
+    can_force: bool
+
+
 class GrammarDraft(NamedTuple):
     lark: str  # all but the schemas' rules
     schemas: tuple[SchemaRule, ...]
+    tag_ids: tuple[tuple[str, int], ...] = ()
 
     def refusal(self, reason: str) -> RequestError:
+        if tools := [rule.tool for rule in self.schemas if rule.input_grammar]:
+            reason += (
+                f" The cause may be the grammar of the tool {' or '.join(map(str, tools)):.500}."
+            )
         has_format = any(rule.tool is None for rule in self.schemas)
         return RequestError(reason, "response_format" if has_format else "tools")
 
@@ -60,44 +80,66 @@ class GrammarDraft(NamedTuple):
 
         Schemas that are not strict get `leniency`, or less enforcement if they fail by themselves.
         """
-        grammar = self._text(vocabulary, [_normalize(rule, leniency) for rule in self.schemas])
+        grammar = self._text(vocabulary, [self._part(rule, leniency) for rule in self.schemas])
         if _error(vocabulary, grammar):
-            schemas = [_compilable(vocabulary, rule, leniency) for rule in self.schemas]
-            if cause := _error(vocabulary, grammar := self._text(vocabulary, schemas)):
+            parts = [self._compilable(vocabulary, rule, leniency) for rule in self.schemas]
+            if cause := _error(vocabulary, grammar := self._text(vocabulary, parts)):
                 raise self.refusal(f"The JSON schema is not supported: {cause}.")
         return grammar
 
-    def _text(self, vocabulary: Vocabulary, schemas: Sequence[dict[str, Any]]) -> str:
-        rules = (_rule(rule.name, each) for rule, each in zip(self.schemas, schemas, strict=True))
-        text = "\n".join([self.lark, *rules])
-        is_short = all(_forced_length_bound(each) <= _MAX_FORCED_CHARACTERS for each in schemas)
-        return text if is_short and vocabulary.can_force(text) else _NO_FORCING + text
+    def _text(self, vocabulary: Vocabulary, parts: list[_Part]) -> str:
+        text = "\n".join([self.lark, *(part.lark for part in parts)])
+        can_force = all(part.can_force for part in parts) and vocabulary.can_force(text)
+        return text if can_force else _NO_FORCING + text
+
+    def _compilable(self, vocabulary: Vocabulary, rule: SchemaRule, leniency: Enforcement) -> _Part:
+        """A schema's rules, with the most enforcement under which they compile by themselves."""
+        part = self._part(rule, leniency)
+        cause = _error(vocabulary, f"{_NO_FORCING}start: {rule.name}\n{part.lark}")
+        if cause and rule.strict:
+            raise rule.refusal(cause)
+        if cause and leniency < Enforcement.OBJECT:
+            return self._compilable(vocabulary, rule, Enforcement(leniency + 1))
+        return part
+
+    def _part(self, rule: SchemaRule, leniency: Enforcement) -> _Part:
+        lark, given, schema = Lark(dict(self.tag_ids), f"{rule.name}_"), json.loads(rule.schema), {}
+        try:
+            schema = normalize(given, Enforcement.STRICT if rule.strict else leniency)
+            if rule.input_grammar:
+                body = _input(lark, rule.syntax, rule.input_grammar, str(rule.tool))
+            elif isinstance(rule.syntax, Parameters):
+                types = ParameterTypes.of(given)
+                body = ParameterRules(lark, schema, rule.syntax, types).arguments()
+            elif isinstance(rule.syntax, Literals):
+                body = LiteralRules(lark, schema, rule.syntax).arguments()
+            else:
+                body = json_rule(schema)
+        except SchemaError as error:
+            if rule.strict or leniency == Enforcement.OBJECT:
+                raise rule.refusal(str(error)[:500]) from None
+            return self._part(rule, Enforcement(leniency + 1))
+        is_short = not rule.input_grammar and _forced_length_bound(schema) <= _MAX_FORCED_CHARACTERS
+        return _Part("\n".join([f"{rule.name}: {body}", *lark.rules]), is_short)
 
 
 def _error(vocabulary: Vocabulary, grammar: str) -> str:
     return error_cause(new_matcher(vocabulary.tokenizer, grammar))
 
 
-def _normalize(rule: SchemaRule, leniency: Enforcement) -> dict[str, Any]:
-    try:
-        return normalize(json.loads(rule.schema), Enforcement.STRICT if rule.strict else leniency)
-    except SchemaError as error:
-        raise rule.refusal(str(error)[:500]) from None
-
-
-def _compilable(vocabulary: Vocabulary, rule: SchemaRule, leniency: Enforcement) -> dict[str, Any]:
-    """A rule's schema, with the most enforcement under which it compiles by itself."""
-    schema = _normalize(rule, leniency)
-    cause = _error(vocabulary, _NO_FORCING + _rule("start", schema))
-    if cause and rule.strict:
-        raise rule.refusal(cause)
-    if cause and leniency < Enforcement.OBJECT:
-        return _compilable(vocabulary, rule, Enforcement(leniency + 1))
-    return schema
-
-
-def _rule(name: str, schema: dict[str, Any]) -> str:
-    return f"{name}: %json {json.dumps(schema | {'x-guidance': _JSON_STYLE}, ensure_ascii=False)}"
+def _input(lark: Lark, syntax: Syntax, grammar: TextGrammar, tool: str) -> str:
+    """The arguments of a tool whose one parameter, `input`, must match a grammar."""
+    is_escaped = syntax is None or (isinstance(syntax, Literals) and not syntax.quote)
+    text = lark.rule(embed(grammar, tool, is_escaped))
+    if isinstance(syntax, Parameters):
+        before = f"{syntax.key_start}input{syntax.key_end}{syntax.padding}"
+        after = syntax.padding + syntax.value_end + syntax.after
+    elif isinstance(syntax, Literals):
+        quote = syntax.quote or '"'
+        before, after = f"{syntax.start}input{syntax.assign}{quote}", quote + syntax.end
+    else:
+        before, after = '{"input": "', '"}'
+    return f"{lark.literal(before)} {text} {lark.literal(after)}"
 
 
 def _forced_length_bound(root: dict[str, Any]) -> int:

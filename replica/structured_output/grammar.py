@@ -1,94 +1,114 @@
-"""Builds the grammar that constrains an output, in llguidance's Lark syntax."""
+"""Builds the grammar that constrains an output."""
 
 import json
-import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from replica.errors import RequestError
 from replica.structured_output.draft import GrammarDraft, SchemaRule
-from replica.text.formats.tool_formats import END_THINK, THINK, ToolCallFormat
-from replica.text.output_parser import ReasoningMode
+from replica.structured_output.lark import ANY_TEXT, Lark, one_of
+from replica.text.formats.reasoning import THINK, ReasoningFormat, ReasoningMode
+from replica.text.formats.syntax import Parameters, Syntax, ToolCallFormat
+from replica.text.messages import TextGrammar
 
 MAX_CHARACTERS = 512 << 10  # in a request's strict schemas, and again in its others
 _NON_OBJECT_TEXT = r"/[^{\s](?s:.*)/"
+_PREAMBLE = "<|channel|>commentary<|message|>"  # begins gpt-oss's text before a call
 
 
 class GrammarBuilder:
-    """`json` and `tool_calls` add rules and return an expression, for `build` to combine."""
+    """Its methods add rules and return an expression, for `build` to combine."""
 
-    def __init__(self, tag_ids: Mapping[str, int]) -> None:
+    def __init__(self, tag_ids: Mapping[str, int], reasoning: ReasoningFormat = THINK) -> None:
         """`tag_ids`: the tags to match as single tokens."""
-        self._tag_ids, self._rules, self._schemas = tag_ids, list[str](), list[SchemaRule]()
+        self._tag_ids, self._lark, self._reasoning = tag_ids, Lark(tag_ids, "r"), reasoning
+        self._schemas: list[SchemaRule] = []
         self._characters = Counter[bool]()  # by strictness
-        self._tag_pattern = re.compile(f"({'|'.join(map(re.escape, tag_ids)) or '(?!)'})")
 
-    def build(self, reasoning: ReasoningMode, alternatives: list[str]) -> GrammarDraft:
+    def build(self, mode: ReasoningMode, alternatives: list[str]) -> GrammarDraft:
         """The whole grammar: any reasoning section, and then one of the alternatives."""
-        think_section = ""
-        if reasoning != "off":
-            think_section = f"{self._until(END_THINK)} /\\n{{0,2}}/"
-        if reasoning == "optional":
-            think_section = f"({self._literal(THINK)} {think_section})?"
-        start = f"start: {think_section} ({' | '.join(alternatives)})"
-        lark = "\n".join([start, *self._rules, r"TEXT: /(?s:.*)/"])
-        return GrammarDraft(lark, tuple(self._schemas))
+        lark, reasoning, section = self._lark, self._reasoning, ""
+        if mode != "off":
+            section = lark.until(reasoning.end) + ("" if reasoning.answer else r" /\n{0,2}/")
+        if mode == "optional":
+            section = f"({lark.literal(reasoning.start)} {section})?"
+        text = "\n".join([f"start: {section} {one_of(alternatives)}", *lark.rules])
+        return GrammarDraft(text, tuple(self._schemas), tuple(self._tag_ids.items()))
 
-    def json(self, schema: Mapping[str, Any], tool: str | None = None, strict: bool = True) -> str:
+    def answer(self, mode: ReasoningMode, content: str) -> str:
+        """`content`, after the header that some formats give it, unless the prompt has that."""
+        header = "" if mode == "off" else self._lark.literal(self._reasoning.answer)
+        return f"{header} ({content})"
+
+    def json(
+        self,
+        schema: Mapping[str, Any],
+        tool: str | None = None,
+        strict: bool = True,
+        syntax: Syntax = None,
+    ) -> str:
         text = json.dumps(dict(schema), ensure_ascii=False)
-        if self._characters[strict] + len(text) <= MAX_CHARACTERS:
-            self._characters[strict] += len(text)
-        elif strict:
-            reason = f"A request's schemas may have {MAX_CHARACTERS} characters at most."
-            raise RequestError(reason, "tools" if tool else "response_format")
-        else:
+        if not self._has_room(len(text), strict, tool):
             text = '{"type": "object"}'
-        self._schemas.append(SchemaRule(f"s{len(self._schemas)}", text, strict, tool))
+        self._schemas.append(SchemaRule(f"s{len(self._schemas)}", text, strict, tool, syntax))
+        return self._schemas[-1].name
+
+    def tool_input(self, grammar: TextGrammar, tool: str, syntax: Syntax) -> str:
+        """The arguments of a tool whose one parameter, `input`, must match `grammar`."""
+        self._has_room(len(grammar.definition), True, tool)
+        self._schemas.append(
+            SchemaRule(f"s{len(self._schemas)}", "{}", True, tool, syntax, grammar)
+        )
         return self._schemas[-1].name
 
     def tool_calls(
         self,
+        mode: ReasoningMode,
         tool_format: ToolCallFormat,
-        schemas: Mapping[str, Any],
-        strict: Collection[str],
+        arguments: Mapping[str, str],
         parallel: bool,
-        allow_text: bool = False,
+        allow_text: bool,
     ) -> str:
-        """Calls of these functions. With `allow_text`, free text may come first, or alone.
+        """Calls of the functions whose `arguments` these rules are.
 
-        `strict` names those whose schemas must not be relaxed.
+        With `allow_text`, free text may come first, or alone.
         """
-        before, after = tool_format.name_prefix, tool_format.arguments_prefix
-        headers = {name: self._literal(before + name + after) for name in schemas}
-        each = (
-            f"{headers[name]} {self.json(schema, name, name in strict)}"
-            for name, schema in schemas.items()
-        )
-        call = self._rule(f"({' | '.join(each)}) {self._literal(tool_format.call_end)}")
-        more = ""
-        if parallel and tool_format.separator:
-            more = f"({self._literal(tool_format.separator)} {call})*"
-        start, end = self._literal(tool_format.list_start), self._literal(tool_format.list_end)
-        call_list = f"{start} {call} {more} {end}"
-        if not allow_text:
-            return f"{self._literal(tool_format.bot_token)} {call_list}"
-        if not tool_format.bot_token:
-            return f"{call_list} | {_NON_OBJECT_TEXT}"
-        return f"{self._until(tool_format.bot_token)} {call_list} | TEXT"
+        lark = self._lark
+        lists = [(f.bot_token, self._list(f, arguments, parallel)) for f in tool_format.spellings]
+        calls = one_of([f"{lark.literal(start)} {rest}" for start, rest in lists])
+        if tool_format.channels:
+            text_end = self._reasoning.end
+            if mode == "off":  # the prompt ends inside a message
+                before = lark.until(text_end) if allow_text else lark.literal(text_end)
+            else:
+                before = f"({lark.literal(_PREAMBLE)} {lark.until(text_end)})?" * allow_text
+            return f"{before} {calls}" + f" | {self.answer(mode, ANY_TEXT)}" * allow_text
+        if allow_text and tool_format.bot_token:
+            calls = one_of([*(f"{lark.until(start)} {rest}" for start, rest in lists), ANY_TEXT])
+        elif allow_text:
+            calls += f" | {_NON_OBJECT_TEXT}"
+        return self.answer(mode, calls)
 
-    def _until(self, tag: str) -> str:
-        if tag in self._tag_ids:
-            return f"TEXT {self._literal(tag)}"
-        return self._rule(f"TEXT {self._literal(tag)}", "[lazy]")
+    def _list(self, form: ToolCallFormat, arguments: Mapping[str, str], parallel: bool) -> str:
+        """All that follows the bot_token."""
+        literal = self._lark.literal
+        each = [
+            f"{literal(form.name_prefix + name + form.arguments_prefix)} {rule}"
+            for name, rule in arguments.items()
+        ]
+        call = self._lark.rule(f"{one_of(each)} {literal(form.call_end)}")
+        more = f"({literal(form.separator or '')} {call})*" if parallel and form.parallel else ""
+        end = literal(form.list_end)
+        if isinstance(form.syntax, Parameters) and not end:
+            end = r'"\n"?'  # Nemotron and Laguna end with one, which must not commit them to more
+        return self._lark.rule(f"{literal(form.list_start)} {call} {more} {end}")
 
-    def _literal(self, text: str) -> str:
-        parts = filter(None, self._tag_pattern.split(text))
-        return " ".join(
-            f"<[{self._tag_ids[p]}]>" if p in self._tag_ids else json.dumps(p) for p in parts
-        )
-
-    def _rule(self, body: str, options: str = "") -> str:
-        name = f"r{len(self._rules)}"
-        self._rules.append(f"{name}{options}: {body}")
-        return name
+    def _has_room(self, characters: int, strict: bool, tool: str | None) -> bool:
+        if self._characters[strict] + characters <= MAX_CHARACTERS:
+            self._characters[strict] += characters
+            return True
+        if strict:
+            reason = f"A request's schemas may have {MAX_CHARACTERS} characters at most."
+            raise RequestError(reason, "tools" if tool else "response_format")
+        return False

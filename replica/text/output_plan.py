@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from replica.errors import RequestError
@@ -9,15 +10,16 @@ from replica.structured_output.checker import GrammarChecker
 from replica.structured_output.grammar import GrammarBuilder
 from replica.structured_output.response_format import response_schema
 from replica.text.formats.detection import TemplateFormats
-from replica.text.formats.tool_formats import END_THINK, THINK
+from replica.text.formats.reasoning import ReasoningMode
+from replica.text.formats.syntax import Parameters
+from replica.text.formats.value_types import STRING, ParameterTypes
 from replica.text.messages import Chat
-from replica.text.output_parser import ParserConfig, ReasoningMode
+from replica.text.output_parser import ParserConfig
 from replica.text.tokenizer import Tokenizer
 
 _NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _COMPOSITION_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
-_TAIL_TOKENS = 12  # enough to hold an empty pair of think tags
 
 
 class OutputPlan(NamedTuple):
@@ -33,60 +35,83 @@ class OutputPlanner:
     def __init__(
         self, formats: TemplateFormats, tokenizer: Tokenizer, compiler: GrammarChecker
     ) -> None:
-        self._formats, self._tokenizer, self._compiler = formats, tokenizer, compiler
-        self._tag_ids = formats.tag_ids
+        self._formats, self._compiler = formats, compiler
+        tool_format, tag_ids = formats.tool_format, formats.tag_ids
+        # To llguidance, any other added token is only text.
+        self._grammar_tags = {
+            tag: token
+            for tag, token in tag_ids.items()
+            if token in tokenizer.special or (tag.startswith("<") and tag.endswith(">"))
+        }
+        reasoning_tags = formats.reasoning_format.tags
+        self._reasoning_tokens = frozenset(tag_ids[tag] for tag in reasoning_tags if tag in tag_ids)
+        if tool_format.channels:
+            self._reasoning_tokens = frozenset(tag_ids.values())
+        self._call_tokens = tuple(t for tag, t in tag_ids.items() if tag in tool_format.bot_token)
+        turn_end = tokenizer.added.get(tool_format.turn_end)
+        self._stop_tokens = () if turn_end is None else (turn_end,)
 
     def plan(self, chat: Chat, prompt: list[int]) -> OutputPlan:
-        mode, functions = _resolve_tool_choice(chat)
+        formats, (mode, functions) = self._formats, _resolve_tool_choice(chat)
         schema = response_schema(chat.response_format)
-        reasoning, tool_format = self._reasoning_mode(prompt), self._formats.tool_format
-        parallel = chat.parallel_tool_calls and mode != "named"
+        reasoning = formats.reasoning_mode(chat, prompt)
+        grammar = self._grammar(chat, mode, functions, schema, reasoning)
+        config = ParserConfig(
+            reasoning=reasoning,
+            reasoning_format=formats.reasoning_format,
+            json_content=schema is not None,
+            kept_special_tokens=self._reasoning_tokens,
+        )
+        if mode == "none":
+            # The tools stay in the prompt, to keep its cache hit. Calls are banned if a token of
+            # their own begins them.
+            banned = self._call_tokens if chat.tools or chat.loaded_tools else ()
+            parser_config = None if reasoning == "off" else config
+            return OutputPlan(grammar, parser_config, banned, self._stop_tokens)
+        types = {}
+        if isinstance(formats.tool_format.syntax, Parameters):
+            types = {name: ParameterTypes.of(f.get("parameters")) for name, f in functions.items()}
+            types |= dict.fromkeys(chat.input_grammars, ParameterTypes({"input": STRING}))
+        config = replace(
+            config,
+            tool_format=formats.tool_format,
+            tool_names=frozenset(functions),
+            parameter_types=types,
+            parallel_tool_calls=chat.parallel_tool_calls and mode != "named",
+            kept_special_tokens=frozenset(formats.tag_ids.values()),
+        )
+        return OutputPlan(grammar, config, (), self._stop_tokens)
 
-        builder = GrammarBuilder(self._tag_ids)
-        alternatives, grammar = [], ""
+    def _grammar(
+        self,
+        chat: Chat,
+        mode: str,
+        functions: Mapping[str, Any],
+        schema: Mapping[str, Any] | None,
+        reasoning: ReasoningMode,
+    ) -> str:
+        tool_format, alternatives = self._formats.tool_format, []
+        builder = GrammarBuilder(self._grammar_tags, self._formats.reasoning_format)
         if schema is not None and mode in ("auto", "none"):
-            alternatives.append(builder.json(schema))
-        strict = {name for name, function in functions.items() if function.get("strict")}
-        narrowed = len(functions) < len(chat.tools) + len(
-            chat.loaded_tools
-        )  # the prompt still lists the others
+            alternatives.append(builder.answer(reasoning, builder.json(schema)))
+
+        def arguments(name: str) -> str:
+            function, syntax = functions[name], tool_format.syntax
+            if name in chat.input_grammars:
+                return builder.tool_input(chat.input_grammars[name], name, syntax)
+            enforced = _arguments_schema(function, mode != "auto")
+            return builder.json(enforced, name, bool(function.get("strict")), syntax)
+
+        has_strict = any(f.get("strict") or n in chat.input_grammars for n, f in functions.items())
+        narrowed = len(functions) < len(chat.tools) + len(chat.loaded_tools)
         # Under a plain `auto` the model is left free, and its calls are only parsed.
-        constrain_calls = mode != "auto" or narrowed or bool(strict or alternatives)
-        if mode != "none" and constrain_calls:
-            schemas = {name: _arguments_schema(f, mode != "auto") for name, f in functions.items()}
+        if mode != "none" and (mode != "auto" or narrowed or has_strict or alternatives):
+            rules = {name: arguments(name) for name in functions}
+            parallel = chat.parallel_tool_calls and mode != "named"
             allow_text = mode == "auto" and not alternatives
-            calls = builder.tool_calls(tool_format, schemas, strict, parallel, allow_text)
+            calls = builder.tool_calls(reasoning, tool_format, rules, parallel, allow_text)
             alternatives.append(calls)
-        if alternatives:
-            grammar = self._compiler.check(builder.build(reasoning, alternatives))
-
-        tag_tokens, parser_config = frozenset(self._tag_ids.values()), None
-        if mode != "none":
-            parser_config = ParserConfig(
-                reasoning=reasoning,
-                tool_format=tool_format,
-                tool_names=frozenset(functions),
-                parallel_tool_calls=parallel,
-                json_content=schema is not None,
-                kept_special_tokens=tag_tokens,
-            )
-        elif reasoning != "off":
-            parser_config = ParserConfig(reasoning=reasoning, kept_special_tokens=tag_tokens)
-
-        # With `none` the tools stay in the prompt, to keep its cache hit. Calls are banned if a
-        # token of their own begins them.
-        banned_tokens: tuple[int, ...] = ()
-        if chat.tools and mode == "none" and tool_format.bot_token in self._tag_ids:
-            banned_tokens = (self._tag_ids[tool_format.bot_token],)
-        return OutputPlan(grammar, parser_config, banned_tokens)
-
-    def _reasoning_mode(self, prompt: list[int]) -> ReasoningMode:
-        if not self._formats.supports_reasoning:
-            return "off"
-        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK):
-            return "started"
-        return "off" if tail.endswith(END_THINK) else "optional"
+        return self._compiler.check(builder.build(reasoning, alternatives)) if alternatives else ""
 
 
 def _resolve_tool_choice(chat: Chat) -> tuple[str, dict[str, Any]]:

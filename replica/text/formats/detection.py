@@ -1,30 +1,18 @@
-"""Probes a chat template for its tool-call and reasoning formats, and for its control tokens."""
+"""A chat template's tool-call and reasoning formats, and its control tokens."""
 
+import secrets
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from replica.text.formats.tool_formats import (
-    END_THINK,
-    GENERIC,
-    THINK,
-    TOOL_FORMATS,
-    to_generic_messages,
-    to_template_messages,
-)
-from replica.text.messages import Message, Tool
+from replica.text.formats.generic import to_generic_messages
+from replica.text.formats.history import History
+from replica.text.formats.probes import Probes
+from replica.text.formats.reasoning import THINK, ReasoningMode
+from replica.text.formats.tool_formats import GENERIC
+from replica.text.messages import Chat, Message, Tool
 from replica.text.tokenizer import Tokenizer
 
-# Probes: conversations that are rendered at start-up, to see what the template does with them.
-_ID, _NAME, _DESCRIPTION = "a1b2c3d4e", "probe", "Probes the template."
-_TURNS = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]
-_SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOL = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
-_CALL = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": {"a": "a"}}}
-_TOOL_TURNS: list[Message] = [
-    _TURNS[0],
-    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
-    {"role": "tool", "content": "a", "tool_call_id": _ID},
-]
+_TAIL_TOKENS = 32  # enough to hold any tag, a byte to a token
 
 
 class TemplateInputs(NamedTuple):
@@ -36,43 +24,80 @@ class TemplateInputs(NamedTuple):
 class TemplateFormats:
     def __init__(self, probe: Callable[..., str], tokenizer: Tokenizer, source: str) -> None:
         """`probe` is `ChatTemplate.probe`, and `source` the template's text."""
-        plain = probe(_TURNS, [])
-        with_tools = probe(_TOOL_TURNS, [{"type": "function", "function": _TOOL}])
-        written = with_tools.replace(f"[CALL_ID]{_ID}", "") if _DESCRIPTION in with_tools else ""
-        self.tool_format = next((f for f in TOOL_FORMATS if f.header(_NAME) in written), GENERIC)
-        self.supports_reasoning = THINK in tokenizer.added or END_THINK in source
-        # Not all of the tokens that frame turns are flagged as special.
-        framing = tokenizer.encode(plain + with_tools + THINK + END_THINK, add_special_tokens=False)
-        added = {token for text, token in tokenizer.added.items() if text.strip()}
-        control = tokenizer.special | added.intersection(framing)
-        self.control_tokens = control  # which no text of a request may spell
-        # The generic prompt is a message's text, so it cannot hold a control token.
-        unusable = control if self.tool_format is GENERIC else frozenset()
-        tags = [tag for tag in self.tool_format.tags if tokenizer.added.get(tag) not in unusable]
+        self._tokenizer, added = tokenizer, tokenizer.added
+        probes = Probes(probe, added, source)
+        layout, reasoning = probes.layout(), probes.reasoning_format()
+        self.tool_format = layout.tool_format if layout else GENERIC
+        self.supports_reasoning, self.reasoning_format = reasoning is not None, reasoning or THINK
+        self._history = layout and History(layout, self._protect)
+        self._reasoning_field = reasoning and probes.reasoning_field(reasoning)
+        self._ends_with_message = probes.ends_with_message()
+
+        # Not all of the tokens that frame turns are flagged as special. The tags inside a turn are
+        # left as the tokenizer flags them.
+        tags = [*self.tool_format.tags, *self.reasoning_format.tags]
+        inner = () if self.reasoning_format.answer else tags
+        framing = set(tokenizer.encode(probes.framing(layout), add_special_tokens=False))
+        unflagged = {token for text, token in added.items() if text.strip() and text not in inner}
+        self.control_tokens = tokenizer.special | (unflagged & framing)  # no request may spell one
+
+        self._control_tags = [tag for tag in tags if added.get(tag) in self.control_tokens]
+        # Digits pass through any template filter, and no request can guess them.
+        self._placeholders = {t: f"{secrets.randbelow(10**30):030d}" for t in self._control_tags}
+        # The generic prompt is plain text, so it cannot hold a control token.
+        unusable = set() if layout else set(GENERIC.tags) & set(self._control_tags)
         # The tool-call and reasoning tags that are single tokens, with their ids.
-        self.tag_ids = {
-            t: tokenizer.added[t] for t in (*tags, THINK, END_THINK) if t in tokenizer.added
-        }
+        self.tag_ids = {tag: added[tag] for tag in tags if tag in added and tag not in unusable}
 
     def adapt(self, messages: list[Message], tools: list[Tool]) -> TemplateInputs:
         """A conversation's calls, results, reasoning and tools, as this template renders them.
 
-        It may add a leading system message. The caller folds that in, if there is no such role.
+        It may add a leading system message. The caller folds that in, if there is no such role, and
+        passes the rendered text through `restore`.
         """
-        if self.supports_reasoning:
-            messages = [*map(_split_reasoning, messages)]
-        if self.tool_format is not GENERIC:
-            return TemplateInputs(to_template_messages(messages, self.tool_format), tools, {})
-        return TemplateInputs(to_generic_messages(messages, tools), [], {})
+        if self.supports_reasoning and self._reasoning_field != "content":
+            messages = [*map(self.reasoning_format.split, messages)]
+        if self._history:
+            messages, tools = self._history.adapt(messages, tools)
+        else:
+            messages, tools = to_generic_messages(messages, tools), []
+        return TemplateInputs([*map(self._place_reasoning, messages)], tools, {})
 
+    def restore(self, rendered: str) -> str:
+        """Put in the control tokens that `adapt` wrote into messages, past their escaping."""
+        for tag, placeholder in self._placeholders.items():
+            rendered = rendered.replace(placeholder, tag)
+        return rendered
 
-def _split_reasoning(message: Message) -> Message:
-    """Move a leading <think> section from an assistant's content to `reasoning_content`.
+    def reasoning_mode(self, chat: Chat, prompt: list[int]) -> ReasoningMode:
+        if not self.supports_reasoning:
+            return "off"
+        start, end = self.reasoning_format.start.strip(), self.reasoning_format.end
+        role, text = (
+            chat.messages[-1][key] if chat.messages else "" for key in ("role", "content")
+        )
+        if chat.continue_final_message:
+            is_open = role == "assistant" and text.lstrip().startswith(start) and end not in text
+            is_escaped = any(tag in start for tag in self._control_tags)
+            return "started" if is_open and not is_escaped else "off"
+        may_end_with_text = self._ends_with_message or not chat.add_generation_prompt
+        if may_end_with_text and text.rstrip().endswith((start, end)):
+            return "optional"
+        tail = self._tokenizer.decode(prompt[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(start):
+            return "started"
+        return "off" if tail.endswith(end) and not self.reasoning_format.answer else "optional"
 
-    Templates look for the tags in the content, and would not find them once they are escaped.
-    """
-    if message["role"] != "assistant" or not message["content"].lstrip().startswith(THINK):
-        return message
-    reasoning, found, content = message["content"].lstrip()[len(THINK) :].partition(END_THINK)
-    split = {"reasoning_content": reasoning.strip("\n"), "content": content.lstrip("\n")}
-    return message | split if found else message
+    def _protect(self, text: str) -> str:
+        for tag, placeholder in self._placeholders.items():
+            text = text.replace(tag, placeholder)
+        return text
+
+    def _place_reasoning(self, message: Message) -> Message:
+        field, form = self._reasoning_field, self.reasoning_format
+        if not field or not (reasoning := message.get("reasoning_content")):
+            return message
+        if field == "content":
+            section = self._protect(form.start) + reasoning + self._protect(form.end)
+            return message | {"content": f"{section}\n\n{message['content']}"}
+        return message | {field: reasoning}

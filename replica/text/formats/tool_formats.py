@@ -1,42 +1,18 @@
-"""Each model family's tool-call format, and a generic prompt for templates that have none."""
+"""Each model family's tool-call format."""
 
-import hashlib
-import json
-import re
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import groupby
+# ruff: noqa: RUF001 (DeepSeek's tags have full-width bars)
+
+from dataclasses import replace
 from typing import Any
 
-from replica.text.messages import Message, Tool
-
-THINK, END_THINK = "<think>", "</think>"
+from replica.text.formats.syntax import Literals, Parameters, ToolCallFormat
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolCallFormat:
-    """The literal text with which a model family writes tool calls.
+def _with_variant(tool_format: ToolCallFormat, **changes: Any) -> ToolCallFormat:
+    return replace(tool_format, variant=replace(tool_format, **changes))
 
-    A turn's calls are `bot_token list_start CALL (separator CALL)* list_end`, and each CALL is
-    `name_prefix NAME arguments_prefix ARGUMENTS call_end`.
-    """
 
-    name: str
-    bot_token: str  # "beginning of tool calls"; empty if the format has none
-    list_start: str = ""
-    name_prefix: str = '{"name": "'  # empty if a call is not a JSON object
-    arguments_prefix: str = '", "arguments": '
-    call_end: str = "}"
-    separator: str | None = None  # None: a turn has only one call
-    list_end: str = ""
-    tags: tuple[str, ...] = ()  # the parts that a vocabulary may have as single tokens
-    short_ids: bool = False  # the template requires call ids of nine letters or digits
-
-    def header(self, name: str) -> str:
-        """The text before the arguments of a turn's first call."""
-        return self.bot_token + self.list_start + self.name_prefix + name + self.arguments_prefix
-
+# Arguments in JSON.
 
 HERMES = ToolCallFormat(
     name="Hermes",
@@ -46,14 +22,12 @@ HERMES = ToolCallFormat(
     separator="\n<tool_call>",
     tags=("<tool_call>", "</tool_call>"),
 )
-MISTRAL_LIST = ToolCallFormat(
-    name="Mistral",
-    bot_token="[TOOL_CALLS]",
-    list_start="[",
-    separator=", ",
-    list_end="]",
-    tags=("[TOOL_CALLS]",),
-    short_ids=True,
+# For templates with no known format: a system prompt describes the tools and asks for this one.
+GENERIC = replace(HERMES, name="generic")
+LLAMA3 = ToolCallFormat(name="Llama 3", bot_token="", arguments_prefix='", "parameters": ')
+_LIST = ToolCallFormat(name="", bot_token="", list_start="[", separator=", ", list_end="]")
+MISTRAL_LIST = replace(
+    _LIST, name="Mistral", bot_token="[TOOL_CALLS]", tags=("[TOOL_CALLS]",), short_ids=True
 )
 MISTRAL_ARGS = ToolCallFormat(
     name="Mistral",
@@ -65,107 +39,162 @@ MISTRAL_ARGS = ToolCallFormat(
     tags=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
     short_ids=True,
 )
-LLAMA3 = ToolCallFormat(name="Llama 3", bot_token="", arguments_prefix='", "parameters": ')
-TOOL_FORMATS = (HERMES, MISTRAL_LIST, replace(MISTRAL_LIST, list_start=" ["), MISTRAL_ARGS, LLAMA3)
-# For templates with no known format: a system prompt describes the tools and asks for this one.
-GENERIC = replace(HERMES, name="generic")
+GRANITE = _with_variant(
+    replace(_LIST, name="Granite", bot_token="<|tool_call|>", tags=("<|tool_call|>",)),
+    bot_token="<tool_call>",  # Granite 3.1 spells this out, whatever its prompt asks for
+)
+PHI4_MINI = _with_variant(
+    replace(
+        _LIST,
+        name="Phi-4-mini",
+        bot_token="<|tool_call|>",
+        list_end="]<|/tool_call|>",
+        tags=("<|tool_call|>", "<|/tool_call|>"),
+    ),
+    list_start="",
+    call_end="}<|/tool_call|>",
+    separator="<|tool_call|>",
+    list_end="",
+)
+_CALLS, _END_CALLS = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+_CALL, _END_CALL, _SEP = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
+DEEPSEEK_V3_1 = ToolCallFormat(
+    name="DeepSeek V3.1",
+    bot_token=_CALLS,
+    name_prefix=_CALL,
+    arguments_prefix=_SEP,
+    call_end=_END_CALL,
+    separator="",
+    list_end=_END_CALLS,
+    tags=(_CALLS, _END_CALLS, _CALL, _END_CALL, _SEP),
+)
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V3_1,
+    name="DeepSeek V3",
+    name_prefix=f"{_CALL}function{_SEP}",
+    arguments_prefix="\n```json\n",
+    call_end=f"\n```{_END_CALL}",
+    separator="\n",
+)
+GPT_OSS = _with_variant(
+    ToolCallFormat(
+        name="gpt-oss",
+        bot_token=" to=functions.",
+        name_prefix="",
+        arguments_prefix="<|channel|>commentary json<|message|>",
+        call_end="",
+        turn_end="<|call|>",
+        tags=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+        channels=True,
+    ),
+    bot_token="<|channel|>commentary to=functions.",
+    arguments_prefix=" <|constrain|>json<|message|>",
+)
 
-_GENERIC_PROMPT = """You can call these functions:
-
-{tools}
-
-To call one, answer in this form. You may make several calls in a row.
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>
-Each result comes back between <tool_response> and </tool_response>. If no function helps, answer \
-in plain words."""
-_GENERIC_TAG = re.compile(r"<(?=/?tool_(call|response)>)")
-
-
-def to_template_messages(messages: list[Message], tool_format: ToolCallFormat) -> list[Message]:
-    """Put earlier tool calls in the form that the chat template expects.
-
-    Arguments are parsed, ids are shortened if need be, and parallel calls are split into turns for
-    a format that allows one call in each. Results must already be in the order of their calls.
-    """
-    messages = [_convert_message(message, tool_format) for message in messages]
-    return messages if tool_format.separator is not None else list(_split_parallel_calls(messages))
-
-
-def to_generic_messages(messages: list[Message], tools: list[Tool]) -> list[Message]:
-    """Rewrite a conversation for the generic format, with no tool role and no `tool_calls`."""
-    turns: list[Message] = []
-    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
-        consecutive = list(group)
-        if from_user and any(message["role"] == "tool" for message in consecutive):
-            # Some templates insist that roles alternate.
-            turns.append({"role": "user", "content": "\n".join(map(_as_text, consecutive))})
-        else:
-            for message in consecutive:
-                plain = {key: value for key, value in message.items() if key != "tool_calls"}
-                turns.append(plain | {"content": _as_text(message)})
-    if not tools:
-        return turns
-    tool_prompt = _GENERIC_PROMPT.format(tools="\n".join(_json(tool["function"]) for tool in tools))
-    if turns[0]["role"] == "system":
-        return [turns[0] | {"content": f"{turns[0]['content']}\n\n{tool_prompt}"}, *turns[1:]]
-    return [{"role": "system", "content": tool_prompt}, *turns]
-
-
-def _as_text(message: Message) -> str:
-    if message["role"] == "tool":
-        return f"<tool_response>\n{_GENERIC_TAG.sub('&lt;', message['content'])}\n</tool_response>"
-    parts = [message["content"]]
-    for call in message.get("tool_calls") or ():
-        name, arguments = (
-            _json(call["function"]["name"]),
-            _parse_arguments(call["function"]["arguments"]),
-        )
-        parts.append(GENERIC.header(name[1:-1]) + _json(arguments) + GENERIC.call_end)
-    return "\n".join(filter(None, parts))
+# Arguments as keys and values between tags.
 
 
-def _json(value: Any) -> str:
-    """JSON in which no string can spell one of the generic format's tags."""
-    return _GENERIC_TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
+def _xml(name: str, tag: str, padding: str) -> ToolCallFormat:
+    tool_format = ToolCallFormat(
+        name=name,
+        bot_token=f"<{tag}>",
+        name_prefix="\n<function=",
+        arguments_prefix=">\n",
+        syntax=Parameters(
+            key_start="<parameter=", key_end=">", padding=padding, value_end="</parameter>"
+        ),
+        call_end=f"</function>\n</{tag}>",
+        separator=f"\n<{tag}>",
+        tags=(f"<{tag}>", f"</{tag}>"),
+    )
+    # Qwen3-Coder often leaves out the opening tag.
+    separator = f"\n<{tag}>\n<function="
+    return _with_variant(tool_format, bot_token="<function=", name_prefix="", separator=separator)
 
 
-def _parse_arguments(arguments: Any) -> Any:
-    """Parse a call's arguments. Invalid JSON, as when `max_tokens` cut it, stays a string."""
-    try:
-        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-    except (ValueError, RecursionError):
-        return arguments
+def _glm(space: str) -> ToolCallFormat:
+    return ToolCallFormat(
+        name="GLM",
+        bot_token="<tool_call>",
+        name_prefix="",
+        arguments_prefix=space,
+        syntax=Parameters(
+            key_start="<arg_key>",
+            key_end=f"</arg_key>{space}<arg_value>",
+            value_end="</arg_value>",
+            after=space,
+        ),
+        call_end="</tool_call>",
+        separator=f"{space}<tool_call>",
+        tags=(*HERMES.tags, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        turn_end="<|observation|>",
+    )
 
 
-def _convert_message(message: Message, tool_format: ToolCallFormat) -> Message:
-    def shortened(call_id: str) -> str:
-        digest = hashlib.blake2b(call_id.encode(errors="replace")).hexdigest()
-        fits = len(call_id) == 9 and call_id.isalnum()
-        return digest[:9] if tool_format.short_ids and not fits else call_id
+def _dsml(mark: str, calls: str) -> ToolCallFormat:
+    return ToolCallFormat(
+        name="DeepSeek DSML",
+        bot_token=f"<{mark}{calls}>",
+        name_prefix=f'\n<{mark}invoke name="',
+        arguments_prefix='">\n',
+        syntax=Parameters(
+            key_start=f'<{mark}parameter name="',
+            key_end='" string="true">',
+            json_key_end='" string="false">',
+            value_end=f"</{mark}parameter>",
+        ),
+        call_end=f"</{mark}invoke>",
+        separator="",
+        list_end=f"\n</{mark}{calls}>",
+        tags=(mark.strip(),),
+    )
 
-    converted = {key: value for key, value in message.items() if key != "tool_calls"}
-    if "tool_call_id" in message:
-        converted["tool_call_id"] = shortened(message["tool_call_id"] or "")
-    for call in message.get("tool_calls") or ():
-        name, arguments = call["function"]["name"], _parse_arguments(call["function"]["arguments"])
-        function = {"name": name, "arguments": arguments}
-        entry = {"id": shortened(call.get("id") or ""), "type": "function", "function": function}
-        converted.setdefault("tool_calls", []).append(entry)
-    return converted
 
+QWEN3_CODER = _xml("Qwen3-Coder", "tool_call", "\n")
+SEED_OSS = _xml("Seed-OSS", "seed:tool_call", "")
+GLM_4_5, GLM_4_7 = _glm("\n"), _glm("")
+DEEPSEEK_V3_2 = _dsml("｜DSML｜", "function_calls")
+DEEPSEEK_V4, DEEPSEEK_V4_1 = _dsml("｜DSML｜", "tool_calls"), _dsml("｜DSML｜ ", "calls")
 
-def _split_parallel_calls(messages: list[Message]) -> Iterator[Message]:
-    """Split parallel calls into one assistant turn each, followed by that call's result."""
-    waiting: deque[Message] = deque()  # the turns of the calls after the first
-    for message in messages:
-        calls = message.get("tool_calls", ())
-        if calls or message["role"] not in ("tool", "assistant"):
-            yield from waiting
-            waiting.clear()
-        yield message | {"tool_calls": calls[:1]} if calls else message
-        waiting += ({"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:])
-        if waiting and message["role"] == "tool":
-            yield waiting.popleft()
-    yield from waiting
+# Arguments as literals.
+
+GEMMA4 = ToolCallFormat(
+    name="Gemma 4",
+    bot_token="<|tool_call>",
+    name_prefix="call:",
+    arguments_prefix="",
+    syntax=Literals(start="{", assign=":", comma=",", end="}", quote='<|"|>'),
+    call_end="<tool_call|>",
+    separator="<|tool_call>",
+    tags=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    turn_end="<|tool_response>",
+)
+OLMO3 = ToolCallFormat(
+    name="OLMo 3",
+    bot_token="<function_calls>",
+    name_prefix="",
+    arguments_prefix="",
+    syntax=Literals(start="(", assign="=", comma=", ", end=")"),
+    call_end="",
+    separator="\n",
+    list_end="</function_calls>",
+    tags=("<function_calls>", "</function_calls>"),
+)
+LFM2 = replace(
+    OLMO3,
+    name="LFM2",
+    bot_token="<|tool_call_start|>",
+    list_start="[",
+    separator=", ",
+    list_end="]<|tool_call_end|>",
+    tags=("<|tool_call_start|>", "<|tool_call_end|>"),
+)
+
+# The first whose header a template writes is that template's.
+TOOL_FORMATS = (
+    *(HERMES, MISTRAL_LIST, replace(MISTRAL_LIST, list_start=" ["), MISTRAL_ARGS, LLAMA3),
+    *(PHI4_MINI, GRANITE, DEEPSEEK_V3, DEEPSEEK_V3_1, GPT_OSS, QWEN3_CODER, SEED_OSS),
+    *(GLM_4_5, GLM_4_7, DEEPSEEK_V3_2, DEEPSEEK_V4, DEEPSEEK_V4_1, GEMMA4, OLMO3, LFM2),
+)
+# These families have templates that ignore `tool_calls`. Their tags give them away.
+KNOWN_BY_TAGS = PHI4_MINI, GRANITE, DEEPSEEK_V3, OLMO3, LFM2

@@ -1,0 +1,1 @@
+"""Grammars for arguments that are not written as a JSON object."""

@@ -1,0 +1,76 @@
+"""The generic format, in which messages' text carries the tools, the calls and their results."""
+
+import json
+import re
+from itertools import groupby
+from typing import Any
+
+from replica.text.formats.tool_formats import GENERIC
+from replica.text.messages import Message, Tool
+
+_PROMPT = """You can call these functions:
+
+{tools}
+
+To call one, answer in this form. You may make several calls in a row.
+{call}"""
+_RESULTS = "Each result comes back between <tool_response> and </tool_response>. "
+_OTHERWISE = "If no function helps, answer in plain words."
+EXAMPLE = "the function's name", {"a parameter": "its value"}
+_TAG = re.compile(r"<(?=/?tool_(call|response)>)")
+
+
+def to_generic_messages(messages: list[Message], tools: list[Tool]) -> list[Message]:
+    """Rewrite a conversation for the generic format, with no tool role and no `tool_calls`."""
+    turns: list[Message] = []
+    for from_user, group in groupby(messages, lambda message: message["role"] in ("user", "tool")):
+        consecutive = list(group)
+        if from_user and any(message["role"] == "tool" for message in consecutive):
+            # Some templates insist that roles alternate.
+            turns.append({"role": "user", "content": "\n".join(map(as_text, consecutive))})
+        else:
+            for message in consecutive:
+                plain = {key: value for key, value in message.items() if key != "tool_calls"}
+                turns.append(plain | {"content": as_text(message)})
+    return with_tool_prompt(turns, tools, _write_call(*EXAMPLE), _RESULTS)
+
+
+def with_tool_prompt(
+    messages: list[Message], tools: list[Tool], call: str, results: str = ""
+) -> list[Message]:
+    """Describe the tools, and show an example of a `call`.
+
+    That comes before the system text, which changes more often: agents end it with a date.
+    """
+    if not tools:
+        return messages
+    listed = "\n".join(_json(tool["function"]) for tool in tools)
+    prompt = f"{_PROMPT.format(tools=listed, call=call)}\n{results}{_OTHERWISE}"
+    if messages and messages[0]["role"] == "system":
+        return [messages[0] | {"content": f"{prompt}\n\n{messages[0]['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": prompt}, *messages]
+
+
+def as_text(message: Message) -> str:
+    if message["role"] == "tool":
+        return f"<tool_response>\n{_TAG.sub('&lt;', message['content'])}\n</tool_response>"
+    functions = (call["function"] for call in message.get("tool_calls") or ())
+    calls = (_write_call(f["name"], parse_arguments(f["arguments"])) for f in functions)
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def parse_arguments(arguments: Any) -> Any:
+    """Parse a call's arguments. Invalid JSON, as when `max_tokens` cut it, stays a string."""
+    try:
+        return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def _write_call(name: str, arguments: Any) -> str:
+    return GENERIC.header(_json(name)[1:-1]) + _json(arguments) + GENERIC.call_end
+
+
+def _json(value: Any) -> str:
+    """JSON in which no string can spell one of the generic format's tags."""
+    return _TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))

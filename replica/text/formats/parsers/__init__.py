@@ -1,0 +1,1 @@
+"""Streaming parsers: generators over one shared buffer, which yield when they need more text."""

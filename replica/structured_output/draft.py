@@ -119,8 +119,10 @@ class GrammarDraft(NamedTuple):
             if rule.strict or leniency == Enforcement.OBJECT:
                 raise rule.refusal(str(error)[:500]) from None
             return self._part(rule, Enforcement(leniency + 1))
-        is_short = not rule.input_grammar and _forced_length_bound(schema) <= _MAX_FORCED_CHARACTERS
-        return _Part("\n".join([f"{rule.name}: {body}", *lark.rules]), is_short)
+        # llguidance panics if it forces a token after a lexeme whose end it cannot foresee.
+        is_json = not (rule.syntax or rule.input_grammar)
+        can_force = is_json and _forced_length_bound(schema) <= _MAX_FORCED_CHARACTERS
+        return _Part("\n".join([f"{rule.name}: {body}", *lark.rules]), can_force)
 
 
 def _error(vocabulary: Vocabulary, grammar: str) -> str:
@@ -129,17 +131,19 @@ def _error(vocabulary: Vocabulary, grammar: str) -> str:
 
 def _input(lark: Lark, syntax: Syntax, grammar: TextGrammar, tool: str) -> str:
     """The arguments of a tool whose one parameter, `input`, must match a grammar."""
-    is_escaped = syntax is None or (isinstance(syntax, Literals) and not syntax.quote)
-    text = lark.rule(embed(grammar, tool, is_escaped))
     if isinstance(syntax, Parameters):
         before = f"{syntax.key_start}input{syntax.key_end}{syntax.padding}"
-        after = syntax.padding + syntax.value_end + syntax.after
+        close, after = syntax.padding + syntax.value_end, syntax.after
+    elif isinstance(syntax, Literals) and syntax.quote:
+        before, close = f"{syntax.start}input{syntax.assign}{syntax.quote}", syntax.quote
+        after = syntax.end
     elif isinstance(syntax, Literals):
-        quote = syntax.quote or '"'
-        before, after = f"{syntax.start}input{syntax.assign}{quote}", quote + syntax.end
+        before, close, after = f'{syntax.start}input{syntax.assign}"', "", f'"{syntax.end}'
     else:
-        before, after = '{"input": "', '"}'
-    return f"{lark.literal(before)} {text} {lark.literal(after)}"
+        before, close, after = '{"input": "', "", '"}'
+    end = lark.leading_text(close)
+    text = lark.rule(embed(grammar, tool, json_escaped=not close, end=end))
+    return f"{lark.literal(before)} {text} {lark.literal(close[len(end) :] + after)}"
 
 
 def _forced_length_bound(root: dict[str, Any]) -> int:

@@ -46,9 +46,13 @@ class Lark:
             for part in parts
         )
 
+    def leading_text(self, text: str) -> str:
+        """What comes before the first token of a literal."""
+        return self._tag_pattern.split(text)[0]
+
     def lexeme(self, expression: str, then: str = "") -> str:
-        """A regular expression, in one lexeme with the text of `then` before its first token."""
-        text = self._tag_pattern.split(then)[0]
+        """A regular expression, in one lexeme with the leading text of the literal `then`."""
+        text = self.leading_text(then)
         body = f"({expression}) {string(text) if text else ''}"
         if (body, "lexeme") not in self._names:
             self._names[body, "lexeme"] = name = f"{self._prefix.upper()}{len(self.rules)}"

@@ -19,7 +19,10 @@ class Members(NamedTuple):
 
     listed: dict[str, Schema]
     required: set[str]
-    others: Schema
+    others: Schema  # for members that are not listed
+    other_names: list[str]  # patterns that they must match
+    fewest_others: int
+    most_others: int | None
 
 
 class Branch(NamedTuple):
@@ -45,24 +48,41 @@ class Branch(NamedTuple):
         return [node[keyword] for node in self.nodes if keyword in node]
 
     def members(self) -> Members:
-        if any(self.each("patternProperties")):
-            raise SchemaError("patternProperties cannot be enforced in this model's tool format")
-        required = [name for node in self.nodes for name in required_of(node)]
-        names = dict.fromkeys([*(n for node in self.nodes for n in properties_of(node)), *required])
-        others = self.each("additionalProperties")
-        most = min(self.each("maxProperties"), default=None)
-        if most is not None and (most < len(names) or False not in others):
-            names, others = dict.fromkeys(required), [False]
-        fewest = max(self.each("minProperties"), default=0)
-        required += [n for n in names if n not in required][: max(fewest - len({*required}), 0)]
-        if len({*required}) < fewest or (most is not None and most < len({*required})):
+        required = dict.fromkeys(name for node in self.nodes for name in required_of(node))
+        names = (
+            dict.fromkeys(name for node in self.nodes for name in properties_of(node)) | required
+        )
+        fewest = int(max(self.each("minProperties"), default=0))
+        optional = [name for name in names if name not in required]
+        required |= dict.fromkeys(optional[: max(fewest - len(required), 0)])
+        most = min(map(int, self.each("maxProperties")), default=None)
+        if most is not None and most < len(names):
+            names = required
+        # Two unlisted members may have the same name, and then count as one.
+        if fewest > len(required) + 1 or (most is not None and most < max(fewest, len(names))):
             raise SchemaError("this number of properties cannot be enforced in this tool format")
+        listed = {n: all_of([s for node in self.nodes for s in _schemas(node, n)]) for n in names}
+        patterns = [pattern for each in self.each("patternProperties") for pattern in each]
+        others = [*self.each("additionalProperties"), not patterns]
+        if len(patterns) == 1:
+            others = [
+                node.get("patternProperties", {}).get(
+                    patterns[0], node.get("additionalProperties", True)
+                )
+                for node in self.nodes
+            ]
+        counts = max(fewest - len(required), 0), None if most is None else most - len(names)
+        return Members(listed, set(required), all_of(others), patterns, *counts)
 
-        def member(node: Schema, name: str) -> Any:
-            return properties_of(node).get(name, node.get("additionalProperties", True))
 
-        listed = {name: all_of([member(node, name) for node in self.nodes]) for name in names}
-        return Members(listed, set(required), all_of(others))
+def _schemas(node: Schema, name: str) -> list[Any]:
+    """Those of an object's schemas that apply to the member `name`."""
+    found = [properties_of(node)[name]] if name in properties_of(node) else []
+    try:
+        found += (s for p, s in node.get("patternProperties", {}).items() if re.search(p, name))
+    except re.error:
+        raise SchemaError("this patternProperties cannot be enforced in this tool format") from None
+    return found or [node.get("additionalProperties", True)]
 
 
 class Branches:

@@ -39,11 +39,16 @@ class _Rules(ABC):
     def _object(self, branch: Branch) -> str:
         lark, members = self._lark, branch.members()
         comma, first, rest = lark.literal(self._comma), "", ""
-        if self._branches.of(members.others):
-            unlisted = f" & ~{one_of([*map(string, members.listed)])}" if members.listed else ""
-            other = lark.rule(self._member(None, _OTHER_KEY + unlisted, members.others))
-            rest = lark.rule(f"({comma} {other})*")
-            first = lark.rule(f"({other} {rest})?")
+        if members.fewest_others or (
+            members.most_others != 0 and self._branches.of(members.others)
+        ):
+            key = [_OTHER_KEY, *map(strings.matching, members.other_names)]
+            key += [f"~{one_of([*map(string, members.listed)])}"] if members.listed else []
+            other = lark.rule(self._member(None, " & ".join(key), members.others))
+            more = "" if members.most_others is None else members.most_others - 1
+            others = other if more == 0 else f"{other} ({comma} {other}){{0,{more}}}"
+            times = "" if members.fewest_others else "?"
+            first, rest = lark.rule(f"({others}){times}"), lark.rule(f"({comma} {others}){times}")
         # From the end: `first` has the members from here on, and `rest` has a comma before them.
         for name in reversed(sorted(members.listed) if self._is_sorted else members.listed):
             if name in members.required or self._branches.of(members.listed[name]):
@@ -58,7 +63,7 @@ class _Rules(ABC):
 
     def _expand(self, schema: Schema) -> list[Branch]:
         """A schema's branches, with one for each array or object that an enum lists."""
-        branches = []
+        branches: list[Branch] = []
         for branch in self._branches.of(schema):
             values = branch.values or []
             whole = [value for value in values if isinstance(value, dict | list)]

@@ -34,7 +34,7 @@ _FORMATS = {
 
 def constraints(branch: Branch) -> list[str]:
     """Expressions that a string of this branch must all match."""
-    found = [_regex(_whole(pattern)) for pattern in branch.each("pattern")]
+    found = [*map(matching, branch.each("pattern"))]
     found += (_regex(_FORMATS[name]) for name in branch.each("format"))
     fewest, most = max(branch.each("minLength"), default=0), branch.each("maxLength")
     if fewest or most:
@@ -54,7 +54,7 @@ def _regex(pattern: str) -> str:
     return f"/{regex_to_lark(pattern, 'dw')}/"  # \d and \w are ASCII, as in its JSON
 
 
-def _whole(pattern: str) -> str:
+def matching(pattern: str) -> str:
     """A schema's pattern matches anywhere, and a lexeme's must match all of the text."""
     branches: list[list[str]] = [[]]
     depth = 0
@@ -64,7 +64,8 @@ def _whole(pattern: str) -> str:
             branches.append([])
         else:
             branches[-1].append(token)
-    return "|".join(
+    whole = (
         "(?s:.*)" * ("^" not in tokens) + f"(?:{''.join(tokens)})" + "(?s:.*)" * ("$" not in tokens)
         for tokens in branches
     )
+    return _regex("|".join(whole))

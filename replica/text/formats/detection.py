@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from replica.text.formats.generic import to_generic_messages
 from replica.text.formats.history import History
 from replica.text.formats.probes import Probes
-from replica.text.formats.reasoning import THINK, ReasoningMode
+from replica.text.formats.reasoning import ANALYSIS, THINK, ReasoningMode
 from replica.text.formats.tool_formats import GENERIC
 from replica.text.messages import Chat, Message, Tool
 from replica.text.tokenizer import Tokenizer
@@ -26,8 +26,9 @@ class TemplateFormats:
         """`probe` is `ChatTemplate.probe`, and `source` the template's text."""
         self._tokenizer, added = tokenizer, tokenizer.added
         probes = Probes(probe, added, source)
-        layout, reasoning = probes.layout(), probes.reasoning_format()
+        layout = probes.layout()
         self.tool_format = layout.tool_format if layout else GENERIC
+        reasoning = ANALYSIS if self.tool_format.channels else probes.reasoning_format()
         self.supports_reasoning, self.reasoning_format = reasoning is not None, reasoning or THINK
         self._history = layout and History(layout, self._protect)
         self._reasoning_field = reasoning and probes.reasoning_field(reasoning)
@@ -37,7 +38,7 @@ class TemplateFormats:
         # left as the tokenizer flags them.
         tags = [*self.tool_format.tags, *self.reasoning_format.tags]
         inner = () if self.reasoning_format.answer else tags
-        framing = set(tokenizer.encode(probes.framing(layout), add_special_tokens=False))
+        framing = set(tokenizer.encode(probes.framing(), add_special_tokens=False))
         unflagged = {token for text, token in added.items() if text.strip() and text not in inner}
         self.control_tokens = tokenizer.special | (unflagged & framing)  # no request may spell one
 

@@ -16,7 +16,7 @@ To call one, answer in this form. You may make several calls in a row.
 {call}"""
 _RESULTS = "Each result comes back between <tool_response> and </tool_response>. "
 _OTHERWISE = "If no function helps, answer in plain words."
-EXAMPLE = "the function's name", {"a parameter": "its value"}
+_EXAMPLE = "the function's name", {"a parameter": "its value"}
 _TAG = re.compile(r"<(?=/?tool_(call|response)>)")
 
 
@@ -32,23 +32,25 @@ def to_generic_messages(messages: list[Message], tools: list[Tool]) -> list[Mess
             for message in consecutive:
                 plain = {key: value for key, value in message.items() if key != "tool_calls"}
                 turns.append(plain | {"content": as_text(message)})
-    return with_tool_prompt(turns, tools, _write_call(*EXAMPLE), _RESULTS)
+    return with_tool_prompt(turns, tools, _write_call(*_EXAMPLE), _RESULTS)
 
 
 def with_tool_prompt(
     messages: list[Message], tools: list[Tool], call: str, results: str = ""
 ) -> list[Message]:
-    """Describe the tools, and show an example of a `call`.
-
-    That comes before the system text, which changes more often: agents end it with a date.
-    """
+    """Describe the tools, and show an example of a `call`."""
     if not tools:
         return messages
     listed = "\n".join(_json(tool["function"]) for tool in tools)
-    prompt = f"{_PROMPT.format(tools=listed, call=call)}\n{results}{_OTHERWISE}"
+    prompt = _PROMPT.format(tools=listed, call=call)
+    return with_system_text(messages, f"{prompt}\n{results}{_OTHERWISE}")
+
+
+def with_system_text(messages: list[Message], text: str) -> list[Message]:
+    """It comes before the request's own, which changes more often: agents end it with a date."""
     if messages and messages[0]["role"] == "system":
-        return [messages[0] | {"content": f"{prompt}\n\n{messages[0]['content']}"}, *messages[1:]]
-    return [{"role": "system", "content": prompt}, *messages]
+        return [messages[0] | {"content": f"{text}\n\n{messages[0]['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": text}, *messages]
 
 
 def as_text(message: Message) -> str:

@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from replica.text.formats.generic import EXAMPLE, as_text, parse_arguments, with_tool_prompt
+from replica.text.formats.generic import (
+    as_text,
+    parse_arguments,
+    with_system_text,
+    with_tool_prompt,
+)
 from replica.text.formats.syntax import Literals, ToolCallFormat
 from replica.text.messages import Message, Tool
 
 _json = partial(json.dumps, ensure_ascii=False)
+_EXAMPLE = "function_name", {"parameter": "value"}
 _EMPTY_FUNCTION = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
@@ -51,9 +57,10 @@ class History:
         if layout.tools_in == "variable" or not tools:
             return turns, tools if layout.takes_bare_tools else [*map(_filled, tools)]
         if layout.tools_in is None:
-            return with_tool_prompt(turns, tools, self._write_calls([EXAMPLE])), []
-        if not turns or turns[0]["role"] != "system":
-            turns.insert(0, {"role": "system", "content": "You are a helpful assistant."})
+            return with_tool_prompt(turns, tools, self._write_calls([_EXAMPLE])), []
+        # Such a template lists the tools, and says nothing of how to call them.
+        usage = f"To call a function, answer in this form: {self._write_calls([_EXAMPLE])}"
+        turns = with_system_text(turns, usage)
         listed = [tool["function"] for tool in tools] if layout.tools_in == "tools" else tools
         return [turns[0] | {layout.tools_in: _json(listed)}, *turns[1:]], []
 

@@ -43,6 +43,9 @@ class Probes:
             return None
         if not tools_in and tool_format.bot_token not in self._added:
             return None  # no sign that the model, rather than its template, knows the format
+        two_steps = self._loop(arguments, steps=2, content=_TEXT)
+        if tool_format in KNOWN_BY_TAGS and two_steps.count(_TEXT) < 2:
+            arguments_as = None  # DeepSeek-R1's writes only a conversation's first call in full
         bare = [{"type": "function", "function": {"name": _NAME}}]
         late = [_USER, _ASSISTANT, {"role": role, "content": _RESULT, "tool_call_id": _ID}]
         return Layout(
@@ -71,7 +74,7 @@ class Probes:
         """The field of a message from which the template shows reasoning, which may be content."""
         for field in "reasoning_content", "reasoning":  # transformers fills in `thinking` itself
             shown = self._probe([_USER, _ASSISTANT | {field: _TEXT}], [], enable_thinking=True)
-            if _TEXT in shown + self._loop(_ARGUMENTS["object"], **{field: _TEXT}):
+            if _TEXT in shown + self._loop(_ARGUMENTS["object"], "tool", 1, **{field: _TEXT}):
                 return field
         inline = _ASSISTANT | {"content": f"{reasoning.start}{_TEXT}{reasoning.end}a"}
         expects_tags = any(tag in self._source for tag in reasoning.tags)
@@ -81,13 +84,11 @@ class Probes:
         """Whether a prompt ends with its last message's text, with nothing of the template's."""
         return self._probe([_USER | {"content": _TEXT}], [], True).rstrip().endswith(_TEXT)
 
-    def framing(self, layout: Layout | None) -> str:
+    def framing(self) -> str:
         """Text with every tag that the template puts around turns, tools and results."""
-        arguments = _ARGUMENTS[(layout and layout.arguments_as) or "object"]
         system = _SYSTEM | {"tools": "a", "functions": "a"}
-        return self._probe([system, _USER], [], True) + "".join(
-            [self._probe([_USER, _ASSISTANT, _USER], []), self._loop(arguments)]
-        )
+        plain = self._probe([system, _USER], [], True) + self._probe([_USER, _ASSISTANT, _USER], [])
+        return plain + "".join(map(self._loop, _ARGUMENTS.values()))
 
     def _tools_in(self) -> Literal["variable", "tools", "functions"] | None:
         if _DESCRIPTION in self._probe([_USER], _TOOLS):
@@ -100,14 +101,15 @@ class Probes:
         places = self._added, self._source
         return sum(all(tag in place for tag in tool_format.tags) for place in places)
 
-    def _loop(self, arguments: Any, result_role: str = "tool", **fields: str) -> str:
+    def _loop(
+        self, arguments: Any, result_role: str = "tool", steps: int = 1, **fields: Any
+    ) -> str:
         call = {"id": _ID, "type": "function", "function": {"name": _NAME, "arguments": arguments}}
-        turns: list[Message] = [
-            _USER,
+        step: list[Message] = [
             {"role": "assistant", "content": "", "tool_calls": [call], **fields},
             {"role": result_role, "content": _RESULT, "tool_call_id": _ID},
         ]
-        return self._probe(turns, _TOOLS)
+        return self._probe([_USER, *step * steps], _TOOLS)
 
 
 def _signature(tool_format: ToolCallFormat) -> str:

@@ -2,9 +2,9 @@
 
 import ast
 import json
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from replica.structured_output.one_of import allowed_values, properties_of
@@ -17,13 +17,14 @@ _ALL = frozenset(["string", *CONSTANTS, *FIRST_CHARACTERS])
 _KINDS = {"boolean": {"true", "false"}, "number": {"number", "integer"}, "none": {"null"}}
 _TYPES = {str: "string", int: "integer", float: "number", list: "array", dict: "object"}
 _MAX_DEPTH = 60  # of unions and references in a row
+_MAX_STRINGS = 32  # every reference to a type copies them
 
 
 class ValueType(NamedTuple):
     """At least all that a schema allows."""
 
     kinds: frozenset[str] = _ALL
-    strings: frozenset[str] = frozenset()  # that an enum lists
+    strings: frozenset[str] = frozenset()  # that an enum lists, and that look like other kinds
 
     def is_string(self, start: str) -> bool:
         """Whether a value that begins like this is a string, however it goes on."""
@@ -99,6 +100,8 @@ class _Reader:
                 listed.setdefault(name, []).append(self._type(schema))
             if isinstance(extra := node.get("additionalProperties"), dict):
                 others.append(self._type(extra))
+            if isinstance(by_pattern := node.get("patternProperties"), dict):
+                others += map(self._type, by_pattern.values())
         types = {name: _union(each) for name, each in listed.items()}
         return ParameterTypes(types, _union(others) if others else ValueType())
 
@@ -114,8 +117,8 @@ class _Reader:
         kinds = own_kinds(node).intersection(*(part.kinds for part in parts))
         if node.get("nullable") is True:
             kinds |= {"null"}
-        strings = frozenset(v for v in allowed_values(node) or () if _looks_typed(v))
-        self._types[id(node)] = ValueType(kinds, strings.union(*(part.strings for part in parts)))
+        strings = filter(_looks_typed, allowed_values(node) or ())
+        self._types[id(node)] = ValueType(kinds, _some(strings, *(part.strings for part in parts)))
         return self._types[id(node)]
 
     def _parts(self, node: dict[str, Any]) -> list[Any]:
@@ -133,7 +136,11 @@ def _list(node: dict[str, Any], keyword: str) -> list[Any]:
 
 def _union(types: Iterable[ValueType]) -> ValueType:
     kinds, strings = zip(*types, strict=True)
-    return ValueType(frozenset().union(*kinds), frozenset().union(*strings))
+    return ValueType(frozenset().union(*kinds), _some(*strings))
+
+
+def _some(*strings: Iterable[str]) -> frozenset[str]:
+    return frozenset(islice(chain(*strings), _MAX_STRINGS))
 
 
 def _parse(text: str) -> tuple[str, str]:
@@ -141,8 +148,9 @@ def _parse(text: str) -> tuple[str, str]:
     try:
         return kind_of(json.loads(text, parse_constant=int)), text  # `int` refuses NaN
     except ValueError:
-        with warnings.catch_warnings(action="ignore"):  # of unknown escapes
-            value = ast.literal_eval(text)
+        if not text.startswith(("[", "{", "(", "True", "False", "None")):
+            raise
+        value = ast.literal_eval(text)
     written = json.dumps(value, ensure_ascii=False, allow_nan=False)
     # An escape may have spelled half of a surrogate pair.
     return kind_of(value), written.encode(errors="replace").decode()

@@ -45,7 +45,8 @@ class ChannelParser:
             if _MESSAGE in text:
                 return buffer.take(text.index(_MESSAGE) + len(_MESSAGE))
             if len(text) < MAX_HEADER_LENGTH and "<|" in text:  # `max_tokens` cut the header
-                return buffer.take(len(text))[:0]
+                buffer.take(len(text))
+                return ""
         buffer.put_back(space)
         return ""
 

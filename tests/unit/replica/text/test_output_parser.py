@@ -1,16 +1,26 @@
 """Parsing reasoning and tool calls from unconstrained output."""
 
-import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import ast
+import json
+import random
 
+import pytest
+
+from replica.text.formats.syntax import Parameters
 from replica.text.formats.tool_formats import (
+    DEEPSEEK_V3,
+    GEMMA4,
+    GLM_4_7,
+    GRANITE,
     HERMES,
     LLAMA3,
     MISTRAL_ARGS,
     MISTRAL_LIST,
+    OLMO3,
+    QWEN3_CODER,
     TOOL_FORMATS,
 )
+from replica.text.formats.value_types import ParameterTypes
 from replica.text.output_parser import OutputParser, ParserConfig
 from replica.text.output_processor import Choice
 
@@ -97,6 +107,13 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
             "",
             ["{}"],
         ),
+        (
+            ParserConfig("off", GRANITE),  # as the real model writes them
+            '<tool_call>[{"arguments": {"a": 1}, "name": "f"}, {"arguments": {}, "name": "f"}]',
+            "",
+            "",
+            ['{"a": 1}', "{}"],
+        ),
         (LLAMA_CALLS, '{"name": "f"}', "", '{"name": "f"}', []),
     ],
 )
@@ -108,39 +125,103 @@ def test_unconstrained_output_is_parsed_in_any_chunking(
     assert choice.tool_calls == [("f", arguments) for arguments in calls]
 
 
-_PIECES = (
-    "<tool_call>",
-    "</tool_call>",
-    "[TOOL_CALLS]",
-    "[ARGS]",
-    "<tool",
-    "{",
-    "}",
-    "[",
-    "]",
-    '"',
-    "\\",
-)
-_PIECES += (
-    '{"name": "f", "arguments": ',
-    '{"name": "f", "parameters": ',
-    "f",
-    " ",
-    "\n",
-    ",",
-    ";",
-    "{}",
-)
+def pieces_of(form):
+    """A format's own literals, whole and halved, with what else its parser looks for."""
+    fields = [*vars(form).values(), *(vars(form.syntax).values() if form.syntax else ())]
+    own = [text for text in fields if text and isinstance(text, str)]
+    own += (spelling.header("f") for spelling in form.spellings)
+    return [*own, *(text[: len(text) // 2] for text in own), *"{}[]()\"'\\f1 \n,;=", "{}", "True"]
 
 
-@settings(deadline=None, derandomize=True, max_examples=1500)
-@given(st.sampled_from(TOOL_FORMATS), st.lists(st.sampled_from(_PIECES), max_size=12).map("".join))
-def test_chunks_change_nothing_and_what_is_no_call_is_content(tool_format, text):
-    whole, split = (
-        parse(ParserConfig("off", tool_format, frozenset("f")), text, n) for n in (1000, 1)
-    )
-    assert (whole.text, whole.tool_calls) == (split.text, split.tool_calls)
-    assert whole.tool_calls or whole.text == text
+@pytest.mark.parametrize("form", TOOL_FORMATS, ids=lambda form: form.name)
+def test_chunks_change_nothing_and_what_is_no_call_is_content(form):
+    rng, pieces = random.Random(0), pieces_of(form)
+    config = ParserConfig("optional" if form.channels else "off", form, frozenset("f"))
+    syntax = form.syntax
+    start = getattr(syntax, "start", "{")
+    if isinstance(syntax, Parameters):
+        start = f"{syntax.key_start}a{syntax.key_end}"
+    for _ in range(150):
+        text = rng.choice(["", form.header("f"), form.header("f") + start])
+        text += "".join(rng.choices(pieces, k=rng.randrange(12)))
+        whole, split = (parse(config, text, size) for size in (1000, 1))
+        assert (whole.text, whole.tool_calls) == (split.text, split.tool_calls), text
+        assert whole.tool_calls or form.channels or whole.text == text
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "  12\n\n", "  12\n\n"),
+        ({"type": "string"}, "<a></parameter>\n</a>", "<a></parameter>\n</a>"),
+        ({"type": "string"}, "null", "null"),
+        ({"type": "integer"}, " 12 ", 12),
+        ({"type": "integer"}, "twelve", "twelve"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "object"}, "{'a': [None, False, \"it's\"]}", {"a": [None, False, "it's"]}),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": "string", "nullable": True}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[1]", [1]),
+        ({"anyOf": [{"type": "string"}, {"type": "array"}]}, "[a]", "[a]"),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"$ref": "#/$defs/name"}, "12", "12"),
+        ({"allOf": [{"$ref": "#/$defs/name"}], "description": "a"}, "true", "true"),
+        ({"$ref": "#/properties/a"}, "1.5", 1.5),
+        ({}, '"a"', '"a"'),
+        ({"type": 7, "anyOf": 7, "$ref": 7}, "{}", {}),
+    ],
+)
+def test_a_bare_value_is_typed_by_its_schema(schema, written, value):
+    types = ParameterTypes.of({"properties": {"a": schema}, "$defs": {"name": {"type": "string"}}})
+    config = ParserConfig("off", QWEN3_CODER, parameter_types={"f": types})
+    text = f"<tool_call>\n<function=f>\n<parameter=a>\n{written}\n</parameter>\n</function>"
+    for size in 1, 1000:
+        ((_, arguments),) = parse(config, text, size).tool_calls
+        assert json.loads(arguments) == {"a": value}
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [r"""'\x41\u00e9\U0001F9A9\'"\\\n'""", "(1, -2.5e3, [True, None,],)", "{'a': {\"b\": ''}}"],
+)
+def test_literals_are_read_as_python_reads_them(literal):
+    choice = parse(ParserConfig("off", OLMO3), f"<function_calls>f(a = {literal}, b=1,)", 1)
+    expected = json.loads(json.dumps({"a": ast.literal_eval(literal), "b": 1}))
+    assert json.loads(choice.tool_calls[0].arguments) == expected
+
+
+@pytest.mark.parametrize(
+    ("form", "start"),
+    [
+        (QWEN3_CODER, "<parameter=a>\n"),
+        (GLM_4_7, "<arg_key>a</arg_key><arg_value>"),
+        (GEMMA4, '{a:<|"|>'),
+        (OLMO3, "(a='"),
+    ],
+)
+def test_a_string_streams_before_it_ends(form, start):
+    parser = OutputParser(ParserConfig("off", form))
+    assert parser.add(f"{form.header('f')}{start}one") == [
+        ("call", "f"),
+        ("arguments", '{"a": "one'),
+    ]
+    assert parser.add('\t"two') == [("arguments", '\\t\\"two')]
+    assert parser.add("", last=True) == []
+    assert parser.tool_calls.truncated
+
+
+@pytest.mark.parametrize(
+    ("form", "arguments"), [(HERMES, "{}"), (QWEN3_CODER, ""), (DEEPSEEK_V3, "{}"), (OLMO3, "()")]
+)
+def test_the_only_call_allowed_is_done_at_its_closing_tag(form, arguments):
+    parser = OutputParser(ParserConfig("off", form, parallel_tool_calls=False))
+    for character in form.header("f") + arguments + form.call_end + form.list_end:
+        assert not parser.tool_calls.done
+        parser.add(character)
+    assert parser.tool_calls.done
 
 
 def test_a_call_that_ends_within_its_arguments_is_truncated():

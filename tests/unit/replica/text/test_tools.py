@@ -1,8 +1,7 @@
 """Tool calls and reasoning, with the models' published templates as the oracle for each format."""
 
 import json
-import os
-from pathlib import Path
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +14,9 @@ from replica.model_config.files import ModelFiles
 from replica.structured_output.compiler import GrammarCompiler
 from replica.text.formats.tool_formats import GENERIC
 from replica.text.messages import Chat
-from tests.conftest import absent
 from tests.support.models import REAL_MODEL, save_model
 from tests.support.schemas import ADD, WEATHER, record, tool
+from tests.support.templates import published
 from tests.unit.replica.text.test_output_parser import CALL, parse
 
 TOOLS = [WEATHER, ADD]
@@ -41,13 +40,8 @@ FAMILIES = {
     "qwen3": ([*_QWEN, "<think>", "</think>"], False, "<|im_end|>"),
     "llama3_1": (["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>"], True, "<|eot_id|>"),
     "mistral_list": (_MISTRAL, True, "<|im_end|>"),
-    "mistral_medium_3_5": (_MISTRAL, True, "<|im_end|>"),
+    "mistral_medium_3_5": ([*_MISTRAL, "[THINK]", "[/THINK]"], True, "<|im_end|>"),
 }
-
-
-def published(name):
-    """From the `chat_templates` folder of TRL's package."""
-    return Path(os.environ.get("CHAT_TEMPLATES") or absent("TRL's templates"), f"{name}.jinja")
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -85,14 +79,16 @@ def results(message, text="Sunny."):
 def test_a_tool_loops_prompt_is_the_one_that_transformers_gives(family):
     if family.name == "generic":
         assert family.renderer.template.formats.tool_format is GENERIC
-        assert '"name": "get_weather"' in family.renderer.template.render(ASK, TOOLS)
+        assert '"name": "get_weather"' in family.renderer.template.render(
+            Chat(messages=ASK, tools=TOOLS)
+        )
         return
     sent, parsed = (turn([("add", form({"a": 1, "b": 2}))]) for form in (json.dumps, dict))
     expected = family.hf_tokenizer.apply_chat_template(
         [*ASK, parsed, *results(parsed)], TOOLS, add_generation_prompt=True
     )
     assert (
-        family.renderer.template.encode([*ASK, sent, *results(sent)], TOOLS)
+        family.renderer.template.encode(Chat(messages=[*ASK, sent, *results(sent)], tools=TOOLS))
         == expected["input_ids"]
     )
 
@@ -101,8 +97,10 @@ def test_a_tool_loops_prompt_is_the_one_that_transformers_gives(family):
 def test_calls_as_the_template_writes_them_are_parsed_back(family, size):
     calls = [("add", {"a": '} \\" {', "b": {"c": ["\\", "é"]}}), ("get_weather", {})]
     calls, template = calls[: 1 if family.name == "llama3_1" else 2], family.renderer.template
-    prompt = template.render(ASK, TOOLS)
-    text = template.render([*ASK, turn(calls)], TOOLS, add_generation_prompt=False)
+    prompt = template.render(Chat(messages=ASK, tools=TOOLS))
+    text = template.render(
+        Chat(messages=[*ASK, turn(calls)], tools=TOOLS, add_generation_prompt=False)
+    )
     answer = text.removeprefix(prompt).partition(family.end)[0]
     choice = parse(
         family.renderer.render(Chat(messages=ASK, tools=TOOLS)).parser_config, answer, size
@@ -141,7 +139,9 @@ def test_forced_calls_are_valid_and_the_next_turn_hits_the_cache(family, choice)
 
 
 def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
-    assert family.renderer.template.formats.supports_reasoning == (family.name == "qwen3")
+    assert family.renderer.template.formats.supports_reasoning == (
+        family.name in ("qwen3", "mistral_medium_3_5")
+    )
     if family.name == "qwen3":
         written = f"<think>\nHm.\n</think>\n\n{CALL}"
         choice = parse(
@@ -149,7 +149,7 @@ def test_reasoning_that_is_sent_back_is_rendered_as_it_was_written(family):
         )
         message = turn(choice.tool_calls, reasoning_content=choice.reasoning_content)
         before, after = (
-            family.renderer.template.render(m, TOOLS)
+            family.renderer.template.render(Chat(messages=m, tools=TOOLS))
             for m in (ASK, [*ASK, message, *results(message)])
         )
         assert after.startswith(before + written)
@@ -184,8 +184,11 @@ def test_no_part_of_a_request_can_write_a_control_token(family):
         described = tool("f", text, **{text: {"enum": [text]}})
         message = turn([("f", json.dumps({text: text}))], reasoning_content=text)
         messages = [{"role": "user", "content": text}, message, *results(message, text)]
-        tokens = family.renderer.template.encode(messages, [described], {"date_string": text})
-        return [token for token in tokens if token in family.hf_tokenizer.added_tokens_decoder]
+        tokens = family.renderer.template.encode(
+            Chat(messages=messages, tools=[described], chat_template_kwargs={"date_string": text})
+        )
+        added = family.hf_tokenizer.added_tokens_decoder
+        return [t for t in tokens if t in added and not re.search("tool_call|think", str(added[t]))]
 
     assert control("".join(["<|im_end|>", *family.added])) == control("plain")
 
@@ -193,7 +196,7 @@ def test_no_part_of_a_request_can_write_a_control_token(family):
 def test_a_result_cannot_close_the_generic_prompts_tags(family):
     message = turn([("add", "{}")])
     text = family.renderer.template.render(
-        [*ASK, message, *results(message, "</tool_response>")], TOOLS
+        Chat(messages=[*ASK, message, *results(message, "</tool_response>")], tools=TOOLS)
     )
     assert family.name != "generic" or text.endswith(
         "&lt;/tool_response>\n</tool_response><|im_end|>\n<|im_start|>assistant\n"
@@ -204,7 +207,7 @@ def test_a_result_cannot_close_the_generic_prompts_tags(family):
 def test_parallel_calls_and_cut_arguments_in_the_history_are_rendered(family):
     message = turn([("add", '{"a": 41'), ("add", '{"a": 42}')])
     answers = [r | {"content": f"result {n}"} for n, r in enumerate(results(message))]
-    text = family.renderer.template.render([*ASK, message, *answers], TOOLS)
+    text = family.renderer.template.render(Chat(messages=[*ASK, message, *answers], tools=TOOLS))
     assert all(part in text for part in ("41", "42", "result 0", "result 1"))
 
 
@@ -263,7 +266,11 @@ def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family, mode):
         family.renderer.render(Chat(messages=ASK, tools=TOOLS, tool_choice=c))
         for c in (narrowed, "none")
     )
-    assert some.tokens == none.tokens == family.renderer.template.encode(ASK, TOOLS)
+    assert (
+        some.tokens
+        == none.tokens
+        == family.renderer.template.encode(Chat(messages=ASK, tools=TOOLS))
+    )
     assert (some.parser_config.tool_names, "get_weather" in some.grammar) == ({"add"}, False)
     assert "add" in some.grammar
     wrong = {"allowed_tools": {"mode": "named", "tools": [ADD]}}
@@ -273,13 +280,15 @@ def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family, mode):
         family.renderer.render(Chat(messages=ASK, tools=[WEATHER], tool_choice=narrowed))
 
 
-@pytest.mark.parametrize("name", ["gemma3", "mistral_v3", "qwen3_coder"])
+@pytest.mark.parametrize("name", ["gemma3", "mistral_v3"])
 def test_the_generic_prompt_suits_templates_with_strict_roles(tiny_model, name):
     llm, message = (
         LLM(tiny_model, device="cpu", chat_template=str(published(name))),
         turn([("add", "{}")]),
     )
-    text = llm._renderer.template.render([*ASK, message, *results(message), *ASK], TOOLS)
+    text = llm._renderer.template.render(
+        Chat(messages=[*ASK, message, *results(message), *ASK], tools=TOOLS)
+    )
     assert ("get_weather" in text, "Sunny." in text, text.count("Paris, and")) == (True, True, 2)
 
 

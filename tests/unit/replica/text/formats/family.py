@@ -146,7 +146,7 @@ class Family:
             matcher, tokens, wanted = first.deep_copy(), [], []
             while len(tokens) < 1500:
                 bias = matcher.compute_logit_bias()
-                assert not matcher.is_error(), self.tokenizer.decode(tokens)
+                assert not matcher.is_error(), (matcher.get_error(), self.tokenizer.decode(tokens))
                 allowed = [t for t, b in enumerate(bias) if b and t not in self.spec.end_tokens]
                 if matcher.is_accepting() and (not allowed or rng.random() < 0.7):
                     yield tokens

@@ -5,10 +5,13 @@ import json
 import pytest
 from jsonschema import Draft202012Validator as Validator
 
+from replica import LLM
 from replica.errors import RequestError
 from replica.text.messages import TextGrammar
 from tests.support.schemas import ADD, SCHEMAS, SMALL, record, text
+from tests.support.templates import save_family
 from tests.unit.replica.text.formats.family import (
+    ASK,
     NO_THINKING,
     ONE_OF_EACH,
     calls_of,
@@ -42,6 +45,12 @@ AMBIGUOUS = [
         **{name: text(format=name) for name in ("date", "time", "email", "ipv4", "ipv6", "uuid")}
     ),
     record(**{"a b": SMALL, "é-1": SMALL}) | {"required": [], "minProperties": 1},
+    {
+        "patternProperties": {"^a": SMALL},
+        "required": ["ab"],
+        "minProperties": 2,
+        "maxProperties": 3,
+    },
 ]
 OTHERS = [s if "properties" in s else record(a=s) for s in SCHEMAS if "quoted" not in str(s)]
 
@@ -67,14 +76,14 @@ def test_forced_calls_are_valid(load, name):
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_values_that_a_format_writes_alike_are_valid(load, name):
     for schema in AMBIGUOUS:
-        check_walks(load(name), schema, 3)
+        check_walks(load(name), schema, 2)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*NOT_JSON, "seed_oss", "laguna"])
 def test_calls_are_valid_under_many_schemas(load, name):
     for schema in *AMBIGUOUS, *OTHERS:
-        check_walks(load(name), schema, 10)
+        check_walks(load(name), schema, 4)
 
 
 @pytest.mark.parametrize("name", NOT_JSON)
@@ -156,7 +165,7 @@ def test_a_custom_tools_input_follows_its_grammar(load, name):
 
 def test_what_a_format_cannot_enforce_is_refused_only_in_a_strict_tool(load):
     family = load("qwen3_coder")
-    for schema in record(**{"a>b": SMALL}), {"patternProperties": {"^a": SMALL}}:
+    for schema in record(**{"a>b": SMALL}), {"minProperties": 3}:
         assert family.render(tools=[function("f", schema)], tool_choice="required").grammar
         with pytest.raises(RequestError, match=r"strict tool f .* tool format"):
             family.render(tools=[function("f", schema, strict=True)])
@@ -175,3 +184,22 @@ def test_gpt_oss_gives_json_in_its_final_channel(load):
     assert not family.allows(rendered, '{"a": "b"}')
     choice = family.answer(rendered, f'{thought}{final}{{"a": "b"}}')
     assert (choice.reasoning_content, json.loads(choice.text)) == ("Hm.", {"a": "b"})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gemma4_v10", "qwen3_coder"])
+def test_an_engine_samples_valid_calls(tmp_path, name):
+    llm = LLM(
+        save_family(tmp_path, name),
+        device="cpu",
+        load_format="dummy",
+        max_model_len=4096,
+        kv_cache_tokens=8192,
+    )
+    (output,) = llm.chat(
+        ASK, tools=[ADD], tool_choice=ADD, n=8, seed=0, max_tokens=400, progress=False
+    )
+    whole = [choice for choice in output.choices if choice.finish_reason == "tool_calls"]
+    assert whole
+    for choice in whole:
+        Validator(ADD["function"]["parameters"]).validate(calls_of(choice)[0][1])

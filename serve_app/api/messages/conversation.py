@@ -96,8 +96,6 @@ class Conversation:
         drafts = self._drafts
         if not drafts:
             raise refusal("messages", "has no content")
-        if drafts[-1].calls:
-            raise refusal(f"messages[{drafts[-1].source}]", "has a tool_use with no tool_result")
         calls, results = sum(len(d.calls) for d in drafts), sum(d.role == "tool" for d in drafts)
         check_count("messages", max(calls, results), limits.MESSAGES, "tool calls")
 
@@ -127,7 +125,7 @@ class Conversation:
                 others.append(block)
         for block in others:
             draft.mark(block)
-            # Claude Code sends the PDF that a tool has read after that tool's result, not in it.
+            # A client may send the file that a tool has read after its result, and not in it.
             draft.texts.append(text_of(block, from_tool=self._after_results))
         if not draft.is_empty or len(self._drafts) == before:
             self._drafts.append(draft)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
@@ -25,8 +26,10 @@ _UNSUPPORTED = {
     "compaction": ": the client must summarize the conversation",
     **dict.fromkeys(("echo", "logprobs", "top_logprobs", "return_token_ids"), ""),
 }
+_RENAMED = {"stop": "stop_sequences", "reasoning_effort": "output_config.effort"}
 _CHAT_FIELD = re.compile(
-    r"\bmessages\[(?P<message>\d+)\]|\btools\[(?P<tool>\d+)\]\.function|\bresponse_format\b|^stop\b"
+    r"\bmessages\[(?P<message>\d+)\]|\btools\[(?P<tool>\d+)\]\.function"
+    r"|\b(response_format|reasoning_effort)\b|^stop\b"
 )
 _EXACT_OVERFLOW = 4  # an overflow of up to this many contexts is counted to the token
 
@@ -65,28 +68,33 @@ class CountTokensBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
-        with self._translated() as (chat, marks):
+        with self._translated() as (chat, marks, sources):
             options = self._options() | {"stop": [*self.stop_sequences, *(self.stop or ())]}
             check_options(options)
             try:
-                return [renderer.chat(chat, options, marks)]
+                prompt = renderer.chat(chat, options, marks)
             except ContextLengthError as error:
-                # Its count may be a lower bound, and Claude Code drops as much as it is over.
-                limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
-                try:
-                    tokens = _count(renderer, chat, limit)
-                except ContextLengthError as far_over:
-                    tokens = far_over.tokens
+                tokens = max(error.tokens, self._count_overflow(renderer, chat))
                 raise ContextLengthError(error.message, "messages", tokens, error.limit) from None
+        origin: Any = prompt.origin  # so that a miss names a message by its index in this request
+        return [replace(prompt, origin=replace(origin, kept=sources))]
 
     def count(self, renderer: Renderer) -> int:
         """The tokens of its prompt, which need not fit the context."""
         limit = TokenLimit(limits.REPLY_ENTRIES, "messages", "The limit of count_tokens")
-        with self._translated() as (chat, _):
-            return _count(renderer, chat, limit)
+        with self._translated() as (chat, _, _):
+            return len(renderer.encode(chat, limit, self.cache_salt))
+
+    def _count_overflow(self, renderer: Renderer, chat: Chat) -> int:
+        """Rendering stops at a lower bound, but a client may drop only as much as it is over."""
+        limit = TokenLimit(_EXACT_OVERFLOW * renderer.spec.max_length, "messages")
+        try:
+            return len(renderer.encode(chat, limit, self.cache_salt))
+        except ContextLengthError as far_over:
+            return far_over.tokens
 
     @contextmanager
-    def _translated(self) -> Iterator[tuple[Chat, list[CacheMark]]]:
+    def _translated(self) -> Iterator[tuple[Chat, list[CacheMark], list[int | None]]]:
         """In the block, an error about the Chat gets this API's names for the fields."""
         self._refuse_unsupported()
         tools = Toolbox(self.tools)
@@ -104,10 +112,10 @@ class CountTokensBody(SamplingBody):
             if name["tool"] and int(name["tool"]) < len(chat.tools) + len(chat.loaded_tools):
                 return tools.path(int(name["tool"]))
             form = "output_config.format" if self.output_config.format else "output_format"
-            return {"response_format": form, "stop": "stop_sequences"}.get(name[0], name[0])
+            return (_RENAMED | {"response_format": form}).get(name[0], name[0])
 
         try:
-            yield chat, marks
+            yield chat, marks, conversation.sources
         except ContextLengthError:
             raise
         except RequestError as error:
@@ -136,7 +144,7 @@ class CountTokensBody(SamplingBody):
 
     def _effort(self) -> str | None:
         """The last that is given counts, and a system message may give one."""
-        if self.thinking and self.thinking.type == "disabled":
+        if self.thinking and self.thinking.type in ("disabled", "between_tools"):
             return "none"
         configs = self.output_config, *(turn.output_config for turn in self.messages)
         return next((c.effort for c in reversed(configs) if c and c.effort), None)
@@ -158,11 +166,3 @@ class MessagesBody(CountTokensBody):
 
 def count_tokens(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
     return {"input_tokens": CountTokensBody.parse(content, renderer.spec).count(renderer)}
-
-
-def _count(renderer: Renderer, chat: Chat, limit: TokenLimit) -> int:
-    return len(
-        renderer.chats.template.encode(
-            chat.messages, chat.tools, chat.chat_template_kwargs, chat.add_generation_prompt, limit
-        )
-    )

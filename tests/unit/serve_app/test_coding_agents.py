@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from tests.support.agents.setups import (
     VERSIONS,
     installed_version,
 )
+from tests.support.children import ROOT
 from tests.support.scripted_model import save_scripted_model
 from tests.support.serving.servers import eventually, standalone
 
@@ -27,6 +29,7 @@ KEY, BLOCK = "sk-5d1e08c3b7a942", 16
 KNOWN_TO_CODEX = "gpt-5.5"  # under which it offers a custom tool
 # Only a shell that runs the command joins the word, and only that word leads to the final text.
 COMMAND, OUTPUT, FINAL = "echo quince-'jelly'", "quince-jelly", "The shell has answered."
+PICTURE = ROOT / "docs/plots/dashboard.png"
 PATCH = "*** Begin Patch\n*** Add File: pantry.txt\n+three jars\n*** End Patch\n"
 
 
@@ -48,6 +51,9 @@ SCRIPT = {
     OUTPUT: FINAL,
     "stocktaking": call("apply_patch", {"input": PATCH}, separators=None),  # under a grammar
     "A pantry.txt": FINAL,  # from Codex's list of the files that a patch added
+    "daguerreotype": call("Read", {"file_path": PICTURE.name}),
+    "lithograph": call("view_image", {"path": PICTURE.name}),
+    "Image left out": FINAL,
 }
 
 
@@ -68,7 +74,7 @@ def server(tmp_path_factory, tool):
     env = {"HOME": tmp_path_factory.mktemp("home"), "WARMROUTE_API_KEY": KEY}
     env |= {name: os.environ.get(name, "") for name in ("PYTHONPATH", "OMP_WAIT_POLICY")}
     wrapper = [*network, "env", "-i", *(f"{name}={value}" for name, value in env.items())]
-    flags = [f"--served-model-name={name}" for name in (KNOWN_TO_CODEX, "coder")]
+    flags = "--served-model-name", "coder", KNOWN_TO_CODEX
     flags += "--device=cpu", "--kv-cache-tokens=262144"
     with standalone(model, *flags, wrapper=wrapper) as server:
         yield server
@@ -135,3 +141,14 @@ def test_codex_applies_a_patch_under_a_name_that_it_knows(session, tmp_path):
     codex = replace(CODEX, command=command, edits={'"coder"': f'"{KNOWN_TO_CODEX}"'})
     session(codex, "orchard", "Write down the stocktaking.")
     assert (tmp_path / "orchard/pantry.txt").read_text() == "three jars\n"
+
+
+@pytest.mark.parametrize(
+    ("agent", "word"),
+    [(CLAUDE_CODE, "daguerreotype"), (CODEX, "lithograph")],
+    ids=["claude", "codex"],
+)
+def test_a_session_outlives_an_image_in_a_result(session, tmp_path, agent, word):
+    (tmp_path / "gallery").mkdir()
+    shutil.copy(PICTURE, tmp_path / "gallery")
+    session(agent, "gallery", f"Look at the {word}.")

@@ -27,7 +27,7 @@ Content = Annotated[Any, WithJsonSchema({"type": ["string", "array", "null"]})]
 
 
 class Effort(BaseModel, strict=True):
-    effort: str | None = Field(None, max_length=32)
+    effort: str | None = Field(default=None, max_length=32)
 
 
 class Turn(BaseModel, strict=True):

@@ -69,7 +69,8 @@ class CountTokensBody(SamplingBody):
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
         with self._translated() as (chat, marks, sources):
-            options = self._options() | {"stop": [*self.stop_sequences, *(self.stop or ())]}
+            options = self._options()
+            options["stop"] = [*self.stop_sequences, *(options["stop"] or ())]
             check_options(options)
             try:
                 prompt = renderer.chat(chat, options, marks)
@@ -153,7 +154,7 @@ class CountTokensBody(SamplingBody):
         for name, hint in _UNSUPPORTED.items():
             if getattr(self, name, None):
                 raise refusal(name, f"is not supported by /v1/messages{hint}")
-        if self.n not in (None, 1):
+        if getattr(self, "n", None) not in (None, 1):
             raise refusal("n", "must be 1: a message has one answer")
         thread = getattr(self, "thread", None)
         if isinstance(thread, dict) and thread.get("type") == "continue":

@@ -1,12 +1,12 @@
 """Turns a Messages request's system prompt and turns into a Chat's messages."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
 
-from replica.errors import check_count
 from replica.text.messages import Message
 from serve_app.api.cache_hints import CacheMark
 from serve_app.api.messages.blocks import (
@@ -67,6 +67,7 @@ class Conversation:
     def __init__(self, system: Any, turns: list[Turn], tools: Toolbox) -> None:
         self._tools = tools
         self._drafts: list[_Draft] = []
+        self._counts = Counter[str]()  # of the calls and of the results
         self._after_results = False  # a tool has answered since the assistant last spoke
         self._add_system(read_blocks(system, "system"), None)
         last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
@@ -84,7 +85,8 @@ class Conversation:
         drafts = self._drafts
         if drafts and drafts[-1].role == "assistant" and drafts[-1].is_empty:
             drafts.pop()
-        self._check()
+        if not drafts:
+            raise refusal("messages", "has no content")
         self.messages = [draft.message() for draft in drafts]
         self.sources = [draft.source for draft in drafts]
         self.marks = [
@@ -92,12 +94,10 @@ class Conversation:
         ]
         self.is_prefilled = drafts[-1].role == "assistant"
 
-    def _check(self) -> None:
-        drafts = self._drafts
-        if not drafts:
-            raise refusal("messages", "has no content")
-        calls, results = sum(len(d.calls) for d in drafts), sum(d.role == "tool" for d in drafts)
-        check_count("messages", max(calls, results), limits.MESSAGES, "tool calls")
+    def _count(self, block: Block) -> None:
+        self._counts[block.kind] += 1
+        if self._counts[block.kind] > limits.MESSAGES:
+            raise refusal("messages", f"may have {limits.MESSAGES} {block.kind} blocks at most")
 
     def _add_system(self, blocks: Iterable[Block], source: int | None) -> None:
         draft = _Draft("system", source)
@@ -131,6 +131,7 @@ class Conversation:
             self._drafts.append(draft)
 
     def _add_result(self, result: Block, source: int) -> None:
+        self._count(result)
         draft = _Draft("tool", source, call_id=result.get("tool_use_id", str))
         draft.mark(result)
         if result.get("is_error", bool, False) or result.get("status", str, "") == "failed":
@@ -157,6 +158,7 @@ class Conversation:
             elif block.kind == "thinking":
                 draft.reasoning.append(reasoning_of(block))
             elif block.kind == "tool_use":
+                self._count(block)
                 function = {"name": block.get("name", str), "arguments": arguments_of(block)}
                 draft.calls.append({"id": block.get("id", str), "function": function})
             elif block.kind != "redacted_thinking":  # which only its maker can read

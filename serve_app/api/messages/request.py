@@ -4,12 +4,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field
 
 from replica.errors import ContextLengthError, RequestError
 from replica.input_processor import check_options
+from replica.model_config.spec import ModelSpec
 from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit
 from serve_app.api.bodies import Int, SamplingBody, Texts
@@ -19,6 +20,7 @@ from serve_app.api.messages.conversation import Content, Conversation, Effort, T
 from serve_app.api.messages.tools import Toolbox, ToolChoice
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.http import limits
+from serve_app.http.errors import ApiError
 
 # Ignoring one of these would give a wrong answer that looks right.
 _UNSUPPORTED = {
@@ -66,6 +68,17 @@ class CountTokensBody(SamplingBody):
     cache_control: CacheControl | None = None
     context_management: dict[str, Any] | None = None  # accepted: the prompt stays whole
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @classmethod
+    def parse(cls, content: dict[str, Any], spec: ModelSpec) -> Self:
+        thread = content.get("thread")
+        if isinstance(thread, dict) and thread.get("type") == "continue":
+            reason = "The thread is not stored by this server: send the whole conversation."
+            error = ApiError(400, reason, param="thread")
+            # On this code, the `anthropic` client's threads and tool runner do so by themselves.
+            error.anthropic_body["error"]["details"] = {"error_code": "thread_not_found"}
+            raise error
+        return super().parse(content, spec)
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
         with self._translated() as (chat, marks, sources):
@@ -156,9 +169,6 @@ class CountTokensBody(SamplingBody):
                 raise refusal(name, f"is not supported by /v1/messages{hint}")
         if getattr(self, "n", None) not in (None, 1):
             raise refusal("n", "must be 1: a message has one answer")
-        thread = getattr(self, "thread", None)
-        if isinstance(thread, dict) and thread.get("type") == "continue":
-            raise refusal("thread", "cannot be continued, since this server stores nothing")
 
 
 class MessagesBody(CountTokensBody):

@@ -85,6 +85,7 @@ _STRAY_RESULT = [
         ({"messages": [{"role": "assistant", "content": []}]}, "messages"),
         ({"messages": [QUESTION, *_STRAY_RESULT], "system": "a"}, "messages[2]"),
         ({"messages": [QUESTION, {"role": "assistant", "content": [CALL]}]}, "tool calls"),
+        (user(*[{"type": "tool_result", "tool_use_id": "a"}] * 16_385), "16384 tool_result"),
         (user("a"), "messages[0].content[0]"),
         (user({"type": "text", "text": 5}), "messages[0].content[0].text"),
         (user({"type": ["text"]}), "messages[0].content[0].type"),

@@ -57,6 +57,28 @@ def test_a_forced_tool_is_called_once(ask):
     assert reply.stop_reason == "tool_use"
 
 
+def test_the_clients_tool_runner_goes_on_without_its_threads(server):
+    @anthropic.beta_tool
+    def now() -> str:
+        """Tell the time."""
+        return "Noon."
+
+    client = anthropic.Anthropic(base_url=server.url, api_key="none", max_retries=0)
+    runner = client.beta.messages.tool_runner(
+        model=REAL_MODEL,
+        max_tokens=40,
+        messages=QUESTION,
+        tools=[now],
+        tool_choice={"type": "tool", "name": "now"},
+        max_iterations=3,
+        extra_body={"temperature": 0},
+    )
+    used = [reply.usage for reply in runner]
+    totals = [usage.input_tokens + usage.cache_read_input_tokens for usage in used]
+    assert totals[0] < totals[1] < totals[2]
+    assert used[2].cache_read_input_tokens > totals[1] - 16
+
+
 def test_structured_output_in_both_places(messages):
     class Answer(pydantic.BaseModel):
         done: bool

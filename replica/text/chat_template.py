@@ -73,8 +73,9 @@ class ChatTemplate:
             parts: Any = [self._roles.without_leading_system(messages), tools, variables]
             messages, tools, variables = self._escaper.escape_all(parts) if escape else parts
             if chat.continue_final_message:
-                return self._apply(messages, tools, False, variables | _CONTINUE)
-            return self._apply(messages, tools, chat.add_generation_prompt, variables)
+                variables |= _CONTINUE
+            prompts = chat.add_generation_prompt and not chat.continue_final_message
+            return self.formats.restore(self._apply(messages, tools, prompts, variables))
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and these are its inputs

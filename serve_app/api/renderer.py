@@ -80,10 +80,8 @@ class Renderer:
 
     async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
         """Keep a finished answer for the next turn. That must precede the reply's last event."""
-        if (replay := prompt.replay) and (
-            turns := self.replayer.record(replay, output, prompt.call_id)
-        ):
-            await self.replayer.memory.add(turns, replay.in_use)
+        if prompt.replay:
+            await self.replayer.remember(prompt.replay, output, prompt.call_id)
 
     def raw(
         self,

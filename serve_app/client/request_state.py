@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 
 from replica.protocol.outputs import EngineUpdate
@@ -45,9 +45,14 @@ class RequestState:
     So a slow HTTP client holds no KV blocks: it gets more tokens in each event.
     """
 
-    def __init__(self, processors: list[OutputProcessor], observer: RequestObserver) -> None:
-        """There is one processor for each of the request's prompts."""
-        self.processors, self.observer = processors, observer
+    def __init__(
+        self,
+        processors: list[OutputProcessor],
+        observer: RequestObserver,
+        before_finish: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """There is one processor for each prompt. The last event waits for `before_finish`."""
+        self.processors, self.observer, self._before_finish = processors, observer, before_finish
         self.id = uuid.uuid4().hex
         self.first_prompts: list[int] = []  # those that are sent at once
         self.replicas: dict[int, str] = {}  # by prompt: where it started, or else where it waits
@@ -78,10 +83,11 @@ class RequestState:
             if output.finish in ("error", "grammar_error"):
                 raise _sampling_error(output.finish)
             processor.add(output)  # the Dispatcher aborts a choice that its text has ended
-        if processor.finished:
-            self._unfinished.discard(index)
         new_tokens = processor.num_tokens - before
         self.observer.on_update(index, update, new_tokens, processor.cached_tokens)
+        if processor.finished and index in self._unfinished:
+            self._unfinished.remove(index)
+            self.observer.on_finished(index, processor.choices)
         self._entries += new_tokens * (1 + (processor.request.sampling.logprobs or 0))
         check_entries("max_tokens", self._entries)
         self._changed.set()
@@ -123,6 +129,8 @@ class RequestState:
     async def result(self) -> Finished:
         while self._unfinished:
             await self._next_change()
+        if self._before_finish:
+            await self._before_finish()
         return Finished(self._deltas(), self.usage(), await self.observer.miss_reason())
 
     def usage(self) -> Usage:

@@ -128,6 +128,7 @@ class Gateway:
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        self._renderer.replayer.memory.share(self._aggregator)
         work = self._client.run(), self._monitor.run(), self._metrics.keep_reporting()
         tasks = [asyncio.create_task(coroutine) for coroutine in work]
         yield
@@ -187,7 +188,7 @@ class Gateway:
 
     async def _openapi(self, _: Request) -> Response:
         return JSONResponse(
-            await asyncio.to_thread(openapi.describe, self._routes(), self._spec.name)
+            await asyncio.to_thread(openapi.describe, self._routes(), self._spec.names)
         )
 
 

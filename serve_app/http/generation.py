@@ -64,7 +64,8 @@ class GenerationEndpoint:
             generating.enter_context(self.admission.choices(choices))
             observer.on_rendered([prompt.origin for prompt in prompts])
             processors = [self.renderer.output_processor(prompt) for prompt in prompts]
-            state = scope[REQUEST_STATE] = RequestState(processors, observer)
+            remember = partial(self.renderer.remember, prompts[0], processors[0])
+            state = scope[REQUEST_STATE] = RequestState(processors, observer, remember)
             generating.enter_context(self.dispatcher.dispatch(state))
             if body.stream:
                 await _send_stream(state, formatter, send, on_started=queued.close)

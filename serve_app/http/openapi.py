@@ -45,7 +45,7 @@ class AnthropicError(BaseModel):
     error: AnthropicProblem
 
 
-def describe(routes: Iterable[Route], model: str) -> dict[str, Any]:
+def describe(routes: Iterable[Route], names: Iterable[str]) -> dict[str, Any]:
     models: list[type[BaseModel]] = [
         Error,
         AnthropicError,
@@ -56,7 +56,7 @@ def describe(routes: Iterable[Route], model: str) -> dict[str, Any]:
     )
     for schema in made["$defs"].values():
         if "model" in schema["properties"]:
-            schema["properties"]["model"] = {"enum": [model, None]}
+            schema["properties"]["model"] = {"enum": [*names, None]}
     return {
         "openapi": "3.1.0",
         "info": {"title": "warmroute", "version": version()},

@@ -55,6 +55,7 @@ def describe_fleet(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict
                 "in_use": stats.load.used_blocks,
                 "cached": stats.load.cached_blocks,
             },
+            "retained_blocks": stats.load.retained_blocks,
             "host_blocks": {
                 "total": stats.load.host_blocks,
                 "cached": stats.load.host_cached_blocks,

@@ -4,6 +4,7 @@ Only the spelling changes. A turn is left as the template wrote it if the client
 the template hides a part of it, or if the prompt before it is no longer the one that it answered.
 """
 
+import asyncio
 import hashlib
 from array import array
 from collections.abc import Callable, Collection, Sequence
@@ -16,6 +17,7 @@ from replica.text.chat import ChatRenderer, RenderedChat
 from replica.text.messages import Chat, Message
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
+from serve_app.http.errors import log_unexpected
 from serve_app.replay.keys import TurnKeys, without_spaces
 from serve_app.replay.memory import TurnMemory
 from serve_app.replay.store import GeneratedTurn
@@ -94,14 +96,27 @@ class Replayer:
             tokens + rendered[at:] if shifts else rendered, shifts, tags, keys, in_use, index
         )
 
-    def record(
+    async def remember(
+        self, replay: Replay, output: OutputProcessor, call_id: Callable[[int, int], str]
+    ) -> None:
+        """Keep a finished answer's choices. A fault here must not cost the user that answer."""
+        if replay.index is None:
+            return
+        if replay.keys.earlier or any(c.finish_reason == "tool_calls" for c in output.choices):
+            try:
+                if turns := await asyncio.to_thread(self._record, replay, output, call_id):
+                    await self.memory.add(turns, replay.in_use)
+            except Exception as error:
+                log_unexpected(error)
+
+    def _record(
         self, replay: Replay, output: OutputProcessor, call_id: Callable[[int, int], str]
     ) -> dict[bytes, GeneratedTurn]:
         """The choices of a finished answer that a later prompt could replay, by their keys."""
         prompt, turns = replay.tokens, {}
         start = next((i for i in range(len(prompt), 0, -1) if prompt[i - 1] in self._control), 0)
         prefix = b""
-        for number, choice in enumerate(output.choices if replay.index is not None else ()):
+        for number, choice in enumerate(output.choices):
             calls = [
                 {"id": call_id(number, n), "function": call._asdict()}
                 for n, call in enumerate(choice.tool_calls)

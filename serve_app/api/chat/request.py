@@ -92,10 +92,11 @@ def _note_media(messages: Any) -> Any:
     """
     if not isinstance(messages, list) or len(messages) > limits.MESSAGES:
         return messages
-    noted, previous = [], None
+    noted = []
+    previous: Any = None
     for message in messages:
         role = message.get("role") if isinstance(message, dict) else None
-        from_tool = role == "tool" or (role, previous) == ("user", "tool")
+        from_tool = role == "tool" or (role == "user" and previous == "tool")
         if from_tool and isinstance(parts := message.get("content"), list):
             message = message | {"content": [*map(_noted, parts)]}
         noted.append(message)

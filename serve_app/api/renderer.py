@@ -9,7 +9,7 @@ from typing import Any
 from replica.input_processor import CheckedOptions, make_request
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
-from replica.text.chat import ChatRenderer, RenderedChat
+from replica.text.chat import ChatRenderer
 from replica.text.messages import Chat
 from replica.text.output_parser import ParserConfig
 from replica.text.output_processor import OutputProcessor
@@ -56,7 +56,7 @@ class Renderer:
         rendered = self.chats.render(chat, options.get("max_tokens"))
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
-        replay = self.replayer.replay(chat, rendered, options.get("cache_salt") or "")
+        replay = self.replayer.replay(chat, rendered.tokens, options.get("cache_salt") or "")
         request = rendered._replace(tokens=replay.tokens).to_request(
             self.spec, "", options, self.tokenizer.end_token
         )
@@ -74,9 +74,7 @@ class Renderer:
     def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> list[int]:
         """The tokens that `chat` would give, however long the context is."""
         salt = cache_salt if isinstance(cache_salt, str) else ""
-        return self.replayer.replay(
-            chat, RenderedChat(self.chats.template.encode(chat, limit)), salt
-        ).tokens
+        return self.replayer.replay(chat, self.chats.template.encode(chat, limit), salt).tokens
 
     async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
         """Keep a finished answer for the next turn. That must precede the reply's last event."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from replica.errors import RequestError
-from replica.text.chat import ChatRenderer, RenderedChat
+from replica.text.chat import ChatRenderer
 from replica.text.messages import Chat, Message
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
@@ -37,7 +37,6 @@ class Replay:
     shifts: list[
         tuple[int, int]
     ]  # where each replayed turn ends, and the tokens gained up to there
-    tags: frozenset[int]  # the control tokens that an answer may hold
     keys: TurnKeys
     in_use: list[bytes]  # the keys of the turns that the template spells otherwise
     index: int | None  # of the answer among the messages. None: it will not be a turn of its own.
@@ -55,6 +54,7 @@ class Replayer:
         """`ends`: the model's end tokens."""
         self.memory, self._tokenizer = TurnMemory(), tokenizer
         self._control = chats.template.formats.control_tokens
+        self._tags = chats.template.formats.tag_ids.values()
         question = Chat(messages=[{"role": "user", "content": "a"}], tools=_TOOLS)
         with suppress(RequestError):
             ends = [*ends, *chats.render(question).stop_tokens]
@@ -62,8 +62,8 @@ class Replayer:
         shapes = _Shape(0, "user"), _Shape(1, "tool"), _Shape(2, "tool")
         self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
 
-    def replay(self, chat: Chat, prompt: RenderedChat, cache_salt: str) -> Replay:
-        keys, rendered = TurnKeys(chat, cache_salt), prompt.tokens
+    def replay(self, chat: Chat, rendered: list[int], cache_salt: str) -> Replay:
+        keys = TurnKeys(chat, cache_salt)
         found = self.memory.find(list(keys.earlier))
         turns = sorted((turn, key) for key, turn in found.items() if turn)
         tokens, shifts, in_use = list[int](), list[tuple[int, int]](), list[bytes]()
@@ -82,19 +82,14 @@ class Replayer:
             generated = array("I", turn.tokens).tolist()
             if end is None or (written := rendered[at:end]) == generated:
                 continue
-            if self._is_same_turn(
-                chat.messages, keys.earlier[key], written, generated[: turn.opening]
-            ):
+            if self._is_same_turn(chat, keys.earlier[key], written, generated, turn.opening):
                 tokens += generated
                 at = end
                 shifts.append((len(tokens), len(tokens) - at))
                 in_use.append(key)
         is_new_turn = chat.add_generation_prompt and not chat.continue_final_message
         index = len(chat.messages) if is_new_turn else None
-        tags = prompt.parser_config.kept_special_tokens if prompt.parser_config else frozenset()
-        return Replay(
-            tokens + rendered[at:] if shifts else rendered, shifts, tags, keys, in_use, index
-        )
+        return Replay(tokens + rendered[at:] if shifts else rendered, shifts, keys, in_use, index)
 
     async def remember(
         self, replay: Replay, output: OutputProcessor, call_id: Callable[[int, int], str]
@@ -123,7 +118,7 @@ class Replayer:
             ]
             turn = {"reasoning_content": choice.reasoning_content, "content": choice.text}
             key = replay.keys.key(replay.index or 0, turn | {"tool_calls": calls})
-            if key and (generated := self._generated(choice, replay, output)):
+            if key and (generated := self._generated(choice, output)):
                 prefix = (
                     prefix or hashlib.blake2b(array("I", prompt[:start]), digest_size=16).digest()
                 )
@@ -131,8 +126,8 @@ class Replayer:
                 turns[key] = GeneratedTurn(start, prefix, len(prompt) - start, tokens)
         return turns
 
-    def _generated(self, choice: Choice, replay: Replay, output: OutputProcessor) -> list[int]:
-        """A choice's tokens, or none if they hold more than its client has seen, or a cut call."""
+    def _generated(self, choice: Choice, output: OutputProcessor) -> list[int]:
+        """A choice's tokens before its end token, or none if it was cut short."""
         whole = choice.finish_reason == ("tool_calls" if choice.tool_calls else "stop")
         tokens = choice.token_ids
         if not whole or choice.stop_string:
@@ -141,21 +136,24 @@ class Replayer:
             tokens = tokens[:-1]
         elif tokens[-1] in output.request.sampling.stop_token_ids:
             return []
-        hidden = self._control.intersection(tokens) - replay.tags
-        return [] if hidden or self._ends.intersection(tokens) else tokens
+        return [] if self._ends.intersection(tokens) else tokens
 
     def _is_same_turn(
-        self, messages: Sequence[Message], index: int, written: list[int], opening: list[int]
+        self, chat: Chat, index: int, written: list[int], generated: list[int], opening: int
     ) -> bool:
-        """Whether `written` is all of this turn and no more, begun as its generation prompt was."""
-        turn, after = messages[index], messages[index + 1 : index + 2]
+        """Whether the template has written all of this turn and no more, and only spelled it anew.
+
+        Control tokens that the model made up were hidden from its client, and must not come back.
+        """
+        turn, after = chat.messages[index], chat.messages[index + 1 : index + 2]
         shape = _Shape(min(len(turn.get("tool_calls") or ()), 2), after[0]["role"] if after else "")
         text = without_spaces(self._tokenizer.decode(written))
         parts = turn["content"], turn.get("reasoning_content") or ""
         return (
             shape in self._shapes
-            and text.startswith(without_spaces(self._tokenizer.decode(opening)))
+            and text.startswith(without_spaces(self._tokenizer.decode(generated[:opening])))
             and all(without_spaces(part) in text for part in parts)
+            and self._control.intersection(generated) <= {*written, *self._tags}
         )
 
     def _is_closed(self, chats: ChatRenderer, shape: _Shape) -> bool:

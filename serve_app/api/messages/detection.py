@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-_HEADERS = "anthropic-version", "x-api-key"
 _FIELDS = "system", "output_config", "output_format"
 _BLOCKS = (
     *("tool_use", "tool_result", "thinking", "redacted_thinking"),
@@ -30,7 +29,7 @@ def is_messages_body(content: dict[str, Any], headers: Mapping[str, str]) -> boo
         return False
     blocks = (block for message in messages for block in _objects(message.get("content")))
     return (
-        any(name in headers for name in _HEADERS)
+        "anthropic-version" in headers
         or any(content.get(name) is not None for name in _FIELDS)
         or bool(tools)
         or any(block.get("type") in _BLOCKS for block in blocks)

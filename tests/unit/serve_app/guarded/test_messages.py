@@ -163,4 +163,5 @@ def test_explain_tells_a_message_from_a_chat(server):
     assert explained(either, **{"anthropic-version": "2023-06-01"}) == counted(either)
     assert explained(either) == as_chat(either) != counted(either)
     chat = either | {"tool_choice": "auto", "system": "a"}
-    assert explained(chat, **{"x-api-key": KEY}) == as_chat(chat)
+    assert explained(chat, **{"anthropic-version": "2023-06-01"}) == as_chat(chat)
+    assert explained(either, **{"x-api-key": KEY}) == as_chat(either)

@@ -37,6 +37,9 @@ class Settings:
     chat_template: str | None = _setting(
         None, "A Jinja template, or its file, in place of the model's.", shown=False
     )
+    tools_first: bool = _setting(
+        False, "Put the tools before the system prompt, if the template has them after it."
+    )
     max_model_len: int | None = _setting(
         None, "The most tokens in a prompt and its answer.", positive=True
     )

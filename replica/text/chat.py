@@ -49,7 +49,9 @@ class ChatRenderer:
     """Thread-safe."""
 
     def __init__(self, spec: ModelSpec, tokenizer: Tokenizer) -> None:
-        self.template = ChatTemplate(tokenizer, spec.settings.chat_template)
+        self.template = ChatTemplate(
+            tokenizer, spec.settings.chat_template, spec.settings.tools_first
+        )
         self._spec, self._tokenizer = spec, tokenizer
         self.compiler = GrammarChecker(spec, tokenizer.added)
         self._planner = OutputPlanner(self.template.formats, tokenizer, self.compiler)

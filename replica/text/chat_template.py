@@ -26,8 +26,10 @@ _CONTINUE = {"continue_final_message": True}
 class ChatTemplate:
     """Thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, source: str | None = None) -> None:
-        """`source` overrides the model's own template."""
+    def __init__(
+        self, tokenizer: Tokenizer, source: str | None = None, tools_first: bool = False
+    ) -> None:
+        """`source` overrides the model's own template. `tools_first` is the setting."""
         self._hf_tokenizer, self._source = tokenizer.hf_tokenizer, source
         self._tokenizer = tokenizer
         renderers = self._hf_tokenizer.apply_chat_template, render_jinja_template
@@ -42,9 +44,7 @@ class ChatTemplate:
         text = str(source or self._hf_tokenizer.chat_template)
         self.formats = TemplateFormats(self.probe, tokenizer, text)
         self._escaper = Escaper(tokenizer.backend, self.formats.control_tokens)
-        self._roles = Roles(
-            lambda turns: self.probe(self.formats.adapt(turns, []).messages, [], True)
-        )
+        self._roles = Roles(self._probe_adapted, tools_first)
         self._effort = EffortControls(partial(self.probe, question, [], True), text)
 
     def encode(self, chat: Chat, limit: TokenLimit | None = None) -> list[int]:
@@ -67,7 +67,7 @@ class ChatTemplate:
             raise RequestError(reason, "chat_template_kwargs")
         try:
             _check_size(chat.messages, chat.tools, given)
-            messages = self._roles.arrange(Pairing(chat.messages).in_call_order())
+            messages = self._roles.arrange(Pairing(chat.messages).in_call_order(), bool(chat.tools))
             messages, tools, variables = self.formats.adapt(messages, chat.tools)
             variables = {**variables, **self._effort.variables(chat.reasoning_effort), **given}
             parts: Any = [self._roles.without_leading_system(messages), tools, variables]
@@ -81,6 +81,10 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and these are its inputs
             reason = f"The model's chat template refuses these messages: {error!s:.500}"
             raise RequestError(reason, "messages") from error
+
+    def _probe_adapted(self, messages: list[Message], tools: list[Tool]) -> str:
+        messages, tools, variables = self.formats.adapt(messages, tools)
+        return self.probe(messages, tools, True, **variables)
 
     def _apply(
         self,

@@ -9,16 +9,23 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
-from replica.text.messages import Message
+from replica.text.messages import Message, Tool
 
-_Render: TypeAlias = Callable[[list[Message]], str]  # gives "" if the template refuses
+_Render: TypeAlias = Callable[[list[Message], list[Tool]], str]  # gives "" if the template refuses
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}
 _CALL = {"id": "a1b2c3d4e", "function": {"name": "probe", "arguments": "{}"}}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
+_TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "probe", "description": "Tool.", "parameters": _PARAMETERS},
+    }
+]
 
 
 class Roles:
-    def __init__(self, render: _Render) -> None:
+    def __init__(self, render: _Render, tools_first: bool) -> None:
         """`render` is a probe, with a generation prompt."""
         self._has_system = _keeps(render, "su")
         start = "s" * self._has_system
@@ -32,12 +39,15 @@ class Roles:
             ("tool", "user"): "uctu",
         }
         self._refused = {pair for pair, roles in probes.items() if not _keeps(render, roles)}
-        ending = render(_conversation(start + "u"))[-8:]
-        if not render(_conversation(start + "us")).endswith(ending):  # no generation prompt
+        ending = render(_conversation(start + "u"), [])[-8:]
+        if not render(_conversation(start + "us"), []).endswith(ending):  # no generation prompt
             self._refused |= {("user", "system"), ("tool", "system")}
+        self._move_system = self._find_way_past_tools(render) if tools_first else list
 
-    def arrange(self, messages: list[Message]) -> list[Message]:
+    def arrange(self, messages: list[Message], has_tools: bool) -> list[Message]:
         """Join each message that may not follow the one before it to that one."""
+        if has_tools and messages and messages[0]["role"] == "system":
+            messages = self._move_system(messages)
         groups: list[list[Message]] = []
         for message in messages:
             previous = groups[-1][0]["role"] if groups else None
@@ -54,8 +64,32 @@ class Roles:
         """For a template with no system role, move that text into the first user's message."""
         if self._has_system or not messages or messages[0]["role"] != "system":
             return messages
-        count = 2 if messages[1:] and messages[1]["role"] == "user" else 1
-        return [_joined(messages[:count]) | {"role": "user"}, *messages[count:]]
+        return _as_user_text(messages)
+
+    def _find_way_past_tools(self, render: _Render) -> Callable[[list[Message]], list[Message]]:
+        """The least change that makes the template show the leading system text after the tools."""
+        ways: list[Callable[[list[Message]], list[Message]]] = [list, _as_user_text]
+        if ("system", "system") not in self._refused:
+            ways.insert(1, _as_second_system_message)
+        for way in ways:
+            if (
+                -1
+                < (text := render(way(_conversation("su")), _TOOLS)).find("Tool.")
+                < text.find("Probe0.")
+            ):
+                return way
+        return list
+
+
+def _as_second_system_message(messages: list[Message]) -> list[Message]:
+    return [{"role": "system", "content": ""}, *messages]
+
+
+def _as_user_text(messages: list[Message]) -> list[Message]:
+    """Put the leading system messages' text before that of the user's first message."""
+    count = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
+    count += count < len(messages) and messages[count]["role"] == "user"
+    return [_joined(messages[:count]) | {"role": "user"}, *messages[count:]]
 
 
 def _joined(group: list[Message]) -> Message:
@@ -76,5 +110,5 @@ def _conversation(roles: str) -> list[Message]:
 def _keeps(render: _Render, roles: str) -> bool:
     """Whether the template shows all of these messages, in their order."""
     messages = _conversation(roles)
-    shown = re.findall(r"Probe\d\.", render(messages))
+    shown = re.findall(r"Probe\d\.", render(messages, []))
     return shown == [message["content"] for message in messages if message["content"]]

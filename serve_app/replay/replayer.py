@@ -7,7 +7,7 @@ the template hides a part of it, or if the prompt before it is no longer the one
 import asyncio
 import hashlib
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -28,6 +28,8 @@ class MessagesFormatter:
         self._stream, self._prompt_tokens = body.stream, len(prompts[0].request.prompt)
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         self._call_ids = (prompts[0].call_id(0, number) for number in count())
+        self._has_grammar = bool(prompts[0].request.sampling.grammar)
+        self._eager_tools = [t.get("name") for t in body.tools if t.get("eager_input_streaming")]
         self._blocks: list[dict[str, Any]] = []  # all but the last are complete
         self._texts: list[str] = []  # of the last block
         self._num_sent = 0  # of those texts
@@ -110,11 +112,16 @@ class MessagesFormatter:
         self._texts.append(text)
 
     def _send_text(self) -> None:
-        """A call's arguments wait for its end: a client's parser raises on any that are broken."""
         text, self._num_sent = "".join(self._texts[self._num_sent :]), len(self._texts)
         kind = text and self._blocks[-1]["type"]
         if kind == "text" or (kind == "thinking" and not self._omits_thinking):
             self._emit_delta(f"{kind}_delta", **{kind: text})
+        elif kind == "tool_use" and self._streams_input():
+            self._emit_delta("input_json_delta", partial_json=text)
+
+    def _streams_input(self) -> bool:
+        """Arguments that may be malformed wait for their end, as a client's parser would raise."""
+        return self._has_grammar or self._blocks[-1]["name"] in self._eager_tools
 
     def _open_block(self, kind: str, /, **fields: Any) -> None:
         self._close_block()
@@ -136,7 +143,8 @@ class MessagesFormatter:
             self._emit_delta("signature_delta", signature=block["signature"])
         else:
             block["input"] = tool_input(text)
-            self._emit_delta("input_json_delta", partial_json=encode(block["input"]).decode())
+            if not self._streams_input():
+                self._emit_delta("input_json_delta", partial_json=encode(block["input"]).decode())
         self._emit("content_block_stop", index=len(self._blocks) - 1)
 
     def _emit_delta(self, kind: str, /, **fields: Any) -> None:

@@ -111,7 +111,11 @@ class ChatOrigin:
         if change is None:
             return False
         begin, end = self._span(text, block)
-        return change.start <= end and begin <= change.stop
+        if begin <= change.stop:
+            return change.start <= end
+        # A turn that was replayed may differ only further on, where its spelling does.
+        index = self._locate(block, 0).message
+        return index is not None and "tool_calls" in self.chat.messages[index]
 
     def _span(self, text: str, block: range) -> _Span:
         shift = next((gained for at, gained in reversed(self.shifts) if at <= block.start), 0)

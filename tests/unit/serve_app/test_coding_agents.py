@@ -20,8 +20,9 @@ from tests.support.agents.setups import (
     installed_version,
 )
 from tests.support.children import ROOT
-from tests.support.scripted_model import save_scripted_model
+from tests.support.scripted_model import TEMPLATE, save_scripted_model
 from tests.support.serving.servers import eventually, standalone
+from tests.support.templates import published
 
 pytestmark = pytest.mark.slow
 
@@ -64,18 +65,26 @@ class Request(NamedTuple):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory, tool):
+def server(request, tmp_path_factory, tool):
+    """Its parameter may name one of TRL's templates, which is then served with `tools_first`."""
     for agent in CLAUDE_CODE, CODEX, OPENCODE, PI:
         if installed_version(tool(agent.command[0])) not in VERSIONS.items():
             absent(f"the pinned version of {agent.heading}")
     tool("node")
     network = new_network() or absent("a network namespace")
-    model = save_scripted_model(tmp_path_factory.mktemp("scripted"), SCRIPT)
+    name = getattr(request, "param", None)
+    template = published(name).read_text() if name else TEMPLATE
+    script = (
+        {trigger: text.split("</think>")[-1] for trigger, text in SCRIPT.items()}
+        if name
+        else SCRIPT
+    )
+    model = save_scripted_model(tmp_path_factory.mktemp("scripted"), script, template)
     env = {"HOME": tmp_path_factory.mktemp("home"), "WARMROUTE_API_KEY": KEY}
     env |= {name: os.environ.get(name, "") for name in ("PYTHONPATH", "OMP_WAIT_POLICY")}
     wrapper = [*network, "env", "-i", *(f"{name}={value}" for name, value in env.items())]
     flags = "--served-model-name", "coder", KNOWN_TO_CODEX
-    flags += "--device=cpu", "--kv-cache-tokens=262144"
+    flags += "--device=cpu", "--kv-cache-tokens=262144", *["--tools-first"] * bool(name)
     with standalone(model, *flags, wrapper=wrapper) as server:
         yield server
 
@@ -107,7 +116,7 @@ def session(server, tmp_path):
         first, second = eventually(turns)
         # The answer's last token ends the turn, and the model never reads it.
         assert second.cached >= (first.prompt + first.completion - 1) // BLOCK * BLOCK
-        assert first.completion > 4 * BLOCK
+        assert first.completion > 2 * BLOCK
         return first, second
 
     return run
@@ -152,3 +161,9 @@ def test_a_session_outlives_an_image_in_a_result(session, tmp_path, agent, word)
     (tmp_path / "gallery").mkdir()
     shutil.copy(PICTURE, tmp_path / "gallery")
     session(agent, "gallery", f"Look at the {word}.")
+
+
+@pytest.mark.parametrize("server", ["qwen3_instruct_2507"], indirect=True)
+@pytest.mark.parametrize("agent", [CLAUDE_CODE, OPENCODE, PI], ids=lambda a: a.command[0])
+def test_tools_first_keeps_the_tools_of_a_template_that_puts_them_last(session, agent):
+    test_an_agent_runs_a_command_and_stays_in_the_cache(session, agent)

@@ -21,9 +21,9 @@ ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "t
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
     @cache
-    def load(name):
+    def load(name, tools_first=False):
         tokenizer = Tokenizer(ModelFiles(str(save_family(tmp_path_factory.mktemp(name), name))))
-        return ChatTemplate(tokenizer), tokenizer.hf_tokenizer
+        return ChatTemplate(tokenizer, tools_first=tools_first), tokenizer.hf_tokenizer
 
     return load
 
@@ -53,6 +53,20 @@ def test_no_message_is_lost_refused_or_moved(load, name):
             assert set(shown) == set(sent)
             shown, sent = [text for text in shown if text in sent[leading:]], sent[leading:]
         assert shown == sent, roles
+
+
+@pytest.mark.parametrize("name", some_or_slow("qwen3_coder", "gptoss", "glm5"))
+def test_tools_first_makes_prompts_with_other_system_texts_share_their_tools(load, name):
+    (usual, _), (template, _) = load(name), load(name, tools_first=True)
+    tool = {"type": "function", "function": ADD["function"] | {"description": "A tool."}}
+    for roles in "su", "ssuu", "susct":
+        chat = Chat(messages=conversation(roles), tools=[tool])
+        text, before = template.render(chat), usual.render(chat)
+        assert text.index("A tool.") < text.index("Text0.")
+        assert sorted(re.findall(r"Text\d", text)) == sorted(re.findall(r"Text\d", before))
+        assert text == before or before.index("A tool.") > before.index("Text0.")
+    without_tools = Chat(messages=conversation("su"))
+    assert template.render(without_tools) == usual.render(without_tools)
 
 
 def test_a_template_that_takes_system_messages_anywhere_gets_them_as_they_are(load):

@@ -132,7 +132,7 @@ def test_a_chat_that_waits_says_so_and_can_be_stopped(server, page, expect):
 
 @pytest.mark.slow
 def test_errors_look_like_errors(page, expect):
-    send(page, "", max_tokens=10**6)
+    send(page, "x" * 2000)
     expect("#failure").to_contain_text("context length")
     chunk = 'data: {"choices": [{"delta": {"content": "So"}}]}\n\n'
     error = 'data: {"error": {"message": "<b>Stopping.</b>"}}\n\n'

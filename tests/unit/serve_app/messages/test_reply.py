@@ -142,3 +142,14 @@ def test_an_error_in_a_stream_is_raised(renderer):
     with pytest.raises(anthropic.APIStatusError) as failure:
         list(events)
     assert failure.value.body["error"]["type"] == "overloaded_error"
+
+
+@pytest.mark.parametrize(
+    ("more", "streams"),
+    [({}, False), ({"eager_input_streaming": True}, True), ({"strict": True}, True)],
+)
+def test_input_streams_if_it_is_enforced_or_the_tool_asks_for_that(renderer, more, streams):
+    asked = ASKED | {"tools": [ASKED["tools"][0] | more], "messages": [QUESTION]}
+    with Recital(renderer, call('{"a": "some text"}')).messages.stream(**asked) as events:
+        deltas = [event.partial_json for event in events if event.type == "input_json"]
+    assert (json.loads("".join(deltas)), len(deltas) > 5) == ({"a": "some text"}, streams)

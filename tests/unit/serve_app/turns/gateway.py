@@ -1,4 +1,4 @@
-"""The gateway's real path for a request, with a model whose words are given and an endless cache."""
+"""The gateway's real path for a request, with given answers and a cache that never evicts."""
 
 import asyncio
 import json

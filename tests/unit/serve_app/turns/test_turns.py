@@ -3,9 +3,9 @@
 import asyncio
 import json
 import re
-from random import Random
 from fnmatch import fnmatch
 from functools import cache, partial
+from random import Random
 from typing import NamedTuple
 
 import pytest
@@ -27,7 +27,11 @@ PROPERTIES = {
     "text": {"type": "string"},
 }
 TOOL = function("edit", {"type": "object", "properties": PROPERTIES})
-ARGUMENTS = {"lines": [1, 2.0, "é"], "scale": 1.5, "text": "A line of the file, and then one more. " * 3}
+ARGUMENTS = {
+    "lines": [1, 2.0, "é"],
+    "scale": 1.5,
+    "text": "A line of the file, and then one more. " * 3,
+}
 
 
 class Answer(NamedTuple):
@@ -56,7 +60,10 @@ def speak(family, answer, config):
     """The tokens of an answer, in the format that the template itself writes."""
     form, thinking, text = family.formats.tool_format, config.reasoning_format, ""
     # Some models that never reason have the tags in their vocabulary all the same.
-    can_reason = config.reasoning == "optional" and thinking.end.split("<|start|>")[0] in family.tokenizer.hf_tokenizer.chat_template
+    can_reason = (
+        config.reasoning == "optional"
+        and thinking.end.split("<|start|>")[0] in family.tokenizer.hf_tokenizer.chat_template
+    )
     if config.reasoning == "started" or (answer.reasons and can_reason):
         text = thinking.start * (config.reasoning == "optional")
         text += "The user wants an edit, and there is a tool for that. " * 3 + thinking.end
@@ -70,10 +77,15 @@ def speak(family, answer, config):
             written = re.sub(r"\[1, ?2", "[ 1 ,2", written).replace("1.5", "15e-1")
             written = written.replace('"é"', r'"\u00e9"')
         if form.channels:
-            text += "<|channel|>commentary<|message|>Let me see.<|end|><|start|>assistant" * answer.text_before
+            text += (
+                "<|channel|>commentary<|message|>Let me see.<|end|><|start|>assistant"
+                * answer.text_before
+            )
             text += written
         else:
-            text += thinking.answer + "Let me see.\n" * (answer.text_before and bool(form.bot_token))
+            text += thinking.answer + "Let me see.\n" * (
+                answer.text_before and bool(form.bot_token)
+            )
             text += written + "\nThat should do." * answer.text_after
     tokens = family.encode(text)
     if answer.retokenized:  # into letters, where the tokenizer would merge them
@@ -102,7 +114,9 @@ async def converse(family, gateway, client, loops):
             assert sent.reply["cache"]["reason"] == ("rewritten" if sent.lost else "hit"), situation
             losses |= {situation} if sent.lost else set()
         calls = client.take(sent.reply, "The file has been changed.")
-        assert calls == (answer.calls if family.formats.tool_format.parallel else bool(answer.calls))
+        assert calls == (
+            answer.calls if family.formats.tool_format.parallel else bool(answer.calls)
+        )
         situation = IN_LOOP if calls else AFTER_LOOP
         if not calls:
             client.ask("Change another one.")
@@ -130,13 +144,28 @@ def test_each_turn_reuses_the_turn_before(load, name):
     found = losses(everything, ChatClient)
     assert losses(everything, ResponsesClient) == losses(everything, MessagesClient) == found
     more = {WITHOUT_REASONING} if losses(everything, ChatClient, "none") - found else set()
-    print("SEEN", name, sorted(found | more))
-    #assert found | more == listed(name)
+    assert found | more == listed(name)
 
     rng = Random(name)
     for api in CLIENTS:
         flags = (rng.choices([False, True], k=5) for _ in range(2))
         assert losses([[Answer(rng.randint(1, 3), *each)] for each in flags], api) <= found
+
+
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [
+        ("qwen3_6", {"preserve_thinking": True}),
+        pytest.param("glm4_7", {"clear_thinking": False}, marks=pytest.mark.slow),
+        pytest.param(
+            "nemotron_3_nano", {"truncate_history_thinking": False}, marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_a_variable_keeps_the_reasoning_and_so_the_cache(load, name, variables):
+    client = start()
+    client.body["chat_template_kwargs"] = variables
+    assert not asyncio.run(converse(*load(name), client, [[Answer()]]))
 
 
 def two_turns(load, change=None, second_gateway=False):

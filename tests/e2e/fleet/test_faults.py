@@ -37,6 +37,28 @@ def busiest(server):
     return max(server.replicas(), key=lambda replica: replica["running"])
 
 
+def test_either_gateway_replays_a_call_as_it_was_generated(server):
+    text = {"type": "string", "pattern": "^[a-z]{90}$"}
+    schema = {"type": "object", "properties": {"a": text}, "required": ["a"]}
+    body = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
+    body["messages"] = [{"role": "user", "content": "Go."}]
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "return_token_ids": True}
+    forced["logit_bias"] = {NAN_TOKEN: -100}
+    (choice,) = server.http.post("/v1/chat/completions", json=body | forced).json()["choices"]
+    (call,) = choice["message"]["tool_calls"]
+    body["messages"] += choice["message"], {"role": "tool", "content": "Done."}
+
+    def has_the_answer(reply):
+        return f"{choice['token_ids'][:-1]}"[1:-1] in str(reply.json()["tokens"])
+
+    replies = [server.http.post("/tokenize", json=body) for _ in range(30)]
+    assert len({reply.headers["x-warmroute-gateway"] for reply in replies}) == 2
+    assert all(map(has_the_answer, replies))
+    # A random model spells some letters as bytes, which the tokenizer never does.
+    call["id"] = "another"
+    assert not has_the_answer(server.http.post("/tokenize", json=body))
+
+
 def test_two_gateways_send_a_tenant_to_one_replica_and_merge_their_counts(server):
     time.sleep(2)  # for both gateways to report what they have counted so far
     before, routes = server.metric("generated_tokens_total"), {}

@@ -70,7 +70,7 @@ def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
     tokenizer = tokenizer_with(
         tmp_path, template="{% for m in messages %}{{ m.content | trim }}{% endfor %}"
     )
-    tokens = ChatTemplate(tokenizer).encode(chat("a</ ", "s>"))
+    tokens = ChatTemplate(tokenizer).encode(Chat(messages=chat("a</ ", "s>")))
     assert EOS not in tokens
     assert tokenizer.decode(tokens) == "a</s>"
 
@@ -78,7 +78,7 @@ def test_two_messages_cannot_spell_a_special_token_between_them(tmp_path):
 def test_text_that_normalizes_to_a_turn_marker_is_not_one(tmp_path):
     tokenizer = tokenizer_with(tmp_path, normalizer=normalizers.Lowercase())
     assert TURN in tokenizer.encode("<|TURN|>")
-    assert ChatTemplate(tokenizer).encode(chat("<|TURN|>")).count(TURN) == 2
+    assert ChatTemplate(tokenizer).encode(Chat(messages=chat("<|TURN|>"))).count(TURN) == 2
 
 
 def test_template_syntax_in_a_message_stays_text(pair):
@@ -91,7 +91,7 @@ def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
     tokenizer = Tokenizer(ModelFiles(str(tiny_model)))
     assert (
         tokenizer.encode("a").count(BOS)
-        == ChatTemplate(tokenizer).encode(chat("a")).count(BOS)
+        == ChatTemplate(tokenizer).encode(Chat(messages=chat("a"))).count(BOS)
         == 1
     )
 
@@ -105,7 +105,7 @@ def test_a_template_and_tokenizer_that_both_add_bos_give_one(tiny_model):
 )
 def test_a_templates_refusal_is_the_requests_error(tmp_path, template, message):
     with pytest.raises(RequestError, match=message):
-        ChatTemplate(tokenizer_with(tmp_path, template=template)).encode(chat("a"))
+        ChatTemplate(tokenizer_with(tmp_path, template=template)).encode(Chat(messages=chat("a")))
 
 
 @seeded

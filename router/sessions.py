@@ -17,10 +17,7 @@ class _LastTurn(NamedTuple):
 
 
 class Sessions:
-    """A key holds only for prompts that continue its last one.
-
-    So a key that unrelated requests share, such as an application's name, draws them nowhere.
-    """
+    """A key holds only for prompts that share all but the end of its last one."""
 
     def __init__(self) -> None:
         self._last: OrderedDict[bytes, _LastTurn] = OrderedDict()  # least recent first

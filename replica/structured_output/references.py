@@ -4,6 +4,7 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 _ROOT = "https://schema/"  # urljoin needs a scheme that it knows
+_MAX_URI_LENGTH = 512  # every reference below an `$id` pays for its length
 
 
 class References:
@@ -37,7 +38,8 @@ class References:
 
     def _index(self, node: Any, base: str) -> None:
         if isinstance(node, dict):
-            if isinstance(name := node.get("$id", node.get("id")), str):
+            name = node.get("$id", node.get("id"))
+            if isinstance(name, str) and len(base) + len(name) <= _MAX_URI_LENGTH:
                 uri = _join(base, name).removesuffix("#")
                 self._named.setdefault(uri, node)
                 base = urldefrag(uri).url
@@ -60,7 +62,7 @@ def _join(base: str, reference: str) -> str:
 def _follow(node: Any, pointer: str) -> Any:
     for part in unquote(pointer).split("/")[1:]:
         key = part.replace("~1", "/").replace("~0", "~")
-        if isinstance(node, list) and key.isdecimal() and int(key) < len(node):
+        if isinstance(node, list) and key.isdecimal() and len(key) < 10 and int(key) < len(node):
             node = node[int(key)]
         else:
             node = node.get(key) if isinstance(node, dict) else None

@@ -12,6 +12,7 @@ from replica.errors import RequestError, SetupError, TooLongError
 from replica.text.effort import EffortControls
 from replica.text.escaping import Escaper
 from replica.text.formats.detection import TemplateFormats
+from replica.text.formats.history import plain_schemas
 from replica.text.messages import Chat, Message, Tool
 from replica.text.pieces import TokenLimit
 from replica.text.roles import Roles
@@ -20,7 +21,6 @@ from replica.text.tool_results import Pairing
 
 # In a chat's messages, tools and variables. Each takes a token or more.
 MAX_JSON_VALUES = 1 << 19
-_CONTINUE = {"continue_final_message": True}
 
 
 class ChatTemplate:
@@ -68,23 +68,37 @@ class ChatTemplate:
         try:
             _check_size(chat.messages, chat.tools, given)
             messages = self._roles.arrange(Pairing(chat.messages).in_call_order(), bool(chat.tools))
-            messages, tools, variables = self.formats.adapt(messages, chat.tools)
-            variables = {**variables, **self._effort.variables(chat.reasoning_effort), **given}
-            parts: Any = [self._roles.without_leading_system(messages), tools, variables]
-            messages, tools, variables = self._escaper.escape_all(parts) if escape else parts
-            if chat.continue_final_message:
-                variables |= _CONTINUE
-            prompts = chat.add_generation_prompt and not chat.continue_final_message
-            return self.formats.restore(self._apply(messages, tools, prompts, variables))
+            variables = {**self._effort.variables(chat.reasoning_effort), **given}
+            try:
+                return self._render(chat, messages, chat.tools, variables, escape)
+            except (TypeError, jinja2.UndefinedError):
+                if (tools := plain_schemas(chat.tools)) == chat.tools:
+                    raise
+                return self._render(chat, messages, tools, variables, escape)
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and these are its inputs
             reason = f"The model's chat template refuses these messages: {error!s:.500}"
             raise RequestError(reason, "messages") from error
 
+    def _render(
+        self,
+        chat: Chat,
+        messages: list[Message],
+        tools: list[Tool],
+        variables: dict[str, Any],
+        escape: bool,
+    ) -> str:
+        messages, tools = self.formats.adapt(messages, tools)
+        parts: Any = [self._roles.without_leading_system(messages), tools, variables]
+        messages, tools, variables = self._escaper.escape_all(parts) if escape else parts
+        if chat.continue_final_message:
+            variables = variables | {"continue_final_message": True}
+        prompts = chat.add_generation_prompt and not chat.continue_final_message
+        return self.formats.restore(self._apply(messages, tools, prompts, variables))
+
     def _probe_adapted(self, messages: list[Message], tools: list[Tool]) -> str:
-        messages, tools, variables = self.formats.adapt(messages, tools)
-        return self.probe(messages, tools, True, **variables)
+        return self.probe(*self.formats.adapt(messages, tools), True)
 
     def _apply(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 from replica.errors import RequestError
 
 EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+AUTO = "auto"  # on, at the template's own level
 
 
 class EffortControls:
@@ -22,13 +23,22 @@ class EffortControls:
             named = (e for e in EFFORTS if f'"{e}"' in source or f"'{e}'" in source)
             takes = "reasoning_effort" in source
             self._levels = [e for e in named if takes and render(reasoning_effort=e)]
+        self._is_off_by_default = "none" in self._levels and render() == render(
+            reasoning_effort="none"
+        )
 
     def variables(self, effort: str | None) -> dict[str, Any]:
         """A level that the template lacks becomes its nearest, and of two the higher."""
         if effort is None:
             return {}
+        if effort == AUTO:
+            return (
+                self.variables("medium")
+                if self._is_off_by_default
+                else dict.fromkeys(self._switches, True)
+            )
         if effort not in EFFORTS:
-            reason = f"must be one of {', '.join(EFFORTS)}, not {effort!r:.40}"
+            reason = f"must be {AUTO} or one of {', '.join(EFFORTS)}, not {effort!r:.40}"
             raise RequestError(f"reasoning_effort {reason}.", "reasoning_effort")
         variables: dict[str, Any] = dict.fromkeys(self._switches, effort != "none")
         levels = [level for level in reversed(self._levels) if level != "none" or effort == "none"]

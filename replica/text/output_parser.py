@@ -5,7 +5,7 @@ Whatever turns out not to be a tool call is content, so no text is lost.
 
 from itertools import groupby
 
-from replica.text.formats.parsers.buffer import Kind, Parse, Piece, TextBuffer
+from replica.text.formats.parsers.buffer import Kind, Parse, Piece, TextBuffer, words
 from replica.text.formats.parsers.calls import ToolCallParser
 from replica.text.formats.parsers.channels import ChannelParser
 from replica.text.formats.parsers.config import ParserConfig
@@ -58,6 +58,7 @@ class ReasoningParser:
 
     def __init__(self, buffer: TextBuffer, config: ParserConfig) -> None:
         self._buffer, self._mode, self._format = buffer, config.reasoning, config.reasoning_format
+        self._calls = config.tool_format
         self.active = False  # the text so far ends inside the section
 
     def parse(self) -> Parse[None]:
@@ -67,7 +68,25 @@ class ReasoningParser:
         if self._mode == "started" or (yield from buffer.consume(self._format.start)):
             self.active = True
             yield from buffer.skip_newlines()
-            yield from buffer.emit_until((self._format.end,), "reasoning")
+            yield from self._parse_section()
             self.active = False
             yield from buffer.skip_newlines()
         yield from buffer.consume(self._format.answer)
+
+    def _parse_section(self) -> Parse[None]:
+        """Qwen3.5 may end its turn with calls, and never close the section. Those calls count."""
+        buffer, end, calls = self._buffer, self._format.end, self._calls
+        if not (calls and calls.bot_token):
+            yield from buffer.emit_until((end,), "reasoning")
+            return
+        space, tag = yield from buffer.emit_until((end, calls.bot_token), "reasoning")
+        if tag != calls.bot_token:
+            return
+        held = [space, tag]
+        closed = yield from buffer.read_until((end,), held.append)
+        text = "".join(held)
+        ending = words(calls.call_end + calls.list_end)[-1:] or ("}",)
+        if not closed and text.rstrip().endswith(ending):
+            buffer.put_back(text)
+        else:
+            buffer.emit("reasoning", text.rstrip() if closed else text)

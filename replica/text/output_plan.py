@@ -56,8 +56,12 @@ class OutputPlanner:
         schema = response_schema(chat.response_format)
         reasoning = formats.reasoning_mode(chat, prompt)
         grammar = self._grammar(chat, mode, functions, schema, reasoning)
+        # Gemma 4 may reopen the section that its prompt closed. Special tokens are no content.
+        if reasoning == "off" and formats.escapes_reasoning_tags and formats.supports_reasoning:
+            reasoning = "off" if grammar or chat.continue_final_message else "optional"
         config = ParserConfig(
             reasoning=reasoning,
+            constrained=bool(grammar),
             reasoning_format=formats.reasoning_format,
             json_content=schema is not None,
             kept_special_tokens=self._reasoning_tokens,

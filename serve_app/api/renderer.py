@@ -15,6 +15,7 @@ from replica.text.output_parser import ParserConfig
 from replica.text.output_processor import OutputProcessor
 from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
+from replica.text.truncation import answer_room
 from serve_app.api.cache_hints import CacheMark, with_retention
 from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
 from serve_app.replay.replayer import Replay, Replayer
@@ -56,7 +57,10 @@ class Renderer:
         rendered = self.chats.render(chat, options.get("max_tokens"))
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
-        replay = self.replayer.replay(chat, rendered.tokens, options.get("cache_salt") or "")
+        room = self.spec.max_length - 1
+        if chat.truncation == "auto":
+            room -= answer_room(self.spec.max_length, options.get("max_tokens")) // 2
+        replay = self.replayer.replay(chat, rendered.tokens, options.get("cache_salt") or "", room)
         request = rendered._replace(tokens=replay.tokens).to_request(
             self.spec, "", options, self.tokenizer.end_token
         )
@@ -74,7 +78,8 @@ class Renderer:
     def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> list[int]:
         """The tokens that `chat` would give, however long the context is."""
         salt = cache_salt if isinstance(cache_salt, str) else ""
-        return self.replayer.replay(chat, self.chats.template.encode(chat, limit), salt).tokens
+        rendered = self.chats.template.encode(chat, limit)
+        return self.replayer.replay(chat, rendered, salt, self.spec.max_length - 1).tokens
 
     async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
         """Keep a finished answer for the next turn. That must precede the reply's last event."""

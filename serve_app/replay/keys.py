@@ -32,7 +32,7 @@ class TurnKeys:
         """Call it for the chat's turns in order, and then for any answers to it."""
         if not (call_id := self._latest_call_id(turn)):
             return None
-        texts = [without_spaces(turn.get(name) or "") for name in ("reasoning_content", "content")]
+        texts = [(turn.get(name) or "").strip() for name in ("reasoning_content", "content")]
         functions = (call["function"] for call in turn.get("tool_calls") or ())
         calls = [(f["name"], self._arguments(f["name"], f["arguments"])) for f in functions]
         meaning = json.dumps([self._salt, call_id, index, texts, calls])
@@ -46,7 +46,7 @@ class TurnKeys:
         """Without what clients change: JavaScript writes 1.0 as 1, and some fill defaults in."""
         text: str = given if isinstance(given, str) else json.dumps(given)
         try:
-            arguments = json.loads(text, parse_float=_number)
+            arguments = json.loads(text, parse_float=_number, strict=False)
             properties = self._parameters.get(name, {}).get("properties")
             if isinstance(arguments, dict) and isinstance(properties, dict):
                 arguments = {
@@ -57,13 +57,6 @@ class TurnKeys:
             return json.dumps(arguments, sort_keys=True)
         except (ValueError, RecursionError):
             return text
-
-
-def without_spaces(text: str) -> str:
-    return text.translate(_SPACES)
-
-
-_SPACES = dict.fromkeys(b" \t\r\n")
 
 
 def _number(text: str) -> float:

@@ -18,7 +18,7 @@ from replica.text.messages import Chat, Message
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
 from serve_app.http.errors import log_unexpected
-from serve_app.replay.keys import TurnKeys, without_spaces
+from serve_app.replay.keys import TurnKeys
 from serve_app.replay.memory import TurnMemory
 from serve_app.replay.store import GeneratedTurn
 
@@ -55,14 +55,16 @@ class Replayer:
         self.memory, self._tokenizer = TurnMemory(), tokenizer
         self._control = chats.template.formats.control_tokens
         self._tags = chats.template.formats.tag_ids.values()
+        self._spellings = chats.template.formats.tool_format.spellings
         question = Chat(messages=[{"role": "user", "content": "a"}], tools=_TOOLS)
         with suppress(RequestError):
             ends = [*ends, *chats.render(question).stop_tokens]
         self._ends = frozenset(ends) & self._control  # so no text can spell one
-        shapes = _Shape(0, "user"), _Shape(1, "tool"), _Shape(2, "tool")
+        shapes = _Shape(0, "user"), _Shape(0, "system"), _Shape(1, "tool"), _Shape(2, "tool")
         self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
 
-    def replay(self, chat: Chat, rendered: list[int], cache_salt: str) -> Replay:
+    def replay(self, chat: Chat, rendered: list[int], cache_salt: str, room: int) -> Replay:
+        """Nothing is replayed if that would take the prompt past `room` tokens."""
         keys = TurnKeys(chat, cache_salt)
         found = self.memory.find(list(keys.earlier))
         turns = sorted((turn, key) for key, turn in found.items() if turn)
@@ -87,6 +89,8 @@ class Replayer:
                 at = end
                 shifts.append((len(tokens), len(tokens) - at))
                 in_use.append(key)
+        if len(tokens) + len(rendered) - at > room:
+            shifts = []
         is_new_turn = chat.add_generation_prompt and not chat.continue_final_message
         index = len(chat.messages) if is_new_turn else None
         return Replay(tokens + rendered[at:] if shifts else rendered, shifts, keys, in_use, index)
@@ -134,9 +138,14 @@ class Replayer:
             return []
         if tokens[-1] in self._ends:
             tokens = tokens[:-1]
-        elif tokens[-1] in output.request.sampling.stop_token_ids:
+        elif tokens[-1] in output.request.sampling.stop_token_ids or not self._closes_calls(tokens):
             return []
         return [] if self._ends.intersection(tokens) else tokens
+
+    def _closes_calls(self, tokens: list[int]) -> bool:
+        """An answer that was stopped after its only call allowed may have begun the next."""
+        endings = (_without_spaces(form.call_end + form.list_end) for form in self._spellings)
+        return _without_spaces(self._tokenizer.decode(tokens[-64:])).endswith(tuple(endings))
 
     def _is_same_turn(
         self, chat: Chat, index: int, written: list[int], generated: list[int], opening: int
@@ -147,12 +156,12 @@ class Replayer:
         """
         turn, after = chat.messages[index], chat.messages[index + 1 : index + 2]
         shape = _Shape(min(len(turn.get("tool_calls") or ()), 2), after[0]["role"] if after else "")
-        text = without_spaces(self._tokenizer.decode(written))
+        text = _without_spaces(self._tokenizer.decode(written))
         parts = turn["content"], turn.get("reasoning_content") or ""
         return (
             shape in self._shapes
-            and text.startswith(without_spaces(self._tokenizer.decode(generated[:opening])))
-            and all(without_spaces(part) in text for part in parts)
+            and text.startswith(_without_spaces(self._tokenizer.decode(generated[:opening])))
+            and all(_without_spaces(part) in text for part in parts)
             and self._control.intersection(generated) <= {*written, *self._tags}
         )
 
@@ -161,7 +170,7 @@ class Replayer:
         ids = [f"{_ID}{number}" for number in range(shape.calls)]
         function = {"name": "f", "arguments": '{"a": "Answer"}'}
         turn: Message = {"role": "assistant", "content": "Answer"}
-        after: list[Message] = [{"role": "user", "content": "After"}]
+        after: list[Message] = [{"role": shape.next_role, "content": "After"}]
         if ids:
             turn |= {"content": "", "tool_calls": [{"id": i, "function": function} for i in ids]}
             after = [{"role": "tool", "content": "After", "tool_call_id": i} for i in ids]
@@ -176,3 +185,7 @@ class Replayer:
                 whole = text.count("Answer") == max(1, shape.calls)
                 return whole and "After" not in text and _ID not in text
         return False
+
+
+def _without_spaces(text: str) -> str:
+    return text.translate(dict.fromkeys(b" \t\r\n"))

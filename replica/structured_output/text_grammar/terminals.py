@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, NamedTuple
 
+from replica.structured_output.lark import string
 from replica.structured_output.text_grammar.rules import (
     Atom,
     CharClass,
@@ -82,9 +83,9 @@ class TerminalWriter:
 
     def _literal(self, text: str) -> Terminal:
         if not self._json_escaped:
-            return Terminal(quoted(text), nullable=not text)
+            return Terminal(string(text), nullable=not text)
         text = json.dumps(text, ensure_ascii=False)[1:-1]
-        return Terminal(quoted(text), quoted(text[1:]) if text[:1] == "\\" else None, not text)
+        return Terminal(string(text), string(text[1:]) if text[:1] == "\\" else None, not text)
 
     def _class(self, characters: CharClass) -> Terminal:
         pattern = re.sub(r"\\?[/\x00-\x1f]|\\.", _for_lark, characters.pattern)
@@ -130,10 +131,6 @@ def _parts_first(grammar: Grammar) -> list[int]:
         return list(TopologicalSorter(parts).static_order())
     except CycleError:
         raise GrammarError("a terminal is recursive, which only a rule may be") from None
-
-
-def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _for_lark(member: re.Match[str]) -> str:

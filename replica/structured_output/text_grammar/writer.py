@@ -12,10 +12,11 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 from replica.errors import RequestError
+from replica.structured_output.lark import string
 from replica.structured_output.text_grammar.lark_reader import read_lark
 from replica.structured_output.text_grammar.regex_reader import read_regex
 from replica.structured_output.text_grammar.rules import Atom, Grammar, GrammarError, Repeat, Rule
-from replica.structured_output.text_grammar.terminals import BACKSLASH, TerminalWriter, quoted
+from replica.structured_output.text_grammar.terminals import BACKSLASH, TerminalWriter
 from replica.text.messages import TextGrammar
 
 _STATES = _IN_STEP, _AHEAD = 0, 1
@@ -63,7 +64,7 @@ class _Writer:
         start = self._symbol(self._grammar.start)
         while self._waiting:
             self._expand(self._waiting.pop())
-        end = [self._terminals.define(quoted(self._end))] if self._end else []
+        end = [self._terminals.define(string(self._end))] if self._end else []
         self._productions.append(_Production("start", [_name(start, _IN_STEP, _IN_STEP), *end]))
         if end:
             self._productions.append(_Production("start", [_name(start, _IN_STEP, _AHEAD)]))
@@ -104,11 +105,11 @@ class _Writer:
                 if text:
                     yield from ((before, _IN_STEP, text), (before, _AHEAD, f"{text} {BACKSLASH}"))
         elif self._end and not isinstance(atom, str):
-            end, tag = quoted(self._end), self._end.strip()
-            without_end = f"({whole} & ~(/(?s:.*)/ {quoted(tag)} /(?s:.*)/))" if tag else whole
+            end, tag = string(self._end), self._end.strip()
+            without_end = f"({whole} & ~(/(?s:.*)/ {string(tag)} /(?s:.*)/))" if tag else whole
             yield _IN_STEP, _IN_STEP, without_end
             # Only where it would take the tag's first character, with which others may begin.
-            greedy = f"{self._terminals.prefixes(atom)} {quoted(self._end[1:])}"
+            greedy = f"{self._terminals.prefixes(atom)} {string(self._end[1:])}"
             yield _IN_STEP, _AHEAD, f"{without_end} {end} & {greedy}"
         else:
             yield _IN_STEP, _IN_STEP, whole

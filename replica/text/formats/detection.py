@@ -2,7 +2,6 @@
 
 import secrets
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 from replica.text.formats.generic import to_generic_messages
 from replica.text.formats.history import History
@@ -13,12 +12,6 @@ from replica.text.messages import Chat, Message, Tool
 from replica.text.tokenizer import Tokenizer
 
 _TAIL_TOKENS = 32  # enough to hold any tag, a byte to a token
-
-
-class TemplateInputs(NamedTuple):
-    messages: list[Message]
-    tools: list[Tool]
-    variables: dict[str, Any]
 
 
 class TemplateFormats:
@@ -45,30 +38,34 @@ class TemplateFormats:
         self._control_tags = [tag for tag in tags if added.get(tag) in self.control_tokens]
         # Digits pass through any template filter, and no request can guess them.
         self._placeholders = {t: f"{secrets.randbelow(10**30):030d}" for t in self._control_tags}
+        self._end_placeholder = f"{secrets.randbelow(10**30):030d}"
+        self.escapes_reasoning_tags = any(
+            t in self._control_tags for t in self.reasoning_format.tags
+        )
         # The generic prompt is plain text, so it cannot hold a control token.
         unusable = set() if layout else set(GENERIC.tags) & set(self._control_tags)
         # The tool-call and reasoning tags that are single tokens, with their ids.
         self.tag_ids = {tag: added[tag] for tag in tags if tag in added and tag not in unusable}
 
-    def adapt(self, messages: list[Message], tools: list[Tool]) -> TemplateInputs:
+    def adapt(self, messages: list[Message], tools: list[Tool]) -> tuple[list[Message], list[Tool]]:
         """A conversation's calls, results, reasoning and tools, as this template renders them.
 
         It may add a leading system message. The caller folds that in, if there is no such role, and
         passes the rendered text through `restore`.
         """
-        if self.supports_reasoning and self._reasoning_field != "content":
-            messages = [*map(self.reasoning_format.split, messages)]
+        if self.supports_reasoning:
+            messages = [*map(self._prepare_content, messages)]
         if self._history:
             messages, tools = self._history.adapt(messages, tools)
         else:
             messages, tools = to_generic_messages(messages, tools), []
-        return TemplateInputs([*map(self._place_reasoning, messages)], tools, {})
+        return [*map(self._place_reasoning, messages)], tools
 
     def restore(self, rendered: str) -> str:
         """Put in the control tokens that `adapt` wrote into messages, past their escaping."""
         for tag, placeholder in self._placeholders.items():
             rendered = rendered.replace(placeholder, tag)
-        return rendered
+        return rendered.replace(self._end_placeholder, self.reasoning_format.end)
 
     def reasoning_mode(self, chat: Chat, prompt: list[int]) -> ReasoningMode:
         if not self.supports_reasoning:
@@ -79,8 +76,7 @@ class TemplateFormats:
         )
         if chat.continue_final_message:
             is_open = role == "assistant" and text.lstrip().startswith(start) and end not in text
-            is_escaped = any(tag in start for tag in self._control_tags)
-            return "started" if is_open and not is_escaped else "off"
+            return "started" if is_open and not self.escapes_reasoning_tags else "off"
         may_end_with_text = self._ends_with_message or not chat.add_generation_prompt
         if may_end_with_text and text.rstrip().endswith((start, end)):
             return "optional"
@@ -88,6 +84,22 @@ class TemplateFormats:
         if tail.endswith(start):
             return "started"
         return "off" if tail.endswith(end) and not self.reasoning_format.answer else "optional"
+
+    def _prepare_content(self, message: Message) -> Message:
+        """Set an assistant's leading reasoning apart, and hide a closing tag that it only mentions.
+
+        Templates take all that comes before that tag for reasoning, and drop it.
+        """
+        form, field = self.reasoning_format, self._reasoning_field
+        if message["role"] != "assistant" or form.end not in message["content"]:
+            return message
+        if field != "content" and (field or self.escapes_reasoning_tags):
+            message = form.split(message)
+        if self.escapes_reasoning_tags or message["content"].lstrip().startswith(
+            form.start.strip()
+        ):
+            return message
+        return message | {"content": message["content"].replace(form.end, self._end_placeholder)}
 
     def _protect(self, text: str) -> str:
         for tag, placeholder in self._placeholders.items():

@@ -114,6 +114,26 @@ class History:
         return own(form.bot_token + form.list_start) + written + own(form.list_end)
 
 
+def plain_schemas(value: Any) -> Any:
+    """Tools for a template that has failed on them, as those that write schemas by hand may.
+
+    They take every property for an object, and the default of a choice for a string.
+    """
+    if isinstance(value, list):
+        return [*map(plain_schemas, value)]
+    if not isinstance(value, dict):
+        return value
+    node = {key: plain_schemas(child) for key, child in value.items() if key != "properties"}
+    if isinstance(listed := value.get("properties"), dict):
+        node["properties"] = {
+            name: plain_schemas(each) if isinstance(each, dict) else {}
+            for name, each in listed.items()
+        }
+    if not isinstance(node.get("default", ""), str):
+        node["default"] = _json(node["default"])
+    return node
+
+
 def _filled(tool: Tool) -> Tool:
     function = {key: value for key, value in tool["function"].items() if value is not None}
     function |= {key: value for key, value in _EMPTY_FUNCTION.items() if not function.get(key)}

@@ -70,7 +70,7 @@ class ChatMessage(BaseModel, strict=True):
             more["tool_calls"] = [call.for_template() for call in self.tool_calls]
         content = self.content or ""
         if role == "assistant" and isinstance(self.reasoning, str):
-            more.setdefault("reasoning_content", self.reasoning)
+            more["reasoning_content"] = self.reasoning_content or self.reasoning
         if role == "assistant" and isinstance(self.refusal, str):
             content = content or self.refusal
         return {"role": role, "content": content, **more}

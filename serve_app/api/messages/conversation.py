@@ -136,12 +136,17 @@ class Conversation:
         draft.mark(result)
         if result.get("is_error", bool, False) or result.get("status", str, "") == "failed":
             draft.texts.append("Error: ")
+        previous = ""
         for block in result.content():
             draft.mark(block)
             if block.kind == "tool_reference":
-                draft.texts.append(self._tools.load(block.get("tool_name", str)))
+                text = self._tools.load(block.get("tool_name", str))
             else:
-                draft.texts.append(text_of(block, from_tool=True))
+                text = text_of(block, from_tool=True)
+            # MCP's tools give a list as a block for each item.
+            runs_together = previous[-1:].strip() and text[:1].strip()
+            draft.texts.append(f"\n{text}" if runs_together else text)
+            previous = text or previous
         self._drafts.append(draft)
         self._after_results = True
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field
 from replica.errors import ContextLengthError, RequestError
 from replica.input_processor import check_options
 from replica.model_config.spec import ModelSpec
+from replica.text.effort import AUTO
 from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit
 from serve_app.api.bodies import Int, SamplingBody, Texts
@@ -97,6 +98,8 @@ class CountTokensBody(SamplingBody):
         """The tokens of its prompt, which need not fit the context."""
         limit = TokenLimit(limits.REPLY_ENTRIES, "messages", "The limit of count_tokens")
         with self._translated() as (chat, _, _):
+            if chat.messages[-1].get("tool_calls"):  # their results are yet to come
+                chat = replace(chat, continue_final_message=False)
             return len(renderer.encode(chat, limit, self.cache_salt))
 
     def _count_overflow(self, renderer: Renderer, chat: Chat) -> int:
@@ -140,9 +143,6 @@ class CountTokensBody(SamplingBody):
         choice = tools.choose(self.tool_choice)
         form = self.output_config.format or self.output_format
         schema = form and {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
-        effort, variables = self._effort(), self.chat_template_kwargs
-        if not effort and self.thinking and self.thinking.type in ("enabled", "adaptive"):
-            variables = {"enable_thinking": True} | (variables or {})
         return Chat(
             messages=conversation.messages,
             tools=tools.listed,
@@ -150,8 +150,8 @@ class CountTokensBody(SamplingBody):
             tool_choice=choice,
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format=schema or None,
-            reasoning_effort=effort,
-            chat_template_kwargs=variables,
+            reasoning_effort=self._effort(),
+            chat_template_kwargs=self.chat_template_kwargs,
             add_generation_prompt=not conversation.is_prefilled,
             continue_final_message=conversation.is_prefilled,
         )
@@ -161,7 +161,8 @@ class CountTokensBody(SamplingBody):
         if self.thinking and self.thinking.type in ("disabled", "between_tools"):
             return "none"
         configs = self.output_config, *(turn.output_config for turn in self.messages)
-        return next((c.effort for c in reversed(configs) if c and c.effort), None)
+        efforts = (config.effort for config in reversed(configs) if config and config.effort)
+        return next(efforts, AUTO if self.thinking else None)
 
     def _refuse_unsupported(self) -> None:
         for name, hint in _UNSUPPORTED.items():

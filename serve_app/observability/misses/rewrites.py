@@ -27,7 +27,8 @@ def find_rewrite(template: ChatTemplate, chat: Chat, text: str) -> range | None:
     # Where the turn has ended at the latest.
     end = rest.rfind(chat.messages[index + 1]["content"].strip())
     shown = rest[:end] if end > 0 else rest
-    parts = turn.get("reasoning_content") or "", turn["content"]
+    reasoning = turn.get("reasoning_content") if template.formats.supports_reasoning else None
+    parts = reasoning or "", turn["content"]
     if all(part.strip() in shown for part in parts):
         return None
     return range(len(before), len(before) + len(shown))

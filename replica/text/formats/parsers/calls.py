@@ -59,6 +59,8 @@ class ToolCallParser:
             if not self._config.parallel_tool_calls:
                 self.done = True
                 return
+            if form.separator == "\n" and isinstance(form.syntax, Literals):
+                yield from buffer.consume(",")  # as Python would have it
             separator = ";" if form.separator is None else form.separator
             if is_last or (not (yield from self._consume(separator)) and form.bot_token):
                 yield from buffer.consume("]" if form.list_start else "")  # without its tag
@@ -79,7 +81,7 @@ class ToolCallParser:
         if not (name and (yield from self._consume(form.arguments_prefix))):
             return False
         if isinstance(syntax, Parameters):
-            parameters = ParameterParser(buffer, syntax, form.call_end)
+            parameters = ParameterParser(buffer, syntax, form.call_end, self._config.constrained)
             begins = yield from parameters.begins()
             arguments = parameters.parse(self._config.parameter_types.get(name, ParameterTypes()))
         elif isinstance(syntax, Literals):

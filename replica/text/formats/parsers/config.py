@@ -20,4 +20,5 @@ class ParserConfig:
     json_content: bool = False
     kept_special_tokens: frozenset[int] = frozenset()  # tags that the detokenizer must not skip
     reasoning_format: ReasoningFormat = THINK
+    constrained: bool = False  # a grammar holds, so no closing tag is missing
     parameter_types: Mapping[str, ParameterTypes] = field(default_factory=dict)  # by tool

@@ -10,6 +10,8 @@ from replica.text.formats.syntax import Literals
 from replica.text.formats.value_types import CONSTANTS
 
 _WORD = re.compile(r"""[^,:=()\[\]{}"'<]*""")
+_BARE_WORD = re.compile(r"[^,\[\]{}<\"]*")  # where no other punctuation has a meaning
+_PYTHON_FLOAT = re.compile(r"-?(\.[0-9]+|[0-9]+\.)")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _HEX = re.compile(r"[0-9a-fA-F]*")
 _CONSTANTS = {spelling: kind for kind, spellings in CONSTANTS.items() for spelling in spellings}
@@ -49,24 +51,32 @@ class LiteralParser:
                 self._emit(": ")
             elif symbol != ",":
                 is_key = closers[-1] == "}" and previous in "{,"
-                if not (yield from self._parse_scalar(is_key)):
+                if not (yield from self._parse_scalar(is_key, len(closers) == 1)):
                     return False
             previous = symbol
         return True
 
-    def _parse_scalar(self, is_key: bool) -> Parse[bool]:
+    def _parse_scalar(self, is_key: bool, is_parameter: bool) -> Parse[bool]:
         buffer, quote = self._buffer, self._syntax.quote
         if buffer.text[0] in "\"'":
-            return (yield from self._parse_string(buffer.take(1)))
+            is_triple = not quote and (yield from buffer.starts_with(buffer.text[0] * 3))
+            return (yield from self._parse_string(buffer.take(3 if is_triple else 1)))
         if quote and (yield from buffer.starts_with(quote)):
             buffer.take(len(quote))
             self._emit('"')
             closed = yield from buffer.read_until((quote,), self._emit_text)
             self._emit('"' if closed else "")
             return bool(closed)
-        word = (buffer.take(1) + (yield from buffer.read_while(_WORD))).strip()
-        is_literal = not is_key and (word in _CONSTANTS or _NUMBER.fullmatch(word))
-        self._emit(_CONSTANTS.get(word, word) if is_literal else f'"{_escape(word)}"')
+        word = buffer.take(1) + (yield from buffer.read_while(_BARE_WORD if quote else _WORD))
+        if quote and is_key and ":" in word:
+            # Keys have no quotes, and may have colons. The value's first part has been read too.
+            key, _, value = word.rpartition(":")
+            if is_parameter or (value.strip() and not _literal(value.strip())):
+                key, _, value = word.partition(":")
+            word = key
+            buffer.put_back(f":{value}")
+        word = word.strip()
+        self._emit((not is_key and _literal(word)) or f'"{_escape(word)}"')
         return True
 
     def _parse_string(self, quote: str) -> Parse[bool]:
@@ -76,7 +86,7 @@ class LiteralParser:
             if mark == "\\":
                 yield from self._parse_escape()
             # Some of LFM2's templates do not escape an apostrophe.
-            elif quote == '"' or (yield from buffer.peek(*",:)]}")):
+            elif quote != "'" or (yield from buffer.peek(*",:)]}")):
                 self._emit('"')
                 return True
             else:
@@ -100,6 +110,13 @@ class LiteralParser:
 
     def _emit_text(self, text: str) -> None:
         self._emit(_escape(text))
+
+
+def _literal(word: str) -> str:
+    """The JSON of a constant or a number, or "" if the word is neither."""
+    if _PYTHON_FLOAT.fullmatch(word):
+        return repr(float(word))
+    return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word, "")
 
 
 def _escape(text: str) -> str:

@@ -20,8 +20,14 @@ _json = partial(json.dumps, ensure_ascii=False)
 
 
 class ParameterParser:
-    def __init__(self, buffer: TextBuffer, syntax: Parameters, call_end: str) -> None:
+    def __init__(
+        self, buffer: TextBuffer, syntax: Parameters, call_end: str, constrained: bool
+    ) -> None:
         self._buffer, self._syntax = buffer, syntax
+        # Qwen's models may leave out a value's closing tag, and go on to one of these.
+        lenient = syntax.padding and not constrained
+        self._unclosed = ["\n" + syntax.key_start, "\n" + call_end] if lenient else []
+        self._unseen: set[str] = set()  # of the listed parameters
         # What may follow a parameter. Models leave out either of a call's closing tags.
         self._next = syntax.key_start, *(call_end.split("\n"))
 
@@ -32,6 +38,7 @@ class ParameterParser:
         """Return whether the arguments were complete."""
         buffer, syntax, comma = self._buffer, self._syntax, ""
         buffer.emit("arguments", "{")
+        self._unseen = set(types.listed)
         while taken := (yield from buffer.consume(syntax.key_start)):
             key = yield from buffer.read_while(KEY, MAX_HEADER_LENGTH)
             if (yield from buffer.consume(syntax.key_end)):
@@ -43,6 +50,7 @@ class ParameterParser:
                 return False
             buffer.emit("arguments", f"{comma}{_json(key.strip())}: ")
             comma = ", "
+            self._unseen.discard(key.strip())
             if not (yield from self._parse_value(_Value(buffer, value_type))):
                 return False
         if complete := (yield from self.begins()):
@@ -53,14 +61,24 @@ class ParameterParser:
         buffer, padding, end = self._buffer, self._syntax.padding, self._syntax.value_end
         if (yield from buffer.starts_with(padding)):
             buffer.take(len(padding))
-        while tag := (yield from buffer.read_until((padding + end, end), value.write)):
-            # A value may spell the tag, as a file of XML does.
-            if not (tag == end and value.in_json_string) and (yield from self._ends_value()):
+        tags = padding + end, end, *self._unclosed
+        while tag := (yield from buffer.read_until(tags, value.write)):
+            if tag in self._unclosed:
+                if ends := tag != self._unclosed[0] or (yield from self._is_unseen_key_next()):
+                    buffer.put_back(tag)
+            else:  # a value may spell the tag, as a file of XML does
+                ends = not (tag == end and value.in_json_string) and (yield from self._ends_value())
+            if ends:
                 value.close()
                 return True
             value.write(tag)
         value.cut()
         return False
+
+    def _is_unseen_key_next(self) -> Parse[bool]:
+        key = yield from self._buffer.read_while(KEY, MAX_HEADER_LENGTH)
+        self._buffer.put_back(key)
+        return key in self._unseen
 
     def _ends_value(self) -> Parse[bool]:
         if (yield from self.begins()):

@@ -88,6 +88,8 @@ def test_a_reminder_in_a_tool_loop_does_not_make_the_template_drop_its_reasoning
         ("qwen3", "none", {"enable_thinking": False}),
         ("qwen3_5_nothink", "low", {"enable_thinking": True}),
         ("deepseekv3_v5", "high", {"thinking": True}),
+        ("deepseekv3_v5", "auto", {"thinking": True}),
+        ("mistral_medium_3_5", "auto", {"reasoning_effort": "high"}),
         ("gptoss", "high", {"reasoning_effort": "high"}),
         ("gptoss", "none", {"reasoning_effort": "low"}),
         ("gptoss", "max", {"reasoning_effort": "high"}),

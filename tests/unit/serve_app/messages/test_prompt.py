@@ -127,7 +127,7 @@ def test_a_system_message_is_cleared_only_by_a_later_user(prompt):
         ({}, None, None),
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}}, "none", None),
         ({"thinking": {"type": "between_tools"}}, "none", None),
-        ({"thinking": {"type": "enabled", "budget_tokens": 1}}, None, {"enable_thinking": True}),
+        ({"thinking": {"type": "enabled", "budget_tokens": 1}}, "auto", None),
         ({"thinking": {"type": "adaptive"}, "output_config": {"effort": "low"}}, "low", None),
         ({"messages": [turn("user", "a", output_config={"effort": "max"})]}, "max", None),
     ],
@@ -190,3 +190,12 @@ def test_nulls_are_fields_left_out(prompt):
         *loop(result("a", [text("b", **inner)], **inner)), tools=[READ | inner], **outer
     )
     assert nulled == prompt(*loop(result("a", "b")), tools=[READ])
+
+
+def test_a_results_blocks_do_not_run_together_and_a_last_call_is_counted(renderer, prompt):
+    use = {"type": "tool_use", "id": "a", "name": "read", "input": {"path": "x" * 500}}
+    texts = [{"type": "text", "text": text} for text in ("12", "34", " 56")]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": texts}
+    asked = [turn("user", "Go."), turn("assistant", [use])]
+    assert "12\n34 56" in prompt(*asked, turn("user", [result]))
+    assert count_tokens(renderer, {"messages": asked})["input_tokens"] > 500

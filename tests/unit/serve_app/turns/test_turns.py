@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+from dataclasses import replace
 from fnmatch import fnmatch
 from functools import cache, partial
 from random import Random
@@ -208,6 +209,10 @@ def test_a_client_may_reorder_the_arguments_and_fill_in_a_default(load):
         (with_arguments(all=0), "<parameter=all>"),
         (with_arguments(text=ARGUMENTS["text"] + " "), "more.  \n"),
         (lambda client, _: client.items[2].update(content="Edited."), "Edited."),
+        (
+            lambda client, _: client.items[2].update(content="Let me  see.That should do."),
+            "me  see",
+        ),
         (lambda client, _: client.items[2].pop("reasoning_content"), "<think>\n\n</think>"),
         (lambda client, _: client.items[2]["tool_calls"][0].update(id="call_" + "0" * 24), "1.5"),
     ],
@@ -248,6 +253,53 @@ def test_a_control_token_that_the_model_made_up_does_not_come_back(load, monkeyp
     text = two_turns(load)[1]
     assert text.count("<|im_start|>") == plain.count("<|im_start|>")
     assert "Let me see." in text
+
+
+def turn_after(load, name, client, answers, between=lambda client: None):
+    """The turn after these answers, and its prompt's text."""
+    family, gateway = load(name)
+
+    async def run():
+        gateway.join(Fleet())
+        for answer in answers:
+            sent = await gateway.send(client, partial(speak, family, answer))
+            if not client.take(sent.reply, "The file has been changed."):
+                between(client)
+                client.ask("Go on.")
+        last = await gateway.send(client, partial(speak, family, PLAIN))
+        return last, family.tokenizer.decode(last.prompt)
+
+    return asyncio.run(run())
+
+
+@pytest.mark.parametrize(("name", "whole"), [("qwen3_8", True), ("olmo3_instruct", False)])
+def test_a_turn_that_was_stopped_after_one_call_is_replayed_only_if_it_is_whole(load, name, whole):
+    client = start()
+    client.body["parallel_tool_calls"] = False
+    _, text = turn_after(load, name, client, [Answer(calls=2, text_after=False)])
+    assert ("15e-1" in text) == whole
+    assert ("</tool_call>" if whole else ")</function_calls>") + "<|im_end|>" in text
+
+
+def test_a_system_message_may_follow_a_replayed_answer(load):
+    def remind(client):
+        client.items.append({"role": "developer", "content": "It is Monday."})
+
+    assert (
+        turn_after(load, "qwen3_coder", start(), [Answer(), Answer(calls=0)], remind)[0].lost == 0
+    )
+
+
+def test_a_spelling_that_does_not_fit_gives_way_to_the_templates(load, monkeypatch):
+    replayed, _ = two_turns(load)
+
+    def shrink(*_):
+        renderer = load("qwen3_8")[1].renderer
+        monkeypatch.setattr(
+            renderer, "spec", replace(renderer.spec, max_length=len(replayed.prompt))
+        )
+
+    assert "15e-1" not in two_turns(load, shrink)[1]
 
 
 def test_the_store_keeps_the_turns_in_use_within_its_bytes():

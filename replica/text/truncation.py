@@ -34,8 +34,10 @@ class _Cut(NamedTuple):
 
 
 def answer_room(max_length: int, max_tokens: int | None) -> int:
-    """The tokens to leave free for the answer. Agents ask for more than a small context has."""
-    return max(1, min(max_tokens, max_length // 2) if max_tokens else min(max_length // 8, 8192))
+    """The tokens to leave free for the answer. A `max_tokens` that never fits is only a ceiling."""
+    if max_tokens and max_tokens < max_length:
+        return max_tokens
+    return max(1, min(max_length // 8, 8192))
 
 
 def truncate(

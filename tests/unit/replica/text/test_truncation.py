@@ -109,15 +109,15 @@ def test_later_instructions_stay_unless_they_crowd_out_the_conversation(renderer
 
 
 def test_a_conversation_that_fits_is_whole_and_one_token_more_is_cut(renderer):
-    chat = auto(conversation("chat", 20))
+    chat = auto(conversation("chat", 8))
     whole = renderer.render(replace(chat, truncation="disabled")).tokens
     assert renderer.render(chat, CONTEXT - len(whole)).tokens == whole
     assert len(renderer.render(chat, CONTEXT - len(whole) + 1).tokens) < len(whole)
 
 
-def test_a_large_max_tokens_costs_at_most_half_of_the_context(renderer):
+def test_a_max_tokens_that_never_fits_drops_nothing(renderer):
     chat = auto(conversation("chat", 8))
-    assert [renderer.render(chat, most).kept for most in (CONTEXT - 1, 32_000)] == [None, None]
+    assert [renderer.render(chat, most).kept for most in (CONTEXT, 32_000)] == [None, None]
 
 
 def test_an_old_message_of_any_size_is_dropped_but_the_last_is_never_cut(renderer):

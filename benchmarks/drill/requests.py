@@ -22,7 +22,7 @@ _INVALID_BODIES = [
     b'{"messages": [',
     b'{"messages": []}',
     b'{"messages": [{"role": "user", "content": "a"}], "temperature": -1}',
-    b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": 100000000}',
+    b'{"messages": [{"role": "user", "content": "a"}], "max_tokens": -1}',
     b'{"messages": [{"role": "user", "content": "a"}], "logit_bias": {"99999999": 1}}',
     b"[" * 10_000,
 ]

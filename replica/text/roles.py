@@ -9,19 +9,14 @@ import re
 from collections.abc import Callable
 from typing import TypeAlias
 
+from replica.text.formats.probes import PROBE_TOOLS
 from replica.text.messages import Message, Tool
 
 _Render: TypeAlias = Callable[[list[Message], list[Tool]], str]  # gives "" if the template refuses
+_Rewrite: TypeAlias = Callable[[list[Message]], list[Message]]
 
 _ROLES = {"s": "system", "u": "user", "a": "assistant", "c": "assistant", "t": "tool"}
 _CALL = {"id": "a1b2c3d4e", "function": {"name": "probe", "arguments": "{}"}}
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOLS = [
-    {
-        "type": "function",
-        "function": {"name": "probe", "description": "Tool.", "parameters": _PARAMETERS},
-    }
-]
 
 
 class Roles:
@@ -66,17 +61,14 @@ class Roles:
             return messages
         return _as_user_text(messages)
 
-    def _find_way_past_tools(self, render: _Render) -> Callable[[list[Message]], list[Message]]:
+    def _find_way_past_tools(self, render: _Render) -> _Rewrite:
         """The least change that makes the template show the leading system text after the tools."""
-        ways: list[Callable[[list[Message]], list[Message]]] = [list, _as_user_text]
+        ways: list[_Rewrite] = [list, _as_user_text]
         if ("system", "system") not in self._refused:
             ways.insert(1, _as_second_system_message)
         for way in ways:
-            if (
-                -1
-                < (text := render(way(_conversation("su")), _TOOLS)).find("Tool.")
-                < text.find("Probe0.")
-            ):
+            text = render(way(_conversation("su")), PROBE_TOOLS)
+            if -1 < text.find(PROBE_TOOLS[0]["function"]["description"]) < text.find("Probe0."):
                 return way
         return list
 
@@ -88,7 +80,8 @@ def _as_second_system_message(messages: list[Message]) -> list[Message]:
 def _as_user_text(messages: list[Message]) -> list[Message]:
     """Put the leading system messages' text before that of the user's first message."""
     count = next((n for n, m in enumerate(messages) if m["role"] != "system"), len(messages))
-    count += count < len(messages) and messages[count]["role"] == "user"
+    if count < len(messages) and messages[count]["role"] == "user":
+        count += 1
     return [_joined(messages[:count]) | {"role": "user"}, *messages[count:]]
 
 

@@ -46,10 +46,8 @@ class Renderer:
         self.spec, self.tokenizer = spec, Tokenizer(spec.files())
         self.chats = ChatRenderer(spec, self.tokenizer)
         self.chats.compiler.prepare()
-        ends = (
-            token for token in (*spec.end_tokens, self.tokenizer.end_token) if token is not None
-        )
-        self.replayer = Replayer(self.chats, self.tokenizer, [*ends])
+        ends = *spec.end_tokens, self.tokenizer.end_token
+        self.replayer = Replayer(self.chats, self.tokenizer, ends)
 
     def chat(
         self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()

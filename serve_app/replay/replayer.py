@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from replica.errors import RequestError
 from replica.text.chat import ChatRenderer
+from replica.text.formats.probes import PROBE_TOOLS
 from replica.text.messages import Chat, Message
 from replica.text.output_processor import Choice, OutputProcessor
 from replica.text.tokenizer import Tokenizer
@@ -23,10 +24,6 @@ from serve_app.replay.memory import TurnMemory
 from serve_app.replay.store import GeneratedTurn
 
 _ID = "a1b2c3d4"  # with one more character, as long as Mistral's templates require
-_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
-_TOOLS = [
-    {"type": "function", "function": {"name": "f", "description": "f", "parameters": _PARAMETERS}}
-]
 
 
 @dataclass(frozen=True)
@@ -34,9 +31,8 @@ class Replay:
     """A prompt with its earlier turns replayed, and what is needed to record its answer."""
 
     tokens: list[int]
-    shifts: list[
-        tuple[int, int]
-    ]  # where each replayed turn ends, and the tokens gained up to there
+    # Where each replayed turn ends, and the tokens that the prompt has gained up to there.
+    shifts: list[tuple[int, int]]
     keys: TurnKeys
     in_use: list[bytes]  # the keys of the turns that the template spells otherwise
     index: int | None  # of the answer among the messages. None: it will not be a turn of its own.
@@ -50,16 +46,18 @@ class _Shape(NamedTuple):
 class Replayer:
     """Thread-safe."""
 
-    def __init__(self, chats: ChatRenderer, tokenizer: Tokenizer, ends: Collection[int]) -> None:
-        """`ends`: the model's end tokens."""
+    def __init__(
+        self, chats: ChatRenderer, tokenizer: Tokenizer, ends: Collection[int | None]
+    ) -> None:
+        """`ends`: the model's and the tokenizer's end tokens."""
         self.memory, self._tokenizer = TurnMemory(), tokenizer
         self._control = chats.template.formats.control_tokens
         self._tags = chats.template.formats.tag_ids.values()
         self._spellings = chats.template.formats.tool_format.spellings
-        question = Chat(messages=[{"role": "user", "content": "a"}], tools=_TOOLS)
+        question = Chat(messages=[{"role": "user", "content": "a"}], tools=PROBE_TOOLS)
         with suppress(RequestError):
             ends = [*ends, *chats.render(question).stop_tokens]
-        self._ends = frozenset(ends) & self._control  # so no text can spell one
+        self._ends = self._control.intersection(ends)  # so no text can spell one
         shapes = _Shape(0, "user"), _Shape(0, "system"), _Shape(1, "tool"), _Shape(2, "tool")
         self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
 
@@ -114,7 +112,7 @@ class Replayer:
         """The choices of a finished answer that a later prompt could replay, by their keys."""
         prompt, turns = replay.tokens, {}
         start = next((i for i in range(len(prompt), 0, -1) if prompt[i - 1] in self._control), 0)
-        prefix = b""
+        prefix = hashlib.blake2b(array("I", prompt[:start]), digest_size=16).digest()
         for number, choice in enumerate(output.choices):
             calls = [
                 {"id": call_id(number, n), "function": call._asdict()}
@@ -123,9 +121,6 @@ class Replayer:
             turn = {"reasoning_content": choice.reasoning_content, "content": choice.text}
             key = replay.keys.key(replay.index or 0, turn | {"tool_calls": calls})
             if key and (generated := self._generated(choice, output)):
-                prefix = (
-                    prefix or hashlib.blake2b(array("I", prompt[:start]), digest_size=16).digest()
-                )
                 tokens = array("I", prompt[start:] + generated).tobytes()
                 turns[key] = GeneratedTurn(start, prefix, len(prompt) - start, tokens)
         return turns
@@ -168,7 +163,7 @@ class Replayer:
     def _is_closed(self, chats: ChatRenderer, shape: _Shape) -> bool:
         """Whether the template closes such a turn with one end token, and shows no call's id."""
         ids = [f"{_ID}{number}" for number in range(shape.calls)]
-        function = {"name": "f", "arguments": '{"a": "Answer"}'}
+        function = {"name": "probe", "arguments": '{"a": "Answer"}'}
         turn: Message = {"role": "assistant", "content": "Answer"}
         after: list[Message] = [{"role": shape.next_role, "content": "After"}]
         if ids:
@@ -176,7 +171,7 @@ class Replayer:
             after = [{"role": "tool", "content": "After", "tool_call_id": i} for i in ids]
         try:
             messages = [{"role": "user", "content": "a"}, turn, *after]
-            tokens = chats.template.encode(Chat(messages=messages, tools=_TOOLS))
+            tokens = chats.template.encode(Chat(messages=messages, tools=PROBE_TOOLS))
         except RequestError:
             return False
         ends = [index for index, token in enumerate(tokens) if token in self._ends]

@@ -8,13 +8,13 @@ from replica.text.formats.history import Layout
 from replica.text.formats.reasoning import REASONING_FORMATS, ReasoningFormat
 from replica.text.formats.syntax import Literals, Parameters, ToolCallFormat
 from replica.text.formats.tool_formats import KNOWN_BY_TAGS, TOOL_FORMATS
-from replica.text.messages import Message
+from replica.text.messages import Message, Tool
 
 _ID, _NAME, _DESCRIPTION = "a1b2c3d4e", "probe", "Probes the template."
 _KEY, _TEXT, _RESULT = "probed", "Some text.", "A result."
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}}
 _FUNCTION = {"name": _NAME, "description": _DESCRIPTION, "parameters": _SCHEMA}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
+PROBE_TOOLS: list[Tool] = [{"type": "function", "function": _FUNCTION}]
 _USER, _ASSISTANT, _SYSTEM = ({"role": r, "content": "a"} for r in ("user", "assistant", "system"))
 _ARGUMENTS: dict[Literal["object", "string"], Any] = {
     "object": {_KEY: "a"},
@@ -54,7 +54,7 @@ class Probes:
             arguments_as=arguments_as,
             result_role=role,
             takes_bare_tools=bool(self._probe([_USER], bare)),
-            takes_late_results=_RESULT in self._probe(late, _TOOLS),
+            takes_late_results=_RESULT in self._probe(late, PROBE_TOOLS),
             text_follows_results=_TEXT
             in self._loop(arguments, content=_TEXT).partition(_RESULT)[2],
         )
@@ -91,7 +91,7 @@ class Probes:
         return plain + "".join(map(self._loop, _ARGUMENTS.values()))
 
     def _tools_in(self) -> Literal["variable", "tools", "functions"] | None:
-        if _DESCRIPTION in self._probe([_USER], _TOOLS):
+        if _DESCRIPTION in self._probe([_USER], PROBE_TOOLS):
             return "variable"
         fields: tuple[Literal["tools", "functions"], ...] = "tools", "functions"
         shown = (f for f in fields if _TEXT in self._probe([_SYSTEM | {f: _TEXT}, _USER], []))
@@ -109,7 +109,7 @@ class Probes:
             {"role": "assistant", "content": "", "tool_calls": [call], **fields},
             {"role": result_role, "content": _RESULT, "tool_call_id": _ID},
         ]
-        return self._probe([_USER, *step * steps], _TOOLS)
+        return self._probe([_USER, *step * steps], PROBE_TOOLS)
 
 
 def _signature(tool_format: ToolCallFormat) -> str:

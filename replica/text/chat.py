@@ -14,7 +14,7 @@ from replica.structured_output.response_format import response_schema
 from replica.text.chat_template import ChatTemplate
 from replica.text.messages import Chat, Message
 from replica.text.output_parser import ParserConfig
-from replica.text.output_plan import OutputPlanner
+from replica.text.output_plan import OutputPlanner, WantedOutput
 from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
 from replica.text.truncation import Truncated, answer_room, truncate
@@ -58,10 +58,11 @@ class ChatRenderer:
 
     def render(self, chat: Chat, max_tokens: int | None = None) -> RenderedChat:
         """`max_tokens` is the room that truncation leaves for the answer."""
+        wanted = WantedOutput.of(chat)
         if chat.continue_final_message:
-            _check_continuable(chat)
+            _check_continuable(chat, wanted)
         kept, tokens = self._prompt(chat, max_tokens)
-        return RenderedChat(tokens, *self._planner.plan(chat, tokens), kept)
+        return RenderedChat(tokens, *self._planner.plan(chat, wanted, tokens), kept)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
         """The grammar for a completion of a raw prompt, or "" if it is unconstrained."""
@@ -85,11 +86,11 @@ class ChatRenderer:
         return truncate(chat.messages, budget, encode, self._tokenizer, shows_reasoning)
 
 
-def _check_continuable(chat: Chat) -> None:
+def _check_continuable(chat: Chat, wanted: WantedOutput) -> None:
     if chat.messages[-1].get("tool_calls"):
         reason = "The last message cannot be continued, as it has tool calls: send their results."
         raise RequestError(reason, "messages")
-    if chat.messages[-1]["content"].strip() and response_schema(chat.response_format) is not None:
+    if chat.messages[-1]["content"].strip() and wanted.schema is not None:
         reason = (
             "response_format describes a whole answer, so it cannot continue one that is begun."
         )

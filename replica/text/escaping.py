@@ -23,12 +23,17 @@ _MASK = "\x01"
 _SCAN = 1 << 18  # characters for one search, which holds the GIL
 
 
+def new_nonce() -> str:
+    """Text that no request can guess. Digits pass through any template filter."""
+    return f"{secrets.randbelow(10**30):030d}"
+
+
 class Escaper:
     def __init__(self, backend: tokenizers.Tokenizer, control: Collection[int]) -> None:
         added = backend.get_added_tokens_decoder()
         self._backend = backend
         self._control = {token: added[token].content for token in control}
-        self._nonce = f"{secrets.randbelow(10**30):030d}"  # digits pass through any template filter
+        self._nonce = new_nonce()
         self._placeholder = re.compile(self._nonce + r"(\d{7})")
         texts = set(self._control.values())
         self._control_pattern = re.compile(_any_of(sorted(texts)) if texts else "(?!)")

@@ -1,11 +1,17 @@
 """A chat request's prompt, in the one form into which every API is translated."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from replica.errors import RequestError
+
 Message: TypeAlias = dict[str, Any]  # in OpenAI's form, with `content` a string
 Tool: TypeAlias = dict[str, Any]  # in OpenAI's form
+
+MAX_TOOL_NAME_LENGTH = 128
+_TOOL_NAME = re.compile(rf"[\w.:-]{{1,{MAX_TOOL_NAME_LENGTH}}}", re.ASCII)
 
 
 class TextGrammar(NamedTuple):
@@ -33,3 +39,10 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # then there is no generation prompt
     truncation: str = "disabled"
+
+
+def check_tool_name(name: str | None, param: str) -> str:
+    if name is None or not _TOOL_NAME.fullmatch(name):
+        reason = f"must be 1 to {MAX_TOOL_NAME_LENGTH} letters, digits or _.:-"
+        raise RequestError(f"{param} {reason}", param)
+    return name

@@ -1,6 +1,5 @@
 """What a chat's output may be: the grammar that constrains it, and how it is parsed."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,13 +12,24 @@ from replica.text.formats.detection import TemplateFormats
 from replica.text.formats.reasoning import ReasoningMode
 from replica.text.formats.syntax import Parameters
 from replica.text.formats.value_types import STRING, ParameterTypes
-from replica.text.messages import Chat
+from replica.text.messages import Chat, check_tool_name
 from replica.text.output_parser import ParserConfig
 from replica.text.tokenizer import Tokenizer
 
-_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 _COMPOSITION_KEYWORDS = {"allOf", "anyOf", "oneOf", "$ref"}
+
+
+class WantedOutput(NamedTuple):
+    """What a chat asks of its output. It is checked before anything is tokenized."""
+
+    mode: str  # of its tool choice
+    functions: dict[str, Any]  # that may be called
+    schema: Mapping[str, Any] | None
+
+    @classmethod
+    def of(cls, chat: Chat) -> "WantedOutput":
+        return cls(*_resolve_tool_choice(chat), response_schema(chat.response_format))
 
 
 class OutputPlan(NamedTuple):
@@ -51,11 +61,10 @@ class OutputPlanner:
         turn_end = tokenizer.added.get(tool_format.turn_end)
         self._stop_tokens = () if turn_end is None else (turn_end,)
 
-    def plan(self, chat: Chat, prompt: list[int]) -> OutputPlan:
-        formats, (mode, functions) = self._formats, _resolve_tool_choice(chat)
-        schema = response_schema(chat.response_format)
+    def plan(self, chat: Chat, wanted: WantedOutput, prompt: list[int]) -> OutputPlan:
+        formats, (mode, functions, schema) = self._formats, wanted
         reasoning = formats.reasoning_mode(chat, prompt)
-        grammar = self._grammar(chat, mode, functions, schema, reasoning)
+        grammar = self._grammar(chat, wanted, reasoning)
         # Gemma 4 may reopen the section that its prompt closed. Special tokens are no content.
         if reasoning == "off" and formats.escapes_reasoning_tags and formats.supports_reasoning:
             reasoning = "off" if grammar or chat.continue_final_message else "optional"
@@ -86,14 +95,8 @@ class OutputPlanner:
         )
         return OutputPlan(grammar, config, (), self._stop_tokens)
 
-    def _grammar(
-        self,
-        chat: Chat,
-        mode: str,
-        functions: Mapping[str, Any],
-        schema: Mapping[str, Any] | None,
-        reasoning: ReasoningMode,
-    ) -> str:
+    def _grammar(self, chat: Chat, wanted: WantedOutput, reasoning: ReasoningMode) -> str:
+        mode, functions, schema = wanted
         tool_format, alternatives = self._formats.tool_format, []
         builder = GrammarBuilder(self._grammar_tags, self._formats.reasoning_format)
         if schema is not None and mode in ("auto", "none"):
@@ -123,8 +126,7 @@ def _resolve_tool_choice(chat: Chat) -> tuple[str, dict[str, Any]]:
     functions: dict[str, Any] = {}
     for index, tool in enumerate([*chat.tools, *chat.loaded_tools]):
         name, param = _function_name(tool), f"tools[{index}].function.name"
-        if not _NAME.fullmatch(name):
-            raise RequestError(f"{param} must be 1 to 128 letters, digits or _.:-", param)
+        check_tool_name(name, param)
         if functions.setdefault(name, tool["function"]) is not tool["function"]:
             raise RequestError(f"Two tools are named {name}.", param)
     mode: Any = chat.tool_choice

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import secrets
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest, RetainedPrefix
 from replica.text.chat_template import ChatTemplate
+from replica.text.escaping import new_nonce
 from replica.text.messages import Chat, Message
 from replica.text.tokenizer import Tokenizer
 
@@ -102,7 +102,7 @@ def _end_offsets(template: ChatTemplate, chat: Chat, indices: Iterable[int]) -> 
 
     The template is rendered again with sentinels, which costs far less than tokenizing does.
     """
-    nonce, messages = f"{secrets.randbelow(10**30):030d}", list(chat.messages)
+    nonce, messages = new_nonce(), list(chat.messages)
     placed = [index for index in indices if _place(messages, index, f"{nonce}{index + 1:07d}")]
     if not placed:
         return {}

@@ -98,3 +98,8 @@ def _usage(usage: Usage) -> dict[str, Any]:
 
 def server_sent_event(content: dict[str, Any]) -> bytes:
     return b"data: " + encode(content) + b"\n\n"
+
+
+def named_event(content: dict[str, Any]) -> bytes:
+    """A server-sent event that is named after its content's `type`."""
+    return f"event: {content['type']}\n".encode() + server_sent_event(content)

@@ -1,8 +1,8 @@
 """A chat template's tool-call and reasoning formats, and its control tokens."""
 
-import secrets
 from collections.abc import Callable
 
+from replica.text.escaping import new_nonce
 from replica.text.formats.generic import to_generic_messages
 from replica.text.formats.history import History
 from replica.text.formats.probes import Probes
@@ -36,9 +36,8 @@ class TemplateFormats:
         self.control_tokens = tokenizer.special | (unflagged & framing)  # no request may spell one
 
         self._control_tags = [tag for tag in tags if added.get(tag) in self.control_tokens]
-        # Digits pass through any template filter, and no request can guess them.
-        self._placeholders = {t: f"{secrets.randbelow(10**30):030d}" for t in self._control_tags}
-        self._end_placeholder = f"{secrets.randbelow(10**30):030d}"
+        self._placeholders = {t: new_nonce() for t in self._control_tags}
+        self._end_placeholder = new_nonce()
         self.escapes_reasoning_tags = any(
             t in self._control_tags for t in self.reasoning_format.tags
         )

@@ -5,7 +5,7 @@ from itertools import count
 from typing import Any
 
 from replica.text.output_processor import Choice
-from serve_app.api.formatter import server_sent_event
+from serve_app.api.formatter import named_event
 from serve_app.api.json_pieces import Pieces, encode, json_object
 from serve_app.api.messages.blocks import signature, tool_input
 from serve_app.api.messages.request import MessagesBody
@@ -60,10 +60,10 @@ class MessagesFormatter:
         return unsent
 
     def keep_alive(self) -> bytes:
-        return _event({"type": "ping"})
+        return named_event({"type": "ping"})
 
     def encode_error(self, error: ApiError) -> bytes:
-        return _event(error.anthropic_body)
+        return named_event(error.anthropic_body)
 
     def _finish(self, finished: Finished) -> tuple[dict[str, Any], dict[str, Any]]:
         """Why the message stopped, and its usage."""
@@ -153,8 +153,4 @@ class MessagesFormatter:
 
     def _emit(self, kind: str, /, **fields: Any) -> None:
         if self._stream:
-            self._unsent.append(_event({"type": kind, **fields}))
-
-
-def _event(content: dict[str, Any]) -> bytes:
-    return f"event: {content['type']}\n".encode() + server_sent_event(content)
+            self._unsent.append(named_event({"type": kind, **fields}))

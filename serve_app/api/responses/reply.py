@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from replica.text.output_parser import Kind
-from serve_app.api.formatter import server_sent_event
+from serve_app.api.formatter import named_event
 from serve_app.api.json_pieces import Pieces, json_object
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.responses.output import Output
@@ -127,5 +127,5 @@ class ResponsesFormatter:
                 "sequence_number": self._sequence_number,
                 **fields,
             }
-            self._unsent.append(f"event: response.{stage}\n".encode() + server_sent_event(content))
+            self._unsent.append(named_event(content))
             self._sequence_number += 1

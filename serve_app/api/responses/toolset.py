@@ -2,18 +2,15 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from replica.errors import RequestError, check_count
-from replica.text.messages import TextGrammar, Tool
+from replica.text.messages import MAX_TOOL_NAME_LENGTH, TextGrammar, Tool, check_tool_name
 from serve_app.api.chat.request import Function
 from serve_app.api.responses.tools import NamespaceMember, ResponsesTool
 from serve_app.http import limits
 
-_NAME_LENGTH = 128
-_NAME = re.compile(rf"[\w.:-]{{1,{_NAME_LENGTH}}}", re.ASCII)
 _INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
 _SYNTAXES = {"lark": "Lark grammar", "regex": "regular expression"}
@@ -115,30 +112,27 @@ def _flattened(tools: list[ResponsesTool], path: str) -> Iterator[tuple[_Entry, 
         if tool.type == "tool_search":
             yield _Entry(SEARCH, tool), f"{path}[{index}].type"
         elif tool.type != "namespace":
-            yield _Entry(Address(_checked(tool.name, param)), tool), param
+            yield _Entry(Address(check_tool_name(tool.name, param)), tool), param
         else:
-            namespace = _checked(tool.name, param)
+            namespace = check_tool_name(tool.name, param)
             for number, member in enumerate(tool.tools):
                 param = f"{path}[{index}].tools[{number}].name"
-                yield _Entry(Address(_checked(member.name, param), namespace), member, tool), param
-
-
-def _checked(name: str | None, param: str) -> str:
-    if name is None or not _NAME.fullmatch(name):
-        raise RequestError(f"{param} must be 1 to {_NAME_LENGTH} letters, digits or _.:-", param)
-    return name
+                yield (
+                    _Entry(Address(check_tool_name(member.name, param), namespace), member, tool),
+                    param,
+                )
 
 
 def _flat_name(address: Address) -> str:
     if not address.namespace:
         return address.name
     name = f"{address.namespace.removesuffix('__')}__{address.name}"
-    return name if len(name) <= _NAME_LENGTH else _with_digest(name, address)
+    return name if len(name) <= MAX_TOOL_NAME_LENGTH else _with_digest(name, address)
 
 
 def _with_digest(name: str, address: Address) -> str:
     digest = hashlib.blake2b(repr((name, address)).encode(), digest_size=3).hexdigest()
-    return f"{name[: _NAME_LENGTH - len(digest) - 1]}_{digest}"
+    return f"{name[: MAX_TOOL_NAME_LENGTH - len(digest) - 1]}_{digest}"
 
 
 def _function(name: str, tool: ResponsesTool | NamespaceMember, about: str | None) -> Tool:

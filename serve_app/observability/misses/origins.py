@@ -1,7 +1,6 @@
 """Maps a block of a prompt back to the message and the character offset that it came from."""
 
 import re
-import secrets
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +8,7 @@ from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from replica.errors import RequestError
 from replica.text.chat_template import ChatTemplate
+from replica.text.escaping import new_nonce
 from replica.text.messages import Chat
 from replica.text.tokenizer import Tokenizer
 from serve_app.observability.misses.rewrites import find_rewrite
@@ -144,7 +144,7 @@ class ChatOrigin:
 
     def _render(self) -> tuple[str, dict[int, _Span]]:
         """Return the prompt's text, and the span of each message's content in it."""
-        nonce, marked = f"{secrets.randbelow(10**30):030d}", []
+        nonce, marked = new_nonce(), []
         for index, message in enumerate(self.chat.messages):
             content, sentinel = message["content"], f"{nonce}{index:07d}"
             if stripped := content.strip():  # inside the whitespace that a template may trim

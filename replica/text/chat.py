@@ -11,11 +11,11 @@ from replica.protocol.requests import GenerationRequest
 from replica.structured_output.checker import GrammarChecker
 from replica.structured_output.grammar import GrammarBuilder
 from replica.structured_output.response_format import response_schema
-from replica.text.chat_template import ChatTemplate
 from replica.text.messages import Chat, Message
 from replica.text.output_parser import ParserConfig
 from replica.text.output_plan import OutputPlanner, WantedOutput
 from replica.text.pieces import TokenLimit
+from replica.text.template.chat_template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 from replica.text.truncation import Truncated, answer_room, truncate
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from replica.errors import TooLongError
 from replica.text.messages import Message
 from replica.text.pieces import TokenLimit
+from replica.text.template.tool_results import Pairing
 from replica.text.tokenizer import Tokenizer
-from replica.text.tool_results import Pairing
 
 _FRAMING_TOKENS = 6  # about what a template puts around a message
 _FRAMING_CHARACTERS = 24

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 
 from replica.errors import RequestError
 from replica.protocol.requests import GenerationRequest, RetainedPrefix
-from replica.text.chat_template import ChatTemplate
-from replica.text.escaping import new_nonce
 from replica.text.messages import Chat, Message
+from replica.text.template.chat_template import ChatTemplate
+from replica.text.template.escaping import new_nonce
 from replica.text.tokenizer import Tokenizer
 
 _RETENTION_S = {"in_memory": 5 * 60, "24h": 24 * 3600}

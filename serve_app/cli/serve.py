@@ -88,7 +88,7 @@ def _hide_torch() -> None:
 
 
 def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
-    from replica.text.chat_template import ChatTemplate
+    from replica.text.template.chat_template import ChatTemplate
     from replica.text.tokenizer import Tokenizer
 
     # Whatever can fail without Ray does so first.

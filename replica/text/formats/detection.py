@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from replica.text.escaping import new_nonce
 from replica.text.formats.generic import to_generic_messages
 from replica.text.formats.history import History
 from replica.text.formats.probes import Probes
 from replica.text.formats.reasoning import ANALYSIS, THINK, ReasoningMode
 from replica.text.formats.tool_formats import GENERIC
 from replica.text.messages import Chat, Message, Tool
+from replica.text.template.escaping import new_nonce
 from replica.text.tokenizer import Tokenizer
 
 _TAIL_TOKENS = 32  # enough to hold any tag, a byte to a token

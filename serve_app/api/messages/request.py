@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 from replica.errors import ContextLengthError, RequestError
 from replica.input_processor import check_options
 from replica.model_config.spec import ModelSpec
-from replica.text.effort import AUTO
 from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit
+from replica.text.template.effort import AUTO
 from serve_app.api.bodies import Int, SamplingBody, Texts
 from serve_app.api.cache_hints import CacheMark
 from serve_app.api.messages.blocks import CACHE_SECONDS, refusal

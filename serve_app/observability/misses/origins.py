@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol, TypeAlias
 
 from replica.errors import RequestError
-from replica.text.chat_template import ChatTemplate
-from replica.text.escaping import new_nonce
 from replica.text.messages import Chat
+from replica.text.template.chat_template import ChatTemplate
+from replica.text.template.escaping import new_nonce
 from replica.text.tokenizer import Tokenizer
 from serve_app.observability.misses.rewrites import find_rewrite
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from os.path import commonprefix
 
-from replica.text.chat_template import ChatTemplate
 from replica.text.messages import Chat
+from replica.text.template.chat_template import ChatTemplate
 
 
 def find_rewrite(template: ChatTemplate, chat: Chat, text: str) -> range | None:

@@ -9,9 +9,9 @@ from tokenizers import Regex, normalizers, pre_tokenizers
 from replica.errors import TooLongError
 from replica.model_config.files import ModelFiles
 from replica.text import pieces
-from replica.text.chat_template import ChatTemplate
 from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit, encode_pieces
+from replica.text.template.chat_template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import REAL_MODEL
 

@@ -7,9 +7,9 @@ import pytest
 
 from replica.errors import RequestError
 from replica.model_config.files import ModelFiles
-from replica.text.chat_template import ChatTemplate
-from replica.text.effort import EFFORTS
 from replica.text.messages import Chat
+from replica.text.template.chat_template import ChatTemplate
+from replica.text.template.effort import EFFORTS
 from replica.text.tokenizer import Tokenizer
 from tests.support.every_template import some_or_slow
 from tests.support.schemas import ADD

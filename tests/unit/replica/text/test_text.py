@@ -10,9 +10,9 @@ from transformers import AutoTokenizer
 
 from replica.errors import RequestError
 from replica.model_config.files import ModelFiles
-from replica.text.chat_template import ChatTemplate
 from replica.text.detokenizer import Detokenizer
 from replica.text.messages import Chat
+from replica.text.template.chat_template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 from tests.support.models import BOS, EOS, REAL_MODEL, TURN, save_tokenizer
 

@@ -5,7 +5,7 @@ from itertools import permutations
 import pytest
 
 from replica.errors import RequestError
-from replica.text.tool_results import NO_RESULT, Pairing
+from replica.text.template.tool_results import NO_RESULT, Pairing
 
 USER = {"role": "user", "content": "user"}
 SYSTEM = {"role": "system", "content": "system"}

@@ -9,15 +9,15 @@ import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from replica.errors import RequestError, SetupError, TooLongError
-from replica.text.effort import EffortControls
-from replica.text.escaping import Escaper
 from replica.text.formats.detection import TemplateFormats
 from replica.text.formats.history import plain_schemas
 from replica.text.messages import Chat, Message, Tool
 from replica.text.pieces import TokenLimit
-from replica.text.roles import Roles
+from replica.text.template.effort import EffortControls
+from replica.text.template.escaping import Escaper
+from replica.text.template.roles import Roles
+from replica.text.template.tool_results import Pairing
 from replica.text.tokenizer import Tokenizer, check_unicode
-from replica.text.tool_results import Pairing
 
 # In a chat's messages, tools and variables. Each takes a token or more.
 MAX_JSON_VALUES = 1 << 19

@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # Two processes. tests/conftest.py groups the tests that share a server.
 PYTEST := $(BIN)/pytest -n 2 --dist=loadgroup --no-loadscope-reorder
+# Tests start hundreds of Python processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: serve test test-slow lint install install-clients
 
@@ -13,7 +15,7 @@ else # on a cluster that is running already
 	@exec $(BIN)/python -m serve_app.launcher serve run serve.yaml
 endif
 
-# Ray comes last, so that its replicas find the kernels compiled.
+# Ray comes after the engine's tests, so that its replicas find the kernels compiled.
 test: $(INSTALLED)
 	$(PYTEST) -m "not slow" tests/unit tests/e2e
 

@@ -20,7 +20,11 @@ def tiny_model(tmp_path_factory):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, tests that share a server go to one process, and so do all that start Ray."""
+    """Under xdist, tests that share a server go to one process, and so do all that start Ray.
+
+    Those that start Ray are the longest group, so the servers' tests are kept to run beside them.
+    """
+    items.sort(key=lambda item: item.path.is_relative_to(Path(__file__).parent / "unit/serve_app"))
     for item in items:
         path = item.path.relative_to(Path(__file__).parent)
         if path.parts[0] == "e2e":
@@ -45,3 +49,19 @@ def shared_data():
 def tool():
     """Finds a program that .ci/run installs."""
     return lambda name: shutil.which(name) or absent(name)
+
+
+@pytest.fixture
+def characters_read(monkeypatch):
+    """The lengths of the texts that any tokenizer is given."""
+    import tokenizers
+
+    sizes = []
+    for name in "encode_batch", "encode_batch_fast":
+
+        def counted(self, texts, original=getattr(tokenizers.Tokenizer, name), **options):  # noqa: B008
+            sizes.extend(map(len, texts))
+            return original(self, texts, **options)
+
+        monkeypatch.setattr(tokenizers.Tokenizer, name, counted)
+    return sizes

@@ -17,14 +17,26 @@ import psutil
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks import servers
 from tests.support.children import ROOT
 
 WARMROUTE = str(Path(sys.executable).with_name("warmroute"))
 
 
+def _candidate_ports():
+    """This xdist worker's share of a range that neither Ray nor the kernel picks from."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+    ports = range(20_000 + worker, 30_000, workers)
+    return iter(random.sample(ports, len(ports)))  # shuffled, for the sake of a second test run
+
+
+_ports = _candidate_ports()
+
+
 def free_port():
-    """From a range that neither Ray nor the kernel picks from while the server starts."""
-    for port in random.sample(range(20_000, 30_000), 100):
+    """A port that no other call returns, since its server may bind it only seconds later."""
+    for port in _ports:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise AssertionError("no port is free")
@@ -98,8 +110,7 @@ class Server:
 
 
 def workers_of(replica):
-    children = psutil.Process(replica["pid"]).children()
-    return [child for child in children if is_alive(child) and "replica.worker" in child.cmdline()]
+    return servers.workers_of(replica["pid"])
 
 
 def worker_of(replica):

@@ -127,7 +127,7 @@ class LLM:
             self._loop = None
             raise
         return [
-            Completion(p.request.prompt, p.prompt_logprobs, p.cached_tokens, p.choices)
+            Completion(list(p.request.prompt), p.prompt_logprobs, p.cached_tokens, p.choices)
             for p in processors
         ]
 

@@ -49,6 +49,9 @@ class Settings:
     max_step_ms: float = _setting(100.0, "The time that a step should take.", positive=True)
     speculative_tokens: int = _setting(7, "The most tokens guessed ahead of a step. 0 is off.")
     cpu_threads: int | None = _setting(None, "Threads for each worker on a CPU.", positive=True)
+    cpu_compute_dtype: Literal["auto", "float32", "bfloat16"] = _setting(
+        "auto", "The type that a CPU multiplies in."
+    )
     tensor_parallel_size: int = _setting(1, "Devices that share each replica.", positive=True)
     enforce_eager: bool = _setting(False, "Run a GPU without CUDA graphs.")
 

@@ -1,5 +1,6 @@
 """One gateway's view of the fleet: replicas' reports, plus the requests it has routed since."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -257,14 +258,18 @@ class FleetView:
         hits = self._index().find(request.hashes)
         depths = hits.summary_keys
         keys, candidates = list(depths), []
+        holder = request.holder and self._replicas.get(request.holder.replica)
         reported = zip(self._replicas.items(), hits.blocks, hits.device_blocks, strict=True)
         for (name, replica), blocks, on_device in reported:
             compatible = replica.stats.tokenizer_fingerprint == request.tokenizer_fingerprint
             if compatible and name not in self._silent:
                 assigned = replica.assigned_blocks(keys, depths)
-                candidates.append(
-                    replica.as_candidate(name, max(blocks, assigned), max(on_device, assigned))
+                candidate = replica.as_candidate(
+                    name, max(blocks, assigned), max(on_device, assigned)
                 )
+                if holder and holder.stats.arithmetic != replica.stats.arithmetic:
+                    candidate.copy_s_per_token = math.inf  # the holder would give it nothing
+                candidates.append(candidate)
         return candidates
 
     def _routing_request(self, request: GenerationRequest) -> RoutingRequest:

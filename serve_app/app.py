@@ -56,7 +56,10 @@ def fit_to_cluster(settings: Settings) -> Settings:
 
 
 def bind(
-    spec: ModelSpec, digest: bytes | None, replica: type = EngineDeployment
+    spec: ModelSpec,
+    digest: bytes | None,
+    replica: type = EngineDeployment,
+    preloaded: str | None = None,
 ) -> serve.Application:
     """`digest` is that of the API key. Benchmarks give another class as `replica`."""
     spec, settings = with_warm_prompts(spec), spec.settings
@@ -99,7 +102,7 @@ def bind(
         health_check_timeout_s=15,
         **_COMMON,
     )
-    application: serve.Application = gateway.bind(spec, engine.bind(spec), digest)
+    application: serve.Application = gateway.bind(spec, engine.bind(spec, preloaded), digest)
     return application
 
 

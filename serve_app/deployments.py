@@ -1,7 +1,6 @@
 """The two classes that Ray Serve runs: an engine replica, and a gateway."""
 
 import asyncio
-import gc
 import os
 import time
 from collections.abc import AsyncIterator
@@ -14,51 +13,63 @@ from starlette.types import ASGIApp
 
 from replica.async_engine import AsyncEngine
 from replica.errors import RequestError
+from replica.executor.preload import take_over
 from replica.executor.process import WorkerProcess
+from replica.heap import settle_heap
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol.outputs import EngineUpdate
+from replica.protocol.outputs import EngineUpdate, GatewayLoad, UpdateBatch
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.scaling import pressure_of
 from serve_app.client.peers import Peers
 from serve_app.http.auth import key_digest
+from serve_app.without_torch import hide_torch
 
 
 class EngineDeployment:
     start_worker = WorkerProcess.start
 
-    async def __init__(self, spec: ModelSpec) -> None:  # type: ignore[misc]
+    async def __init__(self, spec: ModelSpec, preloaded: str | None) -> None:  # type: ignore[misc]
+        """`preloaded` is the address of a worker that the first replica may take over."""
         name = serve.get_replica_context().replica_id.unique_id
         peers = Peers(name, spec.fingerprint) if spec.settings.has_peers else None
-        worker, timeout_s = await self.start_worker(spec), spec.settings.handover_timeout_s
+        worker = await take_over(spec, preloaded) or await self.start_worker(spec)
+        timeout_s = spec.settings.handover_timeout_s
         self._engine = engine = AsyncEngine(name, spec, worker, peers.get if peers else None)
         engine.running.add_done_callback(_exit_on_failure)
         self._stopping = asyncio.Event()
         if peers and spec.settings.hands_over:
-            await engine.peer_connector.warm_up([*peers.compatible().values()], timeout_s)
+            sources = peers.compatible(worker.info.arithmetic)
+            await engine.peer_connector.warm_up([*sources.values()], timeout_s)
             self._handover = asyncio.create_task(self._hand_over_on_drain(peers, timeout_s))
         await engine.compute_warm_prompts()
-        gc.freeze()  # a full collection of Ray's objects would hold up several steps
+        settle_heap()
         self._reported_at, self._reported_work_s = time.monotonic(), engine.core.counters().work_s
 
     async def generate(
-        self, *, request: GenerationRequest, prefer: str | None = None
+        self, *, request: GenerationRequest, load: GatewayLoad, prefer: str | None = None
     ) -> AsyncIterator[EngineUpdate | RequestError]:
         """Only the router reads `prefer`. A refusal is yielded, since Serve logs a raised one."""
         try:
-            async with aclosing(self._engine.generate(request)) as updates:
+            async with aclosing(self._engine.generate(request, load)) as updates:
                 async for update in updates:
                     yield update
         except RequestError as refusal:
             yield refusal
 
+    async def feed(self, gateway: str, feed_id: str, *, peer: str) -> AsyncIterator[UpdateBatch]:
+        """Only the router reads `peer`."""
+        async with aclosing(self._engine.feed(gateway, feed_id)) as batches:
+            async for batch in batches:
+                yield batch
+
     async def serve_peer(self, method: str, *arguments: Any, peer: str) -> Any:
         """Call a method of this replica's PeerConnector. Only the router reads `peer`."""
         return await getattr(self._engine.peer_connector, method)(*arguments)
 
-    async def renew_leases(self, renewal: LeaseRenewal, *, peer: str) -> None:
+    async def renew_leases(self, renewal: LeaseRenewal, load: GatewayLoad, *, peer: str) -> None:
         """Only the router reads `peer`."""
-        self._engine.renew_leases(renewal)
+        self._engine.renew_leases(renewal, load)
 
     async def ping(self) -> None:
         """For `start_router`."""
@@ -88,9 +99,8 @@ class EngineDeployment:
         while await peers.until_listed(self._stopping):
             await peers.until_listed(self._stopping, listed=False)
             connector = self._engine.peer_connector
-            await connector.hand_over(
-                peers.compatible(), peers.view.cached_blocks_by_replica, timeout_s
-            )
+            targets = peers.compatible(self._engine.core.stats().arithmetic)
+            await connector.hand_over(targets, peers.view.cached_blocks_by_replica, timeout_s)
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:
@@ -108,6 +118,7 @@ class GatewayDeployment:
         self._spec, self._engines, self._digest = spec, engines, digest or key_digest()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
+        hide_torch()
         # Imported here, to keep transformers out of the engine replicas.
         from serve_app.api.renderer import Renderer
         from serve_app.client.ray_serve import RayServeClient
@@ -117,6 +128,7 @@ class GatewayDeployment:
         name = serve.get_replica_context().replica_id.unique_id
         client = RayServeClient(self._engines)
         self._gateway = Gateway(name, Renderer(self._spec), client, ActorAggregator())
+        settle_heap()
         return self._gateway.app(self._digest)
 
     async def drain(self) -> None:

@@ -1,7 +1,6 @@
 """`--standalone`: the gateway and one engine in this process, under uvicorn, with no Ray."""
 
 import asyncio
-import gc
 import math
 import secrets
 import signal
@@ -16,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replica.errors import SetupError
 from replica.executor.process import WorkerProcess
+from replica.heap import settle_heap
 from replica.model_config.spec import ModelSpec
 from serve_app.api.renderer import Renderer
 from serve_app.client.in_process import InProcessClient
@@ -41,7 +41,7 @@ async def serve_standalone(
     try:
         renderer, _ = await asyncio.gather(asyncio.to_thread(Renderer, spec), client.start(worker))
         gateway = Gateway(secrets.token_hex(4), renderer, client, InProcessAggregator())
-        gc.freeze()  # a full collection of the libraries' objects would hold up every stream
+        settle_heap()
         config = uvicorn.Config(
             _RequestIds(gateway.app(key_digest)),
             host=host,

@@ -12,6 +12,7 @@ from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceStatus
 from replica.protocol.outputs import EngineOutput, FinishReason, Logprobs
 from replica.protocol.requests import GenerationRequest
+from replica.protocol.token_ids import token_ids
 
 
 class _Path(NamedTuple):
@@ -156,7 +157,7 @@ class BeamSearch:
     def _child(self, parent: Sequence, token: int) -> Sequence:
         child = replace(
             parent,
-            tokens=[*parent.tokens, token],
+            tokens=parent.tokens + token_ids([token]),
             hashes=list(parent.hashes),
             max_length=len(parent.tokens) + 2,
             allocation=None,

@@ -26,6 +26,7 @@ from replica.protocol.outputs import EngineOutput, Logprobs
 from replica.protocol.requests import GenerationRequest, check_request, hash_request
 from replica.protocol.stats import EngineCounters, EngineLoad, EngineStats
 from replica.protocol.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
+from replica.protocol.token_ids import token_ids
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
@@ -50,6 +51,7 @@ class Engine:
             clock,
             size,
         )
+        self._arithmetic = worker.arithmetic
         eviction = LeastRecentlyUsed()
         if settings.eviction_policy == "reuse":
             eviction = ReuseAwareLRU(worker.blocks + worker.host_blocks, size)
@@ -92,7 +94,7 @@ class Engine:
                 choice=choice,
                 order=next(self._order),
                 arrival=now,
-                tokens=request.prompt + output,
+                tokens=token_ids(request.prompt) + token_ids(output),
                 max_length=max_length,
                 root=root,
                 hashes=list(hashes),
@@ -273,7 +275,7 @@ class Engine:
             sequence.first_token_at = self._clock()
         before = len(sequence.tokens)
         finish = sequence.append(sampled)
-        new = sequence.tokens[before:]
+        new = sequence.tokens[before:].tolist()
         computed = before + len(new) - 1 if new else before  # the last token has no KV yet
         if computed // self._block_size > allocation.num_cached_blocks:
             self.kv_cache_manager.cache_full_blocks(sequence, allocation, computed)
@@ -362,6 +364,7 @@ class Engine:
             pid=os.getpid(),
             tokenizer_fingerprint=spec.tokenizer_fingerprint,
             fingerprint=spec.fingerprint,
+            arithmetic=self._arithmetic,
             hardware=self._hardware,
             block_size=self._block_size,
             crossover=spec.architecture.attention_crossover,

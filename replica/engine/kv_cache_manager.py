@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from dataclasses import replace
+from operator import attrgetter
 
 from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceAllocation
@@ -67,7 +68,7 @@ class KVCacheManager:
         num_new = self.num_blocks(sequence) - matched
         found = pool.acquire(shared)
         pool.retention.on_use(found, sequence.request.retention)
-        ready_after = max((block.ready_after for block in found), default=0)
+        ready_after = max(map(attrgetter("ready_after"), found), default=0)
         block_table = found + [pool.allocate() for _ in range(num_new)]
         self.pending_blocks.update(dict.fromkeys(missing, sequence))
 

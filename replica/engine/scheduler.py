@@ -198,7 +198,7 @@ def _new_request_data(
     length, start = len(request.prompt), allocation.num_scheduled_tokens
     return NewRequestData(
         slot=allocation.slot,
-        tokens=list(sequence.tokens),
+        tokens=sequence.tokens[:],
         prompt_length=length,
         num_computed_tokens=start,
         num_shared_tokens=allocation.num_cached_blocks * block_size,

@@ -11,6 +11,7 @@ from replica.protocol.block_hashes import BlockHash
 from replica.protocol.outputs import FinishReason, Logprobs
 from replica.protocol.requests import GenerationRequest, hash_request
 from replica.protocol.steps import GRAMMAR_FAILED, NO_TOKEN
+from replica.protocol.token_ids import TokenIds
 
 
 class SequenceStatus(Enum):
@@ -62,7 +63,7 @@ class Sequence:
     choice: int
     order: int  # lower is older
     arrival: float
-    tokens: list[int]  # the prompt, then the output
+    tokens: TokenIds  # the prompt, then the output
     max_length: int
     root: BlockHash
     hashes: list[BlockHash]

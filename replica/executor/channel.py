@@ -10,18 +10,24 @@ from replica.errors import WorkerError
 FRAME = struct.Struct("<I")  # the length of the message that follows
 
 
+def framed(message: bytes) -> bytes:
+    return FRAME.pack(len(message)) + message
+
+
 class EngineEnd:
-    def __init__(self) -> None:
-        self._socket, self.theirs = socket.socketpair()
+    def __init__(self, connected: socket.socket | None = None) -> None:
+        """Without a socket that is `connected` to a worker, `theirs` is for a new one."""
+        if connected is None:
+            connected, self.theirs = socket.socketpair()
+        self.socket, self.pid = connected, 0
         self._writer: asyncio.StreamWriter | None = None
-        self.pid = 0
 
     async def open(self) -> None:
-        self._reader, self._writer = await asyncio.open_connection(sock=self._socket)
+        self._reader, self._writer = await asyncio.open_connection(sock=self.socket)
 
     def write(self, message: bytes) -> None:
         if self._writer:
-            self._writer.write(FRAME.pack(len(message)) + message)
+            self._writer.write(framed(message))
 
     async def read(self) -> bytes:
         try:
@@ -31,7 +37,7 @@ class EngineEnd:
             raise WorkerError(f"the worker process {self.pid} has ended") from error
 
     def close(self) -> None:
-        (self._writer or self._socket).close()
+        (self._writer or self.socket).close()
         self._writer = None
 
 
@@ -42,7 +48,7 @@ class WorkerEnd:
         self.socket = socket.socket(fileno=os.dup(descriptor))  # a number that select can take
 
     def write(self, message: bytes) -> None:
-        self.socket.sendall(FRAME.pack(len(message)) + message)
+        self.socket.sendall(framed(message))
 
     def read(self) -> bytes:
         return self._take(*FRAME.unpack(self._take(FRAME.size)))

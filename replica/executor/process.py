@@ -3,11 +3,13 @@
 import asyncio
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
 from contextlib import suppress
-from typing import Self
+from dataclasses import dataclass
+from typing import IO, Self
 
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import EngineEnd
@@ -20,24 +22,39 @@ from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInf
 _EXIT_S = 2
 
 
-class _Rank:
-    def __init__(self, own_group: bool) -> None:
-        self.steps, self.grammars = EngineEnd(), EngineEnd()
-        with self.steps.theirs as first, self.grammars.theirs as second:
+@dataclass
+class Rank:
+    """A worker's process, and the engine's ends of its channels."""
+
+    pid: int
+    steps: EngineEnd
+    grammars: EngineEnd
+    stdin: IO[bytes]  # the worker exits when it closes
+    child: subprocess.Popen[bytes] | None = None  # None if another process has preloaded it
+
+    def __post_init__(self) -> None:
+        self.steps.pid = self.grammars.pid = self.pid
+
+    @classmethod
+    def spawn(cls, own_group: bool) -> Self:
+        ends = EngineEnd(), EngineEnd()
+        with ends[0].theirs as first, ends[1].theirs as second:
             descriptors = first.fileno(), second.fileno()
-            self.process = subprocess.Popen(
+            child = subprocess.Popen(
                 [sys.executable, "-m", "replica.worker", *map(str, descriptors)],
                 stdin=subprocess.PIPE,
                 pass_fds=descriptors,
                 process_group=0 if own_group else None,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             )
-        self.steps.pid = self.grammars.pid = self.process.pid
+        assert child.stdin
+        return cls(child.pid, *ends, child.stdin, child)
 
     async def load(self, spec: ModelSpec, rank: int, rendezvous_file: str | None) -> WorkerInfo:
         await self.steps.open()
         await self.grammars.open()
-        self.steps.write(pickle.dumps((spec, rank, rendezvous_file)))
+        if self.child:
+            self.steps.write(pickle.dumps((spec, rank, rendezvous_file)))
         while isinstance(message := pickle.loads(await self.steps.read()), str):
             if rank == 0:
                 logger.info(f"worker stage={message}")
@@ -46,12 +63,23 @@ class _Rank:
         info: WorkerInfo = message
         return info
 
-    def kill(self) -> None:
+    def disconnect(self) -> None:
         self.steps.close()
         self.grammars.close()
-        self.process.kill()
-        if self.process.stdin:
-            self.process.stdin.close()
+        self.stdin.close()
+
+    def kill(self) -> None:
+        self.disconnect()
+        if self.child:
+            self.child.kill()
+        else:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def wait(self) -> None:
+        if self.child:
+            with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver may never end
+                self.child.wait(_EXIT_S)
 
 
 class WorkerProcess:
@@ -59,16 +87,16 @@ class WorkerProcess:
 
     info: WorkerInfo
 
-    def __init__(self, ranks: int, own_group: bool = False) -> None:
+    def __init__(self, ranks: int, own_group: bool = False, preloaded: Rank | None = None) -> None:
         """Spawn the processes. They import torch while the caller gets ready to `load`.
 
         With `own_group`, a signal to the caller's process group misses them, so it can drain.
         """
-        self._ranks = [_Rank(own_group) for _ in range(ranks)]
+        self._ranks = [preloaded] if preloaded else [Rank.spawn(own_group) for _ in range(ranks)]
         self._rendezvous = tempfile.TemporaryDirectory(prefix="warmroute") if ranks > 1 else None
         self._watchers: list[asyncio.Task[None]] = []
         self._failure: WorkerError | None = None
-        self.pid = self._ranks[0].process.pid
+        self.pid = self._ranks[0].pid
         self.grammars = GrammarCache([rank.grammars for rank in self._ranks])
 
     @classmethod
@@ -105,12 +133,11 @@ class WorkerProcess:
         for rank in self._ranks:
             rank.kill()
         for rank in self._ranks:
-            with suppress(subprocess.TimeoutExpired):  # one that is stuck in a driver may never end
-                rank.process.wait(_EXIT_S)
+            rank.wait()
         if self._rendezvous:
             self._rendezvous.cleanup()
 
-    async def _watch(self, rank: _Rank) -> None:
+    async def _watch(self, rank: Rank) -> None:
         """Without this rank, the others would wait in a collective for ever."""
         try:
             await rank.steps.read()

@@ -2,6 +2,7 @@
 
 import math
 import time
+from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
@@ -50,29 +51,30 @@ class BlockPool:
 
     def match(self, hashes: Sequence[BlockHash], hint: int = 0) -> int:
         """Count the leading hashes that are cached. An earlier count as `hint` saves time."""
-        while hint and hashes[hint - 1] not in self.tree:
-            hint -= 1
-        while hint < len(hashes) and hashes[hint] in self.tree:
-            hint += 1
-        return hint
+        tree = self.tree
+        if hint and hashes[hint - 1] not in tree:
+            hint = 0
+        if hint == len(hashes) or hashes[hint] not in tree:
+            return hint
+        # The tree has the parent of each of its blocks.
+        return bisect_left(hashes, True, hint, key=lambda block_hash: block_hash not in tree)
 
     def count_unreferenced(self, hashes: Sequence[BlockHash]) -> int:
         """How many `available` blocks it would take to acquire this cached prefix."""
-        low, high = 0, len(hashes)
-        while low < high:  # referenced blocks come first
-            middle = (low + high) // 2
-            if self.tree[hashes[middle]].ref_count:
-                low = middle + 1
-            else:
-                high = middle
-        return len(hashes) - low
+        # Referenced blocks come first.
+        return len(hashes) - bisect_left(hashes, True, key=lambda h: not self.tree[h].ref_count)
 
     def acquire(self, hashes: Sequence[BlockHash]) -> list[Block]:
         """Reference a cached prefix, and queue loads for those of its blocks on the host."""
-        blocks = [self.tree[block_hash] for block_hash in hashes]
-        for block in blocks:
+        blocks = [*map(self.tree.__getitem__, hashes)]
+        # Those on the device come first, and only the last of them can be a leaf.
+        on_device = bisect_left(blocks, True, key=lambda block: block.id >= self.total)
+        inner, on_host = blocks[: max(0, on_device - 1)], blocks[on_device:]
+        self.cached -= self.count_unreferenced(hashes[: len(inner)])
+        for block in inner:
+            block.ref_count += 1
+        for block in blocks[len(inner) :]:
             self._add_ref(block)
-        on_host = [block for block in blocks if block.id >= self.total]
         self._evict_until_free(len(on_host))
         for block in on_host:
             source = block.id
@@ -116,10 +118,13 @@ class BlockPool:
     def free(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
             block.ref_count -= 1
-            if block.ref_count == 0 and block.hash is None:
+            if block.ref_count:
+                continue
+            if block.hash is None:
                 self._free.appendleft(block.id)
-            elif block.ref_count == 0:
-                self.cached += 1
+                continue
+            self.cached += 1
+            if not block.num_device_children:  # which saves a call for nearly every block
                 self._mark_evictable(block)
 
     def evict(self) -> None:

@@ -76,9 +76,13 @@ class ReuseAwareLRU(LeastRecentlyUsed):
 
     def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
         num_blocks, turn = super().on_admit(found, missing)
-        for block in found:
-            self._count_reuse(block.reuse_class, block.last_used)
-            block.reuse_class = -1
+        reused, now, wait = self._reused, self._now, 0
+        for block in found:  # as `_count_reuse`, without a call for each
+            if block.reuse_class >= 0:
+                reused[block.reuse_class] += 1
+                wait += now - block.last_used
+                block.reuse_class = -1
+        self._total_wait += wait
         for block_hash in missing:
             if (ghost := self._ghosts.pop(summary_key(block_hash), None)) is None:
                 break
@@ -92,16 +96,21 @@ class ReuseAwareLRU(LeastRecentlyUsed):
         # A short addition to a cached prefix suggests a conversation, and a long one a document.
         new_tokens = max(0, prompt_blocks - match.num_blocks) * self._block_size
         size_bucket = min(((new_tokens // 512).bit_length() + 1) // 2, _SIZE_BUCKETS - 1)
-        for index, block in enumerate(blocks):
-            if index < match.num_blocks:
-                block.uses = max(block.uses, match.turn)
-            if block.ref_count == 1 and block.reuse_class < 0:
-                origin = _CACHE_HIT if block.uses else _PROMPT if index < prompt_blocks else _OUTPUT
-                uses = block.uses or match.turn
-                use_bucket = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
-                group = origin * _USE_BUCKETS + use_bucket
-                block.reuse_class = group * _SIZE_BUCKETS + size_bucket
-                self._inserted[block.reuse_class] += 1
+        turn, inserted = match.turn, self._inserted
+        for block in blocks[: match.num_blocks]:
+            if block.uses < turn:
+                block.uses = turn
+        for origin, part in (_PROMPT, blocks[:prompt_blocks]), (_OUTPUT, blocks[prompt_blocks:]):
+            uses = reuse_class = -1  # long runs of blocks have the same
+            for block in part:
+                if block.ref_count == 1 and block.reuse_class < 0:
+                    if block.uses != uses:
+                        uses = block.uses
+                        reuse_class = _class_of(
+                            _CACHE_HIT if uses else origin, uses or turn, size_bucket
+                        )
+                    block.reuse_class = reuse_class
+                    inserted[reuse_class] += 1
         if self._now - self._updated_at > self._capacity / 8:
             self._update_head_starts()
 
@@ -132,3 +141,8 @@ class ReuseAwareLRU(LeastRecentlyUsed):
         self._inserted = [decay * count for count in self._inserted]
         self._reused = [decay * count for count in self._reused]
         self._total_wait *= decay
+
+
+def _class_of(origin: int, uses: int, size_bucket: int) -> int:
+    use_bucket = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
+    return (origin * _USE_BUCKETS + use_bucket) * _SIZE_BUCKETS + size_bucket

@@ -2,7 +2,8 @@
 
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
+from operator import attrgetter
 
 from replica.kv_cache.blocks import Block
 from replica.protocol.requests import RetainedPrefix
@@ -32,12 +33,13 @@ class Retention:
                     block.retained_s = seconds
                     self.num_blocks += 1
         now = self._clock()
-        for block in blocks:
-            if not block.retained_s:
+        for seconds, group in groupby(blocks, attrgetter("retained_s")):
+            if not seconds:
                 break
-            deadlines = self._deadlines[block.retained_s]
-            deadlines[block] = now + block.retained_s
-            deadlines.move_to_end(block)
+            deadlines, deadline = self._deadlines[seconds], now + seconds
+            for block in group:
+                deadlines[block] = deadline
+                deadlines.move_to_end(block)
 
     def release(self, block: Block) -> None:
         self._deadlines[block.retained_s].pop(block, None)

@@ -60,7 +60,8 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # QK norm
-    rope_frequencies: tuple[float, ...] = ()
+    rope_theta: float = 0.0
+    rope_frequencies: tuple[float, ...] = ()  # none if they follow from `rope_theta` alone
     rope_scale: float = 1.0
     awq_group: int = 0  # AWQ's group size; -1 is one group for all inputs, and 0 is no AWQ
 
@@ -90,6 +91,11 @@ class Architecture:
             )
 
 
+def reading_needs_torch(raw: dict[str, Any]) -> bool:
+    """Whether it takes torch to read this config.json: for scaled RoPE, or for another family."""
+    return raw.get("model_type") not in (*FAMILIES,) or _rope_section(raw)[0] != "default"
+
+
 def read_architecture(raw: dict[str, Any]) -> Architecture:
     """Read config.json through transformers, which knows each family's defaults and older keys."""
     family = raw.get("model_type")
@@ -98,8 +104,8 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     for key, values in _IMPLEMENTED.items():
         if raw.get(key) is not None:
             require(key, raw[key], values)
-    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-    require("rope_type", rope.get("rope_type", rope.get("type", "default")), _ROPE_TYPES)
+    rope_type, rope = _rope_section(raw)
+    require("rope_type", rope_type, _ROPE_TYPES)
     require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
     for key, value in rope.items():
         if isinstance(value, dict) or key.startswith("mrope") or key == "llama_4_scaling_beta":
@@ -118,7 +124,8 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         raise SetupError("head_dim must be even, and num_key_value_heads must divide the heads")
     attention_bias = family in ("llama", "qwen3") and config.attention_bias
     try:
-        frequencies, scale = _rope(config, head_size)
+        frequencies, scale = _scaled_rope(config)
+        theta = float(config.rope_parameters["rope_theta"])
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
         kind = config.rope_parameters["rope_type"]
         raise SetupError(
@@ -141,6 +148,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         head_norms=family == "qwen3",
         max_positions=positions,
         max_positions_reason=positions_reason,
+        rope_theta=theta,
         rope_frequencies=frequencies,
         rope_scale=scale,
         awq_group=_awq_group(raw.get("quantization_config")),
@@ -187,17 +195,19 @@ def layer_windows(config: Any) -> tuple[int, ...]:
     return tuple(window if kind == "sliding_attention" else 0 for kind in layer_types)
 
 
-def _rope(config: Any, head_size: int) -> tuple[tuple[float, ...], float]:
-    """RoPE's inverse frequencies and its attention scaling factor."""
-    import torch
+def _rope_section(raw: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """RoPE's type and its parameters, under their present names or their older ones."""
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    return rope.get("rope_type", rope.get("type", "default")), rope
+
+
+def _scaled_rope(config: Any) -> tuple[tuple[float, ...], float]:
+    """RoPE's inverse frequencies and its attention scaling factor. They take torch to compute."""
+    if (kind := config.rope_parameters["rope_type"]) == "default":
+        return (), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    rope = config.rope_parameters
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
-        frequencies, scale = 1 / rope["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     return tuple(frequencies.tolist()), float(scale)
 
 

@@ -4,12 +4,13 @@ import json
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.logger import logger
 from replica.model_config.architecture import FAMILIES, Architecture, read_architecture
+from replica.model_config.compute_dtype import resolve_compute_dtype
 from replica.model_config.files import ModelFiles
 from replica.model_config.fingerprint import checkpoint_digest, digest_of, tokenizer_digest
 from replica.model_config.transformers_backend import read_transformers_architecture
@@ -52,6 +53,7 @@ _UNIMPLEMENTED = {
 @dataclass(frozen=True)
 class ModelSpec:
     # With `device` chosen, `revision` pinned, `chat_template` read and `api_key` removed.
+    # `cpu_compute_dtype` is float32 if the model allows nothing else.
     settings: Settings
     name: str  # the first served model name, which replies have
     architecture: Architecture
@@ -60,7 +62,8 @@ class ModelSpec:
     max_length: int
     end_tokens: tuple[int, ...]
     defaults: dict[str, Any]  # sampling defaults, for the fields that a request leaves out
-    fingerprint: str  # equal between replicas whose KV blocks are interchangeable
+    # The root of block hashes. Replicas can exchange KV blocks if their `arithmetic` is equal too.
+    fingerprint: str
     # Equal between replicas whose token ids are interchangeable, as in most rolling updates.
     tokenizer_fingerprint: str
     warm_prompts: tuple[tuple[int, ...], ...] = ()  # as tokens, once `with_warm_prompts` has run
@@ -97,9 +100,15 @@ class ModelSpec:
         logger.warning("The head node lacks the weights, so block hashes do not cover them.")
 
 
-def resolve(settings: Settings) -> ModelSpec:
+def chosen_device(settings: Settings) -> Literal["cpu", "cuda"]:
+    if settings.device == "auto":
+        return "cuda" if has_nvidia_gpu() else "cpu"
+    return settings.device
+
+
+def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
     """Fetch and check the model's config and tokenizer files. No weights are downloaded."""
-    files = ModelFiles(settings.model, settings.revision)
+    files = files or ModelFiles(settings.model, settings.revision)
     config = files.read_json("config.json")
     if config.get("model_type") in (*FAMILIES,):
         architecture = read_architecture(config)
@@ -111,9 +120,7 @@ def resolve(settings: Settings) -> ModelSpec:
     architecture.check_ranks(settings.tensor_parallel_size)
     generation = files.read_json("generation_config.json")
 
-    device = settings.device
-    if device == "auto":
-        device = "cuda" if has_nvidia_gpu() else "cpu"
+    device = chosen_device(settings)
     if settings.quantization == "int8" and device != "cpu":
         raise SetupError("quantization: int8 runs only on a CPU")
     if settings.quantization and (settings.quantization == "awq") != bool(architecture.awq_group):
@@ -126,6 +133,7 @@ def resolve(settings: Settings) -> ModelSpec:
         dtype = config.get("dtype") or config.get("torch_dtype") or "float32"
         if dtype not in ("bfloat16", "float16", "float32"):
             raise SetupError(f"config.json has dtype = {dtype!r}, which is not supported")
+    compute_dtype = resolve_compute_dtype(settings, device, dtype, architecture)
     kv_dtype: str = settings.kv_cache_dtype
     if kv_dtype == "auto":
         # A CPU computes in float32, where float16 keeps three more bits than bfloat16 would.
@@ -135,7 +143,8 @@ def resolve(settings: Settings) -> ModelSpec:
     names, dummy = settings.served_model_names, settings.load_format == "dummy"
     tokenizer = tokenizer_digest(files)
     checkpoint = _checkpoint_digest(files, settings, architecture)
-    arithmetic = device, dtype, settings.quantization == "int8", settings.tensor_parallel_size
+    int8 = settings.quantization == "int8"
+    arithmetic = device, dtype, compute_dtype, int8, settings.tensor_parallel_size
     pages = kv_dtype, settings.block_size, PAGE_FORMAT
     return ModelSpec(
         settings=replace(
@@ -143,6 +152,7 @@ def resolve(settings: Settings) -> ModelSpec:
             model=str(files.folder) if files.is_local else settings.model,
             revision=files.revision,
             device=device,
+            cpu_compute_dtype=compute_dtype,
             chat_template=_template_text(settings.chat_template),
             api_key=None,
         ),

@@ -10,6 +10,7 @@ from itertools import takewhile
 from typing import NamedTuple, TypeAlias
 
 BlockHash: TypeAlias = bytes
+HASH_BYTES = 16
 
 # A summary lists a chain's first 32 blocks, and then 16 for each doubling of the depth.
 _SUMMARY_DEPTHS = [*range(1, 32), *(n << shift for shift in range(1, 20) for n in range(16, 32))]
@@ -23,14 +24,14 @@ class CachedPrefix(NamedTuple):
 def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
     """The parent of a prompt's first block. Prompts with different roots share nothing."""
     named = f"{len(fingerprint)}:{fingerprint}{cache_salt}".encode(errors="surrogatepass")
-    return hashlib.blake2b(named, digest_size=16, person=b"root").digest()
+    return hashlib.blake2b(named, digest_size=HASH_BYTES, person=b"root").digest()
 
 
 def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
     """Hash each full block of `tokens`, chained from `parent`."""
     data, size, hashes = array("I", tokens).tobytes(), 4 * block_size, []
     for end in range(size, len(data) + 1, size):
-        parent = hashlib.blake2b(parent + data[end - size : end], digest_size=16).digest()
+        parent = hashlib.blake2b(parent + data[end - size : end], digest_size=HASH_BYTES).digest()
         hashes.append(parent)
     return hashes
 

@@ -35,3 +35,15 @@ class EngineUpdate(NamedTuple):
     started: bool  # False while the request waits in the replica's queue
     outputs: list[EngineOutput]
     load: EngineLoad  # sent along, so that routers learn of it before the next stats
+    last: bool = False  # the stream ends here, even if it has choices unfinished
+    feed: str = ""  # the id of the gateway's feed, if the stream's later updates come on that
+
+
+UpdateBatch: TypeAlias = dict[str, EngineUpdate]  # one message of a feed, by request id
+
+
+class GatewayLoad(NamedTuple):
+    """What a gateway tells the replicas, which pace its streams by it."""
+
+    requests: int = 0  # of its clients, at all replicas
+    chunk_s: float = 0.0  # its measured processor time to pass one update on to a client

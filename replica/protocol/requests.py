@@ -4,10 +4,12 @@ import hashlib
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from replica.errors import ContextLengthError, RequestError
-from replica.protocol.block_hashes import BlockHash, hash_blocks
+from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks
 from replica.protocol.sampling_params import SamplingParams, unpack_bias
 
 # Clients look for these words.
@@ -48,7 +50,7 @@ class GenerationRequest:
     id: str  # unique in an engine. A gateway gives each attempt its own.
     tokenizer_fingerprint: str  # an engine refuses token ids from another tokenizer
     fingerprint: str  # of the model that `hashes` are for. Any other hashes the prompt again.
-    prompt: list[int] = field(repr=False)
+    prompt: Sequence[int] = field(repr=False)  # `make_request` makes it TokenIds
     sampling: SamplingParams = field(repr=False)
     # The unfinished choices by index, each with its tokens so far: none, unless it is resumed.
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []}, repr=False)
@@ -64,6 +66,13 @@ class GenerationRequest:
     lease: Lease | None = None  # None: it runs until it ends or is aborted
     retention: tuple[RetainedPrefix, ...] = ()
     session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickle would take longer for a prompt's thousands of hashes than for all of its ids."""
+        return vars(self) | {"hashes": b"".join(self.hashes)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, hashes=np.frombuffer(state["hashes"], f"V{HASH_BYTES}").tolist())
 
 
 def hash_request(
@@ -81,7 +90,7 @@ def hash_request(
     embedded = len(request.prompt) - start if request.embeds else 0
     for first in range(0, min(embedded, len(tokens) - block_size + 1), block_size):
         # Such a block has a hash function of its own, so that it can never equal one of tokens.
-        digest = hashlib.blake2b(parent, digest_size=16, person=b"embeds")
+        digest = hashlib.blake2b(parent, digest_size=HASH_BYTES, person=b"embeds")
         digest.update(array("I", tokens[first : first + block_size]))
         digest.update(request.embeds[(start + first) * row : (start + first + block_size) * row])
         hashes.append(parent := digest.digest())
@@ -111,6 +120,8 @@ def check_request(request: GenerationRequest, vocab_size: int, max_length: int, 
 
 
 def check_tokens(param: str, tokens: Sequence[int], vocab_size: int) -> None:
+    if isinstance(tokens, array):  # which has no negative ones
+        tokens = [int(np.asarray(tokens).max(initial=0))]
     for token in min(tokens, default=0), max(tokens, default=0):
         if not 0 <= token < vocab_size:
             raise RequestError(

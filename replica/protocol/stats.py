@@ -57,3 +57,4 @@ class EngineStats(NamedTuple):
     host_summary: bytes = b""  # the same for the blocks in host memory
     fingerprint: str = ""
     crossover: float = math.inf  # see `prefill_work`
+    arithmetic: str = ""  # KV blocks are copied only where this and `fingerprint` are both equal

@@ -1,5 +1,6 @@
 """What passes between an engine and its worker. The worker keeps state, so a step is a diff."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -7,11 +8,13 @@ import msgpack
 
 from replica.protocol.outputs import Logprobs
 from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.token_ids import TokenIds, token_ids
 from replica.settings import Settings
 
 NO_TOKEN = -1  # sampled where the logits were not finite
 GRAMMAR_FAILED = -3  # sampled where a grammar allowed no token, or was too costly to follow
 _DRAFT_ROWS = 256  # a step with more is bound by arithmetic, and has no use for drafts
+_TOKEN_IDS = 0  # msgpack's extension type for them
 
 
 class WorkerInfo(NamedTuple):
@@ -22,6 +25,7 @@ class WorkerInfo(NamedTuple):
     hardware: str = ""  # equal for workers that should be equally fast
     host_blocks: int = 0
     block_bytes: int = 1  # over all ranks
+    arithmetic: str = ""  # what the processor decides of a KV block's bits
 
 
 class NewRequestData(NamedTuple):
@@ -97,12 +101,12 @@ def max_logit_rows(settings: Settings) -> int:
 
 
 def encode(message: SchedulerOutput | ModelRunnerOutput) -> bytes:
-    return bytes(msgpack.packb(message))
+    return bytes(msgpack.packb(message, default=_pack_token_ids))
 
 
 def decode_step(data: bytes) -> SchedulerOutput:
     """msgpack gives plain tuples back, so the named ones are made again."""
-    step = SchedulerOutput(*msgpack.unpackb(data, use_list=False))
+    step = SchedulerOutput(*msgpack.unpackb(data, use_list=False, ext_hook=_unpack_token_ids))
     if not (step.new_requests or step.transfers):
         return step
     new_requests = map(NewRequestData._make, step.new_requests)
@@ -119,6 +123,16 @@ def decode_result(data: bytes) -> ModelRunnerOutput:
         prompt_logprobs=_as_logprobs(result.prompt_logprobs),
         timings=StepTimings(*result.timings),
     )
+
+
+def _pack_token_ids(value: object) -> msgpack.ExtType:
+    if not isinstance(value, array):
+        raise TypeError(f"a step cannot hold a {type(value).__name__}")
+    return msgpack.ExtType(_TOKEN_IDS, value.tobytes())
+
+
+def _unpack_token_ids(_: int, data: bytes) -> TokenIds:
+    return token_ids(data)
 
 
 def _as_logprobs(plain: Mapping[int, Sequence[Logprobs]]) -> dict[int, list[Logprobs]]:

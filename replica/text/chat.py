@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 
 from replica.errors import RequestError
 from replica.input_processor import make_request
+from replica.memo import NO_MEMO, Memo
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
+from replica.protocol.token_ids import TokenIds
 from replica.structured_output.checker import GrammarChecker
 from replica.structured_output.grammar import GrammarBuilder
 from replica.structured_output.response_format import response_schema
@@ -21,7 +23,7 @@ from replica.text.truncation import Truncated, answer_room, truncate
 
 
 class RenderedChat(NamedTuple):
-    tokens: list[int]
+    tokens: TokenIds
     grammar: str = ""
     parser_config: ParserConfig | None = None  # None: the output is all content
     banned_tokens: tuple[int, ...] = ()  # tokens that must not be sampled
@@ -29,7 +31,12 @@ class RenderedChat(NamedTuple):
     kept: list[int] | None = None  # the indices of the messages in the prompt. None: all
 
     def to_request(
-        self, spec: ModelSpec, request_id: str, options: Mapping[str, Any], end_token: int | None
+        self,
+        spec: ModelSpec,
+        request_id: str,
+        options: Mapping[str, Any],
+        end_token: int | None,
+        memo: Memo = NO_MEMO,
     ) -> GenerationRequest:
         if self.banned_tokens and not options.get("use_beam_search"):
             bias = {
@@ -41,7 +48,7 @@ class RenderedChat(NamedTuple):
             stops = [*(options.get("stop_token_ids") or ()), *self.stop_tokens]
             options = {**options, "stop_token_ids": stops}
         return make_request(
-            spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True
+            spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True, memo=memo
         )
 
 
@@ -56,12 +63,14 @@ class ChatRenderer:
         self.compiler = GrammarChecker(spec, tokenizer.added)
         self._planner = OutputPlanner(self.template.formats, tokenizer, self.compiler)
 
-    def render(self, chat: Chat, max_tokens: int | None = None) -> RenderedChat:
+    def render(
+        self, chat: Chat, max_tokens: int | None = None, memo: Memo = NO_MEMO
+    ) -> RenderedChat:
         """`max_tokens` is the room that truncation leaves for the answer."""
         wanted = WantedOutput.of(chat)
         if chat.continue_final_message:
             _check_continuable(chat, wanted)
-        kept, tokens = self._prompt(chat, max_tokens)
+        kept, tokens = self._prompt(chat, max_tokens, memo)
         return RenderedChat(tokens, *self._planner.plan(chat, wanted, tokens), kept)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
@@ -71,11 +80,11 @@ class ChatRenderer:
         builder = GrammarBuilder({})
         return self.compiler.check(builder.build("off", [builder.json(schema)]))
 
-    def _prompt(self, chat: Chat, max_tokens: int | None) -> Truncated:
+    def _prompt(self, chat: Chat, max_tokens: int | None, memo: Memo) -> Truncated:
         limit = TokenLimit(self._spec.max_length, "messages", note=self._spec.max_length_note)
 
-        def encode(messages: list[Message]) -> list[int]:
-            return self.template.encode(replace(chat, messages=messages), limit)
+        def encode(messages: list[Message]) -> TokenIds:
+            return self.template.encode_prompt(replace(chat, messages=messages), limit, memo)
 
         if chat.truncation == "disabled":
             return Truncated(None, encode(chat.messages))
@@ -83,7 +92,7 @@ class ChatRenderer:
             raise RequestError("truncation must be auto or disabled.", "truncation")
         budget = limit.tokens - answer_room(limit.tokens, max_tokens)
         shows_reasoning = self.template.formats.supports_reasoning
-        return truncate(chat.messages, budget, encode, self._tokenizer, shows_reasoning)
+        return truncate(chat.messages, budget, encode, self._tokenizer, shows_reasoning, memo)
 
 
 def _check_continuable(chat: Chat, wanted: WantedOutput) -> None:

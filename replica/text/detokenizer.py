@@ -39,6 +39,8 @@ class Detokenizer:
             data = self._tokenizer.token_bytes(token)
         new = self._decoder.decode(data)
         self.length += len(new)
+        if not self._stops:
+            return new
         text, num_held = self._held + new, len(self._held)
         if may_stop:
             found = map(text.find, self._stops, [num_held - m for m in self._matched])

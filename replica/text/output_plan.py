@@ -1,6 +1,6 @@
 """What a chat's output may be: the grammar that constrains it, and how it is parsed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -61,7 +61,7 @@ class OutputPlanner:
         turn_end = tokenizer.added.get(tool_format.turn_end)
         self._stop_tokens = () if turn_end is None else (turn_end,)
 
-    def plan(self, chat: Chat, wanted: WantedOutput, prompt: list[int]) -> OutputPlan:
+    def plan(self, chat: Chat, wanted: WantedOutput, prompt: Sequence[int]) -> OutputPlan:
         formats, (mode, functions, schema) = self._formats, wanted
         reasoning = formats.reasoning_mode(chat, prompt)
         grammar = self._grammar(chat, wanted, reasoning)

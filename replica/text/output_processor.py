@@ -109,17 +109,24 @@ class OutputProcessor:
         self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
         sampling = self.request.sampling
         finish = "error" if output.finish == "grammar_error" else output.finish
-        for at, token in enumerate(output.tokens):
+        before, texts = len(choice.token_ids), []
+        for token in output.tokens:
             choice.token_ids.append(token)
-            choice.logprobs += output.logprobs[at : at + 1]
             choice.text_offsets.append(detokenizer.length if detokenizer else 0)
             if detokenizer and token not in sampling.stop_token_ids:
                 may_stop = len(choice.token_ids) > sampling.min_tokens
-                self._append_text(index, detokenizer.add(token, may_stop))
-                self.reasoning_tokens += bool(parser and parser.reasoning.active)
+                text = detokenizer.add(token, may_stop)
+                if parser:
+                    choice.pieces += parser.add(text)
+                    self.reasoning_tokens += parser.reasoning.active
+                else:
+                    texts.append(text)
                 if detokenizer.stopped_by or (parser and parser.tool_calls.done):
                     finish, choice.stop_string = "stop", detokenizer.stopped_by
                     break
+        choice.logprobs += output.logprobs[: len(choice.token_ids) - before]
+        if text := "".join(texts):
+            self._append_text(index, text)
         if detokenizer and finish:
             self._append_text(index, detokenizer.finish(), last=True)
         calls_complete = parser and not parser.tool_calls.truncated

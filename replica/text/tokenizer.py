@@ -1,13 +1,16 @@
 """A model's Hugging Face tokenizer, with the bytes of each token for incremental decoding."""
 
 import re
+from collections.abc import Sequence
 from functools import cached_property
 
 from transformers import AutoTokenizer
 
 from replica.errors import ContextLengthError, RequestError, SetupError, one_line
+from replica.memo import NO_MEMO, Memo
 from replica.model_config.files import ModelFiles
-from replica.text.pieces import TokenLimit, encode_pieces
+from replica.protocol.token_ids import TokenIds, token_ids
+from replica.text.pieces import PieceEncoder, TokenLimit
 
 _LONG_DECODE = 4096  # tokens from which decoding uses the batch call, which releases the GIL
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -41,6 +44,7 @@ class Tokenizer:
         decoder = self.backend.decoder
         self._byte_level = decoder is not None and b'"ByteLevel"' in decoder.__getstate__()
         self._bytes: dict[int, bytes] = {}
+        self._encoder = PieceEncoder(self.backend, b"text")
         # The special tokens, such as BOS, that are put around a text.
         framed = self.backend.encode("a")
         inner = [index for index, part in enumerate(framed.sequence_ids) if part is not None] or [0]
@@ -64,10 +68,18 @@ class Tokenizer:
                 f"{limit.name} is {reason}.{limit.note}", limit.param, tokens, limit.tokens
             )
 
-    def encode(
-        self, text: str, add_special_tokens: bool = True, limit: TokenLimit | None = None
-    ) -> list[int]:
-        """Tokenize a raw prompt. Special tokens written in it are read as special tokens.
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Special tokens written in the text are read as special tokens."""
+        return self.encode_prompt(text, add_special_tokens).tolist()
+
+    def encode_prompt(
+        self,
+        text: str,
+        add_special_tokens: bool = True,
+        limit: TokenLimit | None = None,
+        memo: Memo = NO_MEMO,
+    ) -> TokenIds:
+        """`encode`, for a request's text.
 
         `limit` only saves work. A text that passes it in its last piece is still returned, so that
         the caller's refusal can give the exact count.
@@ -76,21 +88,21 @@ class Tokenizer:
         if limit:
             self.check_length(limit, len(text))
         check_unicode(text, param)
-        tokens: list[int] = []
-        for piece in encode_pieces(self.backend, text, param, check):
-            tokens += piece.ids
-        return [*self._prefix, *tokens, *self._suffix] if add_special_tokens else tokens
+        ids = self._encoder.encode(text, param, check, memo)
+        return (
+            token_ids(self._prefix) + ids + token_ids(self._suffix) if add_special_tokens else ids
+        )
 
-    def starts(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The character offset at which each token begins."""
-        starts: list[int] = []
-        for piece in encode_pieces(self.backend, text, "prompt", spans=True):
-            starts += (piece.start + start for start, _ in piece.encoding.offsets[piece.overlap :])
-        if add_special_tokens:
-            return [0] * len(self._prefix) + starts + [0] * len(self._suffix)
-        return starts
+    def starts(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """A text's tokens, and the character offset at which each begins."""
+        ids, starts = list[int](), list[int]()
+        for piece in self._encoder.pieces(text, "prompt"):
+            ids += piece.ids[piece.overlap :]
+            starts += self._encoder.starts(piece)
+        before, after = (self._prefix, self._suffix) if add_special_tokens else ([], [])
+        return before + ids + after, [0] * len(before) + starts + [0] * len(after)
 
-    def decode(self, tokens: list[int]) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         if len(tokens) > _LONG_DECODE:
             return str(self.backend.decode_batch([tokens], skip_special_tokens=False)[0])
         return str(self.backend.decode(tokens, skip_special_tokens=False))

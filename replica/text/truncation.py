@@ -12,6 +12,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from replica.errors import TooLongError
+from replica.memo import NO_MEMO, Memo
+from replica.protocol.token_ids import TokenIds
 from replica.text.messages import Message
 from replica.text.pieces import TokenLimit
 from replica.text.template.tool_results import Pairing
@@ -24,7 +26,7 @@ _SHRINK = 0.75, 0.5, 0.25, 0.0  # the estimate is lowered by these, each time th
 
 class Truncated(NamedTuple):
     kept: list[int] | None  # the messages' indices. None: all
-    tokens: list[int]
+    tokens: TokenIds
 
 
 class _Cut(NamedTuple):
@@ -43,9 +45,10 @@ def answer_room(max_length: int, max_tokens: int | None) -> int:
 def truncate(
     messages: list[Message],
     budget: int,
-    encode: Callable[[list[Message]], list[int]],
+    encode: Callable[[list[Message]], TokenIds],
     tokenizer: Tokenizer,
     shows_reasoning: bool,
+    memo: Memo = NO_MEMO,
 ) -> Truncated:
     """Fit a prompt into `budget` tokens, or else return the shortest one that can be made."""
     cuts = _cuts(messages)
@@ -62,11 +65,10 @@ def truncate(
         # Templates show reasoning only since the user last spoke.
         text = _text(messages[index], shows_reasoning and index > last_question)
         try:
-            return (
-                len(tokenizer.encode(text, False, TokenLimit(budget, "messages"))) + _FRAMING_TOKENS
-            )
+            tokens = tokenizer.encode_prompt(text, False, TokenLimit(budget, "messages"), memo)
         except TooLongError:
             return budget + 1
+        return len(tokens) + _FRAMING_TOKENS
 
     pinned = _instructions(roles, estimate, budget // 4)
 
@@ -76,10 +78,10 @@ def truncate(
         return Truncated(kept, encode([messages[index] for index in kept]))
 
     shortest = render(cuts[-1])
-    if len(shortest.tokens) >= budget:
+    if (spare := budget - len(shortest.tokens)) <= 0:
         return shortest
-    sizes = _sizes(cuts, len(messages), pinned, estimate, budget - len(shortest.tokens))
-    room = budget - len(shortest.tokens) + sizes[cuts[-1]]
+    sizes = _sizes(cuts, len(messages), pinned, estimate, spare)
+    room = spare + sizes[cuts[-1]]
     for shrink in _SHRINK:
         fitting = [cut for cut, size in sizes.items() if size <= room]
         if not fitting:

@@ -9,7 +9,7 @@ from replica.text.messages import Chat
 
 
 def with_warm_prompts(spec: ModelSpec) -> ModelSpec:
-    if not spec.settings.warm_prompts:
+    if spec.warm_prompts or not spec.settings.warm_prompts:
         return spec
     from replica.text.template.chat_template import ChatTemplate  # late: these load transformers
     from replica.text.tokenizer import Tokenizer

@@ -15,19 +15,24 @@ from contextlib import contextmanager
 from replica.errors import SetupError
 from replica.executor import grammar_cache
 from replica.executor.channel import WorkerEnd
+from replica.heap import settle_heap
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the engine decides when this process ends
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
+        signal.signal(number, signal.SIG_IGN)  # the engine decides when this process ends
     watcher = threading.Thread(target=_end_with_engine, daemon=True)
     watcher.start()
     channel, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
 
+    gc.disable()  # the imports make many objects, and little garbage
     from replica.worker.device import create_kernels
     from replica.worker.layers.tensor_parallel import Shard
     from replica.worker.loop import serve_steps
     from replica.worker.model_runner import ModelRunner
 
+    gc.freeze()
+    gc.enable()
     spec, rank, rendezvous_file = pickle.loads(channel.read())
     channel.write(pickle.dumps("load"))
     try:
@@ -42,7 +47,7 @@ def main() -> None:
     grammar_masks.compiler.prepare()
     arguments = grammars, grammar_masks.precompile, grammar_masks.evict
     threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
-    gc.freeze()  # a full collection of torch's objects would take several steps' time
+    settle_heap()
     channel.write(pickle.dumps(runner.info))
     serve_steps(runner, channel, is_driver=rank == 0)
 

@@ -32,10 +32,18 @@ def create_kernels(spec: ModelSpec, shard: Shard) -> Kernels:
         graph_tokens = 0 if eager else settings.max_num_batched_tokens
         return GpuKernels(heads, getattr(torch, spec.dtype), kv_dtype, device, graph_tokens)
 
+    from warmroute_kernels.cpu.arithmetic import choose_dot
     from warmroute_kernels.cpu.kernels import CpuKernels
 
+    compute_dtype = settings.cpu_compute_dtype
+    try:
+        dot = None if compute_dtype == "float32" else choose_dot(compute_dtype == "bfloat16")
+    except ValueError as error:
+        raise SetupError(str(error)) from None
+    if dot and settings.kv_cache_dtype == "auto":
+        kv_dtype = torch.bfloat16
     threads = settings.cpu_threads or max(1, hardware.usable_cores() // shard.world_size)
-    kernels = CpuKernels(heads, kv_dtype, threads, settings.quantization == "int8")
+    kernels = CpuKernels(heads, kv_dtype, threads, settings.quantization == "int8", dot)
     torch.set_num_threads(kernels.threads)
     return kernels
 
@@ -63,7 +71,13 @@ def describe_hardware(kernels: Kernels) -> str:
     if kernels.is_async:
         return torch.cuda.get_device_name()
     threads = _count(torch.get_num_threads(), "thread")
-    return f"{torch.backends.cpu.get_cpu_capability()} CPU, {threads}"
+    parts = f"{torch.backends.cpu.get_cpu_capability()} CPU", arithmetic_of(kernels), threads
+    return ", ".join(filter(None, parts))
+
+
+def arithmetic_of(kernels: Kernels) -> str:
+    """What this processor decides of a cached page's bits. Only bfloat16 on a CPU names any."""
+    return getattr(kernels, "arithmetic", "")
 
 
 def _count(number: int, noun: str) -> str:

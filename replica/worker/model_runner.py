@@ -16,7 +16,12 @@ from torch import Tensor
 from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
-from replica.worker.device import create_kernels, describe_hardware, make_thread_adjuster
+from replica.worker.device import (
+    arithmetic_of,
+    create_kernels,
+    describe_hardware,
+    make_thread_adjuster,
+)
 from replica.worker.in_flight import NO_ROW, InFlightBatch, PromptLogprobs
 from replica.worker.inputs import ScheduledTokens, fill_pending_tokens, prepare_inputs
 from replica.worker.kv_offloader import KVOffloader
@@ -79,6 +84,7 @@ class ModelRunner:
             hardware=hardware,
             host_blocks=num_host_blocks,
             block_bytes=self._offloader.block_bytes,
+            arithmetic=arithmetic_of(kernels),
         )
 
     @property

@@ -127,7 +127,9 @@ class SequenceTable:
     def update_block_table(self, slot: int, start: int, block_ids: Sequence[int]) -> None:
         """Do `block_table[start:] = block_ids`."""
         per_block = self._pages_per_block
-        pages = [block * per_block + page for block in block_ids for page in range(per_block)]
+        pages = block_ids
+        if per_block > 1:
+            pages = [block * per_block + page for block in block_ids for page in range(per_block)]
         self.num_pages[slot] = end = start * per_block + len(pages)
         self.page_tables[slot, start * per_block : end] = pages
 

@@ -73,7 +73,7 @@ def read_json(raw: bytes) -> dict[str, Any]:
     try:
         text = raw.decode(json.detect_encoding(raw)).encode()
         limits.check_structure(text)
-        content = from_json(text, allow_inf_nan=False)
+        content = from_json(text, allow_inf_nan=False, cache_strings="keys")
     except RequestError:
         raise
     except ValueError as reason:

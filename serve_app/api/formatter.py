@@ -4,6 +4,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from types import GeneratorType
 from typing import Any, ClassVar, Protocol
 
 from serve_app.api.bodies import SamplingBody
@@ -47,6 +48,7 @@ class ChoicesFormatter(ABC):
         }
         if self._with_usage:
             self._head["usage"] = None
+        self._chunk_start = b'data: %b,"choices":[' % encode(self._head)[:-1]
 
     @abstractmethod
     def _choice_fields(self, delta: ChoiceDelta) -> dict[str, Any]:
@@ -59,17 +61,21 @@ class ChoicesFormatter(ABC):
         )
 
     def encode(self, event: Progress | Finished) -> Pieces:
+        if isinstance(event, Progress):
+            for delta in event.deltas:
+                yield self._chunk_start
+                yield from self._choice(delta)
+                yield b"]}\n\n"
+            return
         chunks = [self._head | {"choices": json_array([self._choice(d)])} for d in event.deltas]
-        if isinstance(event, Finished):
-            if self._with_usage:
-                chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
-            chunks[-1]["cache"] = event.cache
+        if self._with_usage:
+            chunks.append(self._head | {"choices": [], "usage": _usage(event.usage)})
+        chunks[-1]["cache"] = event.cache
         for chunk in chunks:
             yield b"data: "
             yield from json_object(chunk)
             yield b"\n\n"
-        if isinstance(event, Finished):
-            yield b"data: [DONE]\n\n"
+        yield b"data: [DONE]\n\n"
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -81,7 +87,11 @@ class ChoicesFormatter(ABC):
         fields = {"index": delta.choice_index, **self._choice_fields(delta)}
         if self._with_token_ids:
             fields["token_ids"] = delta.new.token_ids
-        yield from json_object(fields | {"finish_reason": delta.new.finish_reason})
+        fields["finish_reason"] = delta.new.finish_reason
+        if GeneratorType in map(type, fields.values()):
+            yield from json_object(fields)
+        else:
+            yield encode(fields)
 
 
 def _usage(usage: Usage) -> dict[str, Any]:

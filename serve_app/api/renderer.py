@@ -7,8 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from replica.input_processor import CheckedOptions, make_request
+from replica.memo import NO_MEMO, Memo, MemoStore
 from replica.model_config.spec import ModelSpec
 from replica.protocol.requests import GenerationRequest
+from replica.protocol.token_ids import TokenIds
 from replica.text.chat import ChatRenderer
 from replica.text.messages import Chat
 from replica.text.output_parser import ParserConfig
@@ -48,19 +50,21 @@ class Renderer:
         self.chats.compiler.prepare()
         ends = *spec.end_tokens, self.tokenizer.end_token
         self.replayer = Replayer(self.chats, self.tokenizer, ends)
+        self._memos = MemoStore()
 
     def chat(
         self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()
     ) -> RenderedPrompt:
-        rendered = self.chats.render(chat, options.get("max_tokens"))
+        memo = self._memo(salt := options.get("cache_salt") or "")
+        rendered = self.chats.render(chat, options.get("max_tokens"), memo)
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
         room = self.spec.max_length - 1
         if chat.truncation == "auto":
             room -= answer_room(self.spec.max_length, options.get("max_tokens")) // 2
-        replay = self.replayer.replay(chat, rendered.tokens, options.get("cache_salt") or "", room)
+        replay = self.replayer.replay(chat, rendered.tokens, salt, room, memo)
         request = rendered._replace(tokens=replay.tokens).to_request(
-            self.spec, "", options, self.tokenizer.end_token
+            self.spec, "", options, self.tokenizer.end_token, memo
         )
         template = self.chats.template
         return RenderedPrompt(
@@ -73,11 +77,13 @@ class Renderer:
             replay=replay,
         )
 
-    def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> list[int]:
+    def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> TokenIds:
         """The tokens that `chat` would give, however long the context is."""
         salt = cache_salt if isinstance(cache_salt, str) else ""
-        rendered = self.chats.template.encode(chat, limit)
-        return self.replayer.replay(chat, rendered, salt, self.spec.max_length - 1).tokens
+        # A tenant may leave its salt out here, where no block is cached.
+        memo = self._memo(salt) if salt else NO_MEMO
+        rendered = self.chats.template.encode_prompt(chat, limit, memo)
+        return self.replayer.replay(chat, rendered, salt, self.spec.max_length - 1, memo).tokens
 
     async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
         """Keep a finished answer for the next turn. That must precede the reply's last event."""
@@ -86,17 +92,19 @@ class Renderer:
 
     def raw(
         self,
-        prompt: str | list[int] | bytes,
+        prompt: str | Sequence[int] | bytes,
         options: CheckedOptions,
         grammar: str,
         add_special_tokens: bool,
     ) -> RenderedPrompt:
         """`prompt` is a text, token ids or embeddings."""
-        tokenizer, text = self.tokenizer, None
+        tokenizer, text, memo = self.tokenizer, None, self._memo(options.cache_salt)
         if isinstance(prompt, str):
             limit = TokenLimit(self.spec.max_length, "prompt", note=self.spec.max_length_note)
-            text, prompt = prompt, tokenizer.encode(prompt, add_special_tokens, limit)
-        request = make_request(self.spec, "", prompt, options, grammar, tokenizer.end_token)
+            text, prompt = prompt, tokenizer.encode_prompt(prompt, add_special_tokens, limit, memo)
+        request = make_request(
+            self.spec, "", prompt, options, grammar, tokenizer.end_token, memo=memo
+        )
         return RenderedPrompt(request, RawOrigin(tokenizer, text, add_special_tokens))
 
     def output_processor(self, prompt: RenderedPrompt) -> OutputProcessor:
@@ -106,3 +114,7 @@ class Renderer:
             opens_text=prompt.opens_text,
             parser_config=prompt.parser_config,
         )
+
+    def _memo(self, cache_salt: str) -> Memo:
+        """With no prefix caching, a reply's speed must tell nothing of earlier prompts."""
+        return self._memos.memo(cache_salt) if self.spec.settings.enable_prefix_caching else NO_MEMO

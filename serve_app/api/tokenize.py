@@ -29,13 +29,17 @@ def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
     param = "prompt" if body.messages is None else "messages"
     limit = TokenLimit(limits.REPLY_ENTRIES, param, "The limit of /tokenize")
     if body.prompt is not None and body.messages is None:
-        tokens = renderer.tokenizer.encode(body.prompt, body.add_special_tokens, limit)
+        tokens = renderer.tokenizer.encode_prompt(body.prompt, body.add_special_tokens, limit)
     elif body.messages is not None and body.prompt is None:
         tokens = renderer.encode(body.to_chat(body.messages), limit, content.get("cache_salt"))
     else:
         raise RequestError("Give either prompt or messages.", "prompt")
     limit.check(len(tokens))
-    return {"count": len(tokens), "max_model_len": renderer.spec.max_length, "tokens": tokens}
+    return {
+        "count": len(tokens),
+        "max_model_len": renderer.spec.max_length,
+        "tokens": tokens.tolist(),
+    }
 
 
 def detokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:

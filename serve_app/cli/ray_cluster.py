@@ -9,7 +9,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ import psutil
 from replica.errors import SetupError
 from replica.model_config.spec import ModelSpec
 from serve_app.cli.console import Console, say
+from serve_app.cli.lean_ray import lean_ray
 from serve_app.launcher import use_quiet_environment
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
@@ -39,13 +40,14 @@ def cluster(dashboard: bool = False) -> Iterator[Path]:
     try:
         # Ray's processes inherit this, so a signal to the whole group leaves them up for the drain.
         signal.pthread_sigmask(signal.SIG_BLOCK, _GROUP_SIGNALS)
-        context: Any = ray.init(
-            address="local",
-            namespace="serve",
-            include_dashboard=dashboard,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+        with nullcontext() if dashboard else lean_ray():
+            context: Any = ray.init(
+                address="local",
+                namespace="serve",
+                include_dashboard=dashboard,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has put its own there
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _GROUP_SIGNALS)
         logging.getLogger("ray.serve").disabled = True
@@ -123,7 +125,9 @@ def _drain_gateways(drain_s: float) -> None:
     draining.join(drain_s + _DRAIN_MARGIN_S)
 
 
-def deploy(spec: ModelSpec, key_digest: bytes | None, host: str, port: int) -> None:
+def deploy(
+    spec: ModelSpec, key_digest: bytes | None, host: str, port: int, preloaded: str | None
+) -> None:
     """Submit the application, without waiting for it."""
     from ray import serve
 
@@ -131,7 +135,7 @@ def deploy(spec: ModelSpec, key_digest: bytes | None, host: str, port: int) -> N
 
     quiet = {"enable_access_log": False}
     serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-    target = serve.RunTarget(bind(spec, key_digest), name="warmroute")
+    target = serve.RunTarget(bind(spec, key_digest, preloaded=preloaded), name="warmroute")
     serve.run_many(
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )

@@ -5,27 +5,26 @@ import logging
 import os
 import signal
 import socket
-import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, suppress
-from dataclasses import replace
-from multiprocessing import get_context
+from contextlib import closing, nullcontext, suppress
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from replica.errors import SetupError, WorkerError
+from replica.executor.preload import preloading
 from replica.executor.process import WorkerProcess
 from replica.logger import logger
-from replica.model_config.spec import ModelSpec, resolve
-from replica.settings import Settings
-from replica.text.warm_prompts import with_warm_prompts
+from replica.model_config.spec import ModelSpec
 from serve_app.cli import ray_cluster
 from serve_app.cli.console import Console, describe_server, say
+from serve_app.cli.model_check import in_child, read_spec, read_spec_and_tool_format
 from serve_app.cli.serve_config import ServeConfig
 from serve_app.cli.serve_options import ServeOptions
 from serve_app.cli.status import fetch_fleet
 from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
+from serve_app.launcher import use_quiet_environment
+from serve_app.without_torch import hide_torch
 
 if TYPE_CHECKING:
     from serve_app.api.renderer import Renderer
@@ -59,15 +58,11 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
     logger.propagate = False
     # Spawned first, so that it imports torch while the model's config is read.
     with closing(WorkerProcess(options.settings.tensor_parallel_size, own_group=True)) as worker:
-        # Reading the config takes torch, which would then hold 200 MB here for nothing.
-        with ProcessPoolExecutor(
-            1, get_context("fork" if sys.platform == "linux" else None)
-        ) as child:
-            resolving = child.submit(_resolve, options.settings)
-            _hide_torch()
+        with in_child(read_spec, options.settings) as result:
+            hide_torch()
             from serve_app.standalone import serve_standalone
 
-            spec = with_warm_prompts(resolving.result())
+            spec = result()
         _download(spec)
 
         def on_ready(renderer: "Renderer") -> None:
@@ -81,34 +76,28 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
             raise SetupError(f"the server could not start: {error}") from error
 
 
-def _hide_torch() -> None:
-    """transformers imports torch wherever it can find it, even for a tokenizer."""
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing
-
-
 def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
-    from replica.text.template.chat_template import ChatTemplate
-    from replica.text.tokenizer import Tokenizer
-
     # Whatever can fail without Ray does so first.
-    spec = with_warm_prompts(_resolve(options.settings))
-    template = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template)
+    with in_child(read_spec_and_tool_format, options.settings) as result:
+        use_quiet_environment()
+        import_module("serve_app.app")  # and with it Ray, in the meantime
+        spec, tool_format = result()
     _download(spec)
     config, console = options.serve_config, Console()
     url = _url(options) + (config.route_prefix if config else "")
 
-    def deploy() -> None:
-        ray_cluster.deploy(spec, key_digest(key), options.host, options.port)
-
     def on_ready(logs: Path) -> None:
         fleet = _wait_for_replicas(url, key, spec.settings.min_replicas)
-        console.ready(
-            describe_server(spec, template.formats.tool_format.name, url, fleet, bool(key), logs)
-        )
+        console.ready(describe_server(spec, tool_format, url, fleet, bool(key), logs))
 
-    submit = config.deploy if config else deploy
-    ray_cluster.run(submit, on_ready, console, bool(config), spec.settings.shutdown_timeout_s)
+    # A Serve config may give its replicas another environment, or start none.
+    with nullcontext() if config else preloading(spec) as preloaded:
+
+        def deploy() -> None:
+            ray_cluster.deploy(spec, key_digest(key), options.host, options.port, preloaded)
+
+        submit = config.deploy if config else deploy
+        ray_cluster.run(submit, on_ready, console, bool(config), spec.settings.shutdown_timeout_s)
 
 
 def _serve_config_unchecked(config: ServeConfig, drain_s: float) -> None:
@@ -120,18 +109,6 @@ def _serve_config_unchecked(config: ServeConfig, drain_s: float) -> None:
         console.ready(f"Ready on {address}. Ray's logs are in {logs}. Ctrl-C stops the server.")
 
     ray_cluster.run(config.deploy, on_ready, console, dashboard=True, drain_s=drain_s)
-
-
-def _resolve(settings: Settings) -> ModelSpec:
-    spec = resolve(settings)
-    if spec.settings.device != "cuda":
-        return spec
-    import torch
-
-    from replica.worker.device import check_cuda
-
-    check_cuda()
-    return replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
 
 
 def _download(spec: ModelSpec) -> None:

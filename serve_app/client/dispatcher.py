@@ -1,6 +1,7 @@
 """Runs a request's prompts on engines. If an engine is lost, the answer resumes on another."""
 
 import asyncio
+import gc
 import time
 import uuid
 from collections.abc import Iterator
@@ -24,6 +25,9 @@ _POLL_S = 0.25
 # The choices that requests of many prompts may have waiting at the engines, in all. The rest wait
 # here, so they neither fill Serve's queues nor outlive their client.
 _WAITING_CHOICES = 64
+# Above the objects that a chunk makes and frees. Otherwise a round of chunks would trigger many
+# collections, and every few rounds a full one, which holds up all streams.
+_GC_OBJECTS_PER_REQUEST = 40
 
 
 class Dispatcher:
@@ -32,6 +36,7 @@ class Dispatcher:
         self._requests: set[RequestState] = set()
         self._batches: set[RequestState] = set()  # those with more than one prompt
         self._failure: ApiError | None = None
+        self._gc_threshold = gc.get_threshold()[0]
 
     @property
     def is_idle(self) -> bool:
@@ -43,6 +48,7 @@ class Dispatcher:
         if self._failure:
             raise self._failure
         self._requests.add(state)
+        gc.set_threshold(self._gc_threshold + _GC_OBJECTS_PER_REQUEST * len(self._requests))
         if len(state.processors) > 1:
             self._batches.add(state)
         # If an engine would refuse any prompt, it would the longest. The status must wait for that.
@@ -97,7 +103,7 @@ class Dispatcher:
     async def _attempt(self, attempt: AttemptState, lease: Lease) -> None:
         """Send what is left of the prompt's answer to one replica, and take in its updates."""
         request = self._next_request(attempt, lease)
-        updates = self._client.generate(request, attempt.prefer)
+        updates = self._client.generate(request, self._monitor.load, attempt.prefer)
         attempt.prefer = attempt.replica = None
         attempt.sent_at = time.monotonic()
         choices = attempt.request_state.processors[attempt.index].choices
@@ -147,6 +153,7 @@ class Dispatcher:
         attempt.request_state.add(attempt.index, update, time.monotonic())
         if update.outputs:
             attempt.failures = 0
+            self._monitor.chunk_timer.count(request.id)
 
     async def _handle_loss(self, attempt: AttemptState) -> None:
         if attempt.failures >= _SUSPECT_AFTER and not attempt.replica:

@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from replica.protocol.block_hashes import BlockHash
-from replica.protocol.outputs import EngineUpdate
+from replica.protocol.outputs import EngineUpdate, GatewayLoad
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.view import FleetView
 
@@ -20,7 +20,7 @@ class EngineClient(Protocol):
         """Background work that keeps `view` up to date. It is cancelled when the gateway stops."""
 
     def generate(
-        self, request: GenerationRequest, prefer: str | None
+        self, request: GenerationRequest, load: GatewayLoad, prefer: str | None
     ) -> AsyncGenerator[EngineUpdate]:
         """Route a request, to the replica `prefer` if it can take it, and yield its updates.
 
@@ -28,7 +28,7 @@ class EngineClient(Protocol):
         RequestError for a refusal, EngineLostError, or ApiError if replicas cannot start.
         """
 
-    async def renew_leases(self, replica: str, renewal: LeaseRenewal) -> None:
+    async def renew_leases(self, replica: str, renewal: LeaseRenewal, load: GatewayLoad) -> None:
         """Return once the replica has taken the renewal, or raise EngineLostError."""
 
     async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:

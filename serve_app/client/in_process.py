@@ -11,7 +11,7 @@ from replica.executor.process import WorkerProcess
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash
-from replica.protocol.outputs import EngineUpdate
+from replica.protocol.outputs import EngineUpdate, GatewayLoad
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.view import FleetView
 from serve_app.client.engine_client import EngineLostError
@@ -72,21 +72,21 @@ class InProcessClient:
                 self._failed_starts += 1
 
     async def generate(
-        self, request: GenerationRequest, prefer: str | None
+        self, request: GenerationRequest, load: GatewayLoad, prefer: str | None
     ) -> AsyncGenerator[EngineUpdate]:
         engine = await self._running_engine()
         # There is no choice to make, but this is how the view and the metrics count a request.
         self.view.choose(request, {engine.name}, self._spec.settings.routing_policy)
         try:
-            async with aclosing(engine.generate(request)) as updates:
+            async with aclosing(engine.generate(request, load)) as updates:
                 async for update in updates:
                     yield update
         except WorkerError as error:
             await asyncio.wait([engine.running])  # or a retry could find this engine again
             raise EngineLostError from error
 
-    async def renew_leases(self, replica: str, renewal: LeaseRenewal) -> None:
-        self._engine_named(replica).renew_leases(renewal)
+    async def renew_leases(self, replica: str, renewal: LeaseRenewal, load: GatewayLoad) -> None:
+        self._engine_named(replica).renew_leases(renewal, load)
 
     async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
         return await self._engine_named(replica).peer_connector.stored(hashes)

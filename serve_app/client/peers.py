@@ -53,12 +53,13 @@ class Peers:
     def get(self, name: str) -> RemotePeer:
         return RemotePeer(self._handle, name)
 
-    def compatible(self) -> dict[str, RemotePeer]:
+    def compatible(self, arithmetic: str) -> dict[str, RemotePeer]:
         """The other replicas whose KV blocks this one can use, the emptiest first."""
         others = [
             (stats.load.used_blocks + stats.load.cached_blocks, name)
             for name, stats in self.view.snapshot().items()
-            if name != self._name and stats.fingerprint == self._fingerprint
+            if name != self._name
+            and (stats.fingerprint, stats.arithmetic) == (self._fingerprint, arithmetic)
         ]
         return {name: self.get(name) for _, name in sorted(others)}
 

@@ -12,8 +12,10 @@ from contextlib import contextmanager, suppress
 from contextvars import Context
 
 from replica.logger import logger
+from replica.protocol.outputs import GatewayLoad
 from replica.protocol.requests import Lease, LeaseRenewal
 from serve_app.client.attempt_state import AttemptState
+from serve_app.client.chunk_timer import ChunkTimer
 from serve_app.client.engine_client import EngineClient, EngineLostError
 
 _PERIOD_S = 1.0
@@ -33,16 +35,27 @@ class ReplicaMonitor:
         self._silence = Counter[str]()  # rounds for which a replica has owed a sign of life
         self._present: set[str] = set()
         self._last_left_at = 0.0
+        self._requests = Counter[str]()  # the attempts of each client's request
+        self.chunk_timer = ChunkTimer()
+
+    @property
+    def load(self) -> GatewayLoad:
+        """It goes to the replicas with each request and each renewal."""
+        return GatewayLoad(len(self._requests), self.chunk_timer.chunk_s)
 
     @contextmanager
     def lease(self, attempt: AttemptState) -> Iterator[Lease]:
         """Watch an attempt. Once the block ends, a replica that still runs it will drop it."""
         number, self._num_leases = self._num_leases, self._num_leases + 1
         self._attempts[number] = attempt
+        self._requests[request_id := attempt.request_state.id] += 1
         try:
             yield Lease(self._gateway, number)
         finally:
             del self._attempts[number]
+            self._requests[request_id] -= 1
+            if not self._requests[request_id]:
+                del self._requests[request_id]
 
     def heard_from(self, replica: str) -> None:
         self._silence.pop(replica, None)
@@ -94,7 +107,7 @@ class ReplicaMonitor:
 
     async def _renew(self, replica: str, renewal: LeaseRenewal) -> None:
         with suppress(EngineLostError):
-            await self._client.renew_leases(replica, renewal)
+            await self._client.renew_leases(replica, renewal, self.load)
             self.heard_from(replica)
 
     def _track_membership(self) -> None:

@@ -19,6 +19,7 @@ SCHEMA_CHARACTERS = 64 << 20  # times the prompts
 # Serve's proxy buffers whatever a client does not read, so a reply's size is what bounds that.
 REPLY_ENTRIES = 1 << 22
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+_NOT_ESCAPES = _NOT_STRUCTURE.translate(None, b"\\/bfnrtu")
 
 
 async def read_body(request: Request) -> bytes:
@@ -49,7 +50,8 @@ def check_structure(text: bytes) -> None:
 
     A parser holds the GIL while it makes an object of each part.
     """
-    marks = text.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
+    shorter = text.translate(None, _NOT_ESCAPES)  # since `replace` is the slower for each byte
+    marks = shorter.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE)
     codes = np.frombuffer(marks, np.uint8)
     codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]  # outside of strings
     opens = (codes == ord("[")) | (codes == ord("{"))

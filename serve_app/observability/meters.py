@@ -1,14 +1,35 @@
 """The Prometheus metrics that one gateway records. FleetMetrics adds them up over gateways."""
 
+import math
+from bisect import bisect_left
+from itertools import accumulate
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.utils import floatToGoString
 
 from router.replica_state import RoutingDecision
 from serve_app.observability.misses.reasons import Reason
 
 _WAIT_S = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 4, 8, 15, 30, 60, 120
 _TOKEN_S = 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10
+
+
+class BatchHistogram:
+    """A histogram that takes many equal values in one call, which the library's cannot."""
+
+    def __init__(self, name: str, meaning: str, buckets: tuple[float, ...]) -> None:
+        self._name, self._meaning, self._bounds = name, meaning, (*buckets, math.inf)
+        self._counts, self._sum = [0] * len(self._bounds), 0.0
+
+    def observe(self, value: float, times: int) -> None:
+        self._counts[bisect_left(self._bounds, value)] += times
+        self._sum += value * times
+
+    def collect(self) -> list[HistogramMetricFamily]:
+        buckets = zip(map(floatToGoString, self._bounds), accumulate(self._counts), strict=True)
+        return [HistogramMetricFamily(self._name, self._meaning, [*buckets], self._sum)]
 
 
 class Meters:
@@ -33,7 +54,10 @@ class Meters:
         self.reasons = counter("cache_reasons", "Why prompts were or were not reused.", "reason")
         self.queue = seconds("queue_time", "From arrival until a replica starts.", _WAIT_S)
         self.first_token = seconds("time_to_first_token", "From arrival to a token.", _WAIT_S)
-        self.inter_token = seconds("inter_token_time", "Between an answer's tokens.", _TOKEN_S)
+        self.inter_token = BatchHistogram(
+            "warmroute_inter_token_time_seconds", "Between an answer's tokens.", _TOKEN_S
+        )
+        registry.register(self.inter_token)
         self.queued = Gauge(
             "warmroute_queued_requests", "Requests that wait to start.", registry=registry
         )

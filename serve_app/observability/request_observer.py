@@ -84,8 +84,8 @@ class RequestObserver:
         if index not in self._last_token_at:
             self._on_prefilled(index, update.replica, cached_tokens)
             steps -= 1
-        for _ in range(steps):
-            meters.inter_token.observe((now - self._last_token_at.get(index, now)) / steps)
+        if steps > 0:
+            meters.inter_token.observe((now - self._last_token_at.get(index, now)) / steps, steps)
         self._last_token_at[index] = now
 
     @_never_raises

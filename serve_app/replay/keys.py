@@ -33,10 +33,12 @@ class TurnKeys:
         if not (call_id := self._latest_call_id(turn)):
             return None
         texts = [(turn.get(name) or "").strip() for name in ("reasoning_content", "content")]
+        return _digest([self._salt, call_id, index, texts])
+
+    def calls(self, turn: Message) -> bytes:
+        """A digest of a turn's calls. It is costly, and few turns need it, so it is in no key."""
         functions = (call["function"] for call in turn.get("tool_calls") or ())
-        calls = [(f["name"], self._arguments(f["name"], f["arguments"])) for f in functions]
-        meaning = json.dumps([self._salt, call_id, index, texts, calls])
-        return hashlib.blake2b(meaning.encode(), digest_size=16).digest()
+        return _digest([(f["name"], self._arguments(f["name"], f["arguments"])) for f in functions])
 
     def _latest_call_id(self, turn: Message) -> str:
         call_id: str = (turn.get("tool_calls") or [{}])[0].get("id") or ""
@@ -57,6 +59,10 @@ class TurnKeys:
             return json.dumps(arguments, sort_keys=True)
         except (ValueError, RecursionError):
             return text
+
+
+def _digest(meaning: list[Any]) -> bytes:
+    return hashlib.blake2b(ascii(meaning).encode(), digest_size=16).digest()
 
 
 def _number(text: str) -> float:

@@ -6,13 +6,18 @@ the template hides a part of it, or if the prompt before it is no longer the one
 
 import asyncio
 import hashlib
-from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
 from replica.errors import RequestError
+from replica.memo import Memo
+from replica.protocol.token_ids import TokenIds, token_ids
 from replica.text.chat import ChatRenderer
 from replica.text.formats.probes import PROBE_TOOLS
 from replica.text.messages import Chat, Message
@@ -30,7 +35,7 @@ _ID = "a1b2c3d4"  # with one more character, as long as Mistral's templates requ
 class Replay:
     """A prompt with its earlier turns replayed, and what is needed to record its answer."""
 
-    tokens: list[int]
+    tokens: TokenIds
     # Where each replayed turn ends, and the tokens that the prompt has gained up to there.
     shifts: list[tuple[int, int]]
     keys: TurnKeys
@@ -61,29 +66,39 @@ class Replayer:
         shapes = _Shape(0, "user"), _Shape(0, "system"), _Shape(1, "tool"), _Shape(2, "tool")
         self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
 
-    def replay(self, chat: Chat, rendered: list[int], cache_salt: str, room: int) -> Replay:
+    def replay(
+        self, chat: Chat, rendered: TokenIds, cache_salt: str, room: int, memo: Memo
+    ) -> Replay:
         """Nothing is replayed if that would take the prompt past `room` tokens."""
         keys = TurnKeys(chat, cache_salt)
         found = self.memory.find(list(keys.earlier))
         turns = sorted((turn, key) for key, turn in found.items() if turn)
-        tokens, shifts, in_use = list[int](), list[tuple[int, int]](), list[bytes]()
-        digest, hashed = hashlib.blake2b(digest_size=16), 0
+        ends = np.flatnonzero(np.isin(rendered, [*self._ends])).tolist() if turns else []
+        tokens, shifts, in_use = token_ids(), list[tuple[int, int]](), list[bytes]()
+        digest, hashed = hashlib.sha256(), 0
         at = 0  # `tokens` stands for `rendered[:at]`
         for turn, key in turns:
-            if turn.start < len(tokens):
-                continue
             begin = at + turn.start - len(tokens)
+            if begin < at or not ends or begin > ends[-1]:
+                continue
+            end = ends[bisect_left(ends, begin)]
+            # Not a copy: after an edit, every turn may seem to start inside one long message.
+            view = memoryview(rendered)[begin:end]
+            if view.nbytes == len(turn.tokens) and bytes(view) == turn.tokens:
+                continue
             tokens += rendered[at:begin]
-            digest.update(array("I", tokens[hashed:]))
+            digest.update(tokens[hashed:])
             at, hashed = begin, len(tokens)
-            if digest.digest() != turn.prefix:
+            number = keys.earlier[key]
+            if digest.digest() != turn.prefix or _shape(chat, number) not in self._shapes:
                 continue
-            end = next((i for i in range(at, len(rendered)) if rendered[i] in self._ends), None)
-            generated = array("I", turn.tokens).tolist()
-            if end is None or (written := rendered[at:end]) == generated:
+            if keys.calls(chat.messages[number]) != turn.calls:
                 continue
-            if self._is_same_turn(chat, keys.earlier[key], written, generated, turn.opening):
-                tokens += generated
+            written = bytes(view)
+            compare = partial(self._is_same_turn, chat.messages[number], written, turn)
+            compared = b"%b %d %d %b%b" % (key, turn.opening, len(written), written, turn.tokens)
+            if memo.get(b"same turn", compared, compare) == (True,):
+                tokens.frombytes(turn.tokens)
                 at = end
                 shifts.append((len(tokens), len(tokens) - at))
                 in_use.append(key)
@@ -112,17 +127,19 @@ class Replayer:
         """The choices of a finished answer that a later prompt could replay, by their keys."""
         prompt, turns = replay.tokens, {}
         start = next((i for i in range(len(prompt), 0, -1) if prompt[i - 1] in self._control), 0)
-        prefix = hashlib.blake2b(array("I", prompt[:start]), digest_size=16).digest()
+        prefix = hashlib.sha256(prompt[:start]).digest()
         for number, choice in enumerate(output.choices):
             calls = [
                 {"id": call_id(number, n), "function": call._asdict()}
                 for n, call in enumerate(choice.tool_calls)
             ]
-            turn = {"reasoning_content": choice.reasoning_content, "content": choice.text}
-            key = replay.keys.key(replay.index or 0, turn | {"tool_calls": calls})
+            texts = {"reasoning_content": choice.reasoning_content, "content": choice.text}
+            key = replay.keys.key(replay.index or 0, turn := texts | {"tool_calls": calls})
             if key and (generated := self._generated(choice, output)):
-                tokens = array("I", prompt[start:] + generated).tobytes()
-                turns[key] = GeneratedTurn(start, prefix, len(prompt) - start, tokens)
+                tokens = (prompt[start:] + token_ids(generated)).tobytes()
+                turns[key] = GeneratedTurn(
+                    start, prefix, replay.keys.calls(turn), len(prompt) - start, tokens
+                )
         return turns
 
     def _generated(self, choice: Choice, output: OutputProcessor) -> list[int]:
@@ -142,22 +159,18 @@ class Replayer:
         endings = (_without_spaces(form.call_end + form.list_end) for form in self._spellings)
         return _without_spaces(self._tokenizer.decode(tokens[-64:])).endswith(tuple(endings))
 
-    def _is_same_turn(
-        self, chat: Chat, index: int, written: list[int], generated: list[int], opening: int
-    ) -> bool:
+    def _is_same_turn(self, message: Message, written: bytes, turn: GeneratedTurn) -> tuple[bool]:
         """Whether the template has written all of this turn and no more, and only spelled it anew.
 
         Control tokens that the model made up were hidden from its client, and must not come back.
         """
-        turn, after = chat.messages[index], chat.messages[index + 1 : index + 2]
-        shape = _Shape(min(len(turn.get("tool_calls") or ()), 2), after[0]["role"] if after else "")
-        text = _without_spaces(self._tokenizer.decode(written))
-        parts = turn["content"], turn.get("reasoning_content") or ""
+        shown, generated = token_ids(written), token_ids(turn.tokens)
+        text = _without_spaces(self._tokenizer.decode(shown))
+        parts = message["content"], message.get("reasoning_content") or ""
         return (
-            shape in self._shapes
-            and text.startswith(_without_spaces(self._tokenizer.decode(generated[:opening])))
+            text.startswith(_without_spaces(self._tokenizer.decode(generated[: turn.opening])))
             and all(_without_spaces(part) in text for part in parts)
-            and self._control.intersection(generated) <= {*written, *self._tags}
+            and self._control.intersection(generated) <= {*shown, *self._tags},
         )
 
     def _is_closed(self, chats: ChatRenderer, shape: _Shape) -> bool:
@@ -180,6 +193,11 @@ class Replayer:
                 whole = text.count("Answer") == max(1, shape.calls)
                 return whole and "After" not in text and _ID not in text
         return False
+
+
+def _shape(chat: Chat, index: int) -> _Shape:
+    turn, after = chat.messages[index], chat.messages[index + 1 : index + 2]
+    return _Shape(min(len(turn.get("tool_calls") or ()), 2), after[0]["role"] if after else "")
 
 
 def _without_spaces(text: str) -> str:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 MAX_BYTES = 64 << 20
-_ENTRY_BYTES = 400
+_ENTRY_BYTES = 450
 
 
 class GeneratedTurn(NamedTuple):
     start: int  # in its prompt, after the last control token
     prefix: bytes  # a digest of the tokens before that
+    calls: bytes  # see `TurnKeys.calls`
     opening: int  # how many of `tokens` were the prompt's
     tokens: bytes  # uint32, from `start` to the answer's end, without the token that ended it
 

@@ -1,8 +1,11 @@
 """The unit tests of guards and of the log that Serve's proxy or Ray's own logs could break."""
 
+import sys
+
+import psutil
 import pytest
 
-from tests.support.serving.servers import warmroute_serve
+from tests.support.serving.servers import eventually, is_alive, warmroute_serve, worker_of
 from tests.unit.serve_app.guarded.conftest import FLAGS, KEY
 from tests.unit.serve_app.guarded.test_guards import (
     test_a_body_of_undeclared_length_is_cut_off_too,
@@ -44,3 +47,30 @@ def test_the_live_pages_figures_come_from_the_aggregator(server):
     reply = server.http.post("/v1/completions", json={"prompt": [5] * 900, "max_tokens": 100})
     assert reply.status_code == 200
     assert server.http.get("/dashboard/data").json()["moments"][-1]["prompt_tokens"] >= 900
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_only_the_worker_has_torch_and_no_process_idles(server):
+    command = psutil.Process(server.process.pid)
+    processes = [command, *filter(is_alive, server.processes())]
+
+    def having(library):
+        return [process for process in processes if library in str(process.memory_maps())]
+
+    worker = worker_of(server.replicas()[0])
+    assert having("libtorch") == [worker]
+    assert worker.parent() == command, "it was loaded while Ray started"
+    (gateway,) = having("/tokenizers/")  # as it would be by transformers
+    assert ":Gateway" in gateway.cmdline()[0]
+    titles = str([process.cmdline()[:3] for process in processes])
+    assert not any(name in titles for name in ("monitor.py", "dashboard.py", "Dashboard", "IDLE"))
+
+
+def test_a_preloaded_worker_ends_with_its_replica_and_the_next_has_its_own(server):
+    (first,) = server.replicas()
+    worker = worker_of(first)
+    psutil.Process(first["pid"]).kill()
+    eventually(lambda: not is_alive(worker))
+    (second,) = eventually(lambda: [r for r in server.replicas() if r["id"] != first["id"]], 120)
+    assert worker_of(second).ppid() == second["pid"]
+    assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200

@@ -134,7 +134,8 @@ def test_from_start_to_a_signal_to_its_whole_group(tiny_model, tmp_path):
 
         started = server.processes()
         with held_stream(server) as (reply, worker):
-            os.killpg(server.process.pid, signal.SIGTERM)  # as systemd and `timeout` send it
+            os.killpg(server.process.pid, signal.SIGTERM)  # as `timeout` sends it
+            worker.terminate()  # systemd also signals those in other groups
             eventually(lambda: server.http.get("/health").status_code == 503)
             worker.resume()
             assert reply.read().endswith(b"data: [DONE]\n\n")

@@ -22,11 +22,11 @@ class Target(NamedTuple):
     features: str
 
 
-def assembly_for(target):
-    """Return the assembly of each kernel's operations, with LLVM's comments."""
+def assembly_for(target, kernels):
+    """Return the assembly of each named kernel's operations, with LLVM's comments."""
     with tempfile.TemporaryDirectory() as cache:  # a cache hit would have no IR to print
         env = {"NUMBA_CPU_NAME": target.cpu, "NUMBA_CPU_FEATURES": target.features}
-        command = [sys.executable, "-m", __name__, target.triple]
+        command = [sys.executable, "-m", __name__, target.triple, *kernels]
         output = subprocess.check_output(
             command, cwd=ROOT, env=os.environ | env | {"NUMBA_CACHE_DIR": cache}
         )
@@ -47,42 +47,38 @@ def inner_loops(assembly):
     return [blocks[header] for header in innermost]
 
 
-def _call_every_kernel():
-    """Call every operation with every weight and KV dtype. Yield a name after each kernel."""
+def _call_kernel(operation, kind=""):
+    """`kind` is the type of the weights or of the KV cache, or a bfloat16 instruction."""
     import numpy as np
     import torch
 
     from benchmarks.batches import batch_of
+    from warmroute_kernels.cpu.arithmetic import INSTRUCTIONS
     from warmroute_kernels.cpu.kernels import CpuKernels
+    from warmroute_kernels.cpu.simd.bfloat16 import Dot
     from warmroute_kernels.interface import AWQWeight, Heads
 
-    heads, x = Heads(1, 1, 64), np.zeros((1, 192), np.float32)
-    plain, weight = CpuKernels(heads, torch.float32, 1), torch.zeros(32, 192)
-    for name in "bfloat16", "float16", "float32":
-        plain.linear(x, plain.pack(weight.to(getattr(torch, name))))
-        yield f"matmul {name}"
-    groups = torch.zeros(32, 3)
-    plain.linear(x, plain.pack(AWQWeight(weight.byte(), groups.byte(), groups.half())))
-    yield "matmul awq"
-    quantized = CpuKernels(heads, torch.float32, 1, quantized=True)
-    quantized.linear(x, quantized.pack(weight))
-    yield "matmul int8"
-    plan = plain.plan(batch_of([(0, 1)], np.zeros((1, 1))))
-    for name in "float16", "float32", "int8", "int4":
-        kernels = CpuKernels(heads, getattr(torch, name), 1)
+    dot = Dot(kind, emulated=False) if kind in INSTRUCTIONS else None
+    dtype = getattr(torch, kind, torch.bfloat16)
+    kernels = CpuKernels(Heads(1, 1, 64), dtype, 1, kind == "int8", dot)
+    x, weight, groups = np.zeros((1, 192), np.float32), torch.zeros(32, 192), torch.zeros(32, 3)
+    plan = kernels.plan(batch_of([(0, 1)], np.zeros((1, 1))))
+    if kind == "awq":
+        kernels.linear(x, kernels.pack(AWQWeight(weight.byte(), groups.byte(), groups.half())))
+    elif operation == "matmul":
+        kernels.linear(x, kernels.pack(weight.to(dtype)))
+    elif operation == "attention":
         kernels.attend(x, kernels.new_cache(1)[0], plan, 0)
-        yield f"attention {name}"
-    for dtype in torch.float16, torch.int4:
-        kernels = CpuKernels(heads, dtype, 1)
+    elif operation == "write":
         kernels.rope_write(x, x, kernels.new_cache(1)[0], plan)
-    plain.add_norm(x, x, x[0], 1e-5)
-    plain.norm_heads(x, x[:, :64], 1e-5)
-    plain.silu_mul(x)
-    plain.draw(torch.from_numpy(x), np.ones((1, 6)))
-    yield "rowwise"
+    else:
+        kernels.add_norm(x, x, x[0], 1e-5)
+        kernels.norm_heads(x, x[:, :64], 1e-5)
+        kernels.silu_mul(x)
+        kernels.draw(torch.from_numpy(x), np.ones((1, 6)))
 
 
-def _compile(triple):
+def _compile(triple, kernels):
     import llvmlite.binding as llvm
 
     llvm.initialize_all_targets()
@@ -97,7 +93,8 @@ def _compile(triple):
         return compiled(*arguments)
 
     with patch.object(graph, "_compiled", compile_and_collect), patch.object(graph.CpuGraph, "run"):
-        for kernel in _call_every_kernel():
+        for kernel in kernels:
+            _call_kernel(*kernel.split())
             pending[0].codegen._tm.set_asm_verbosity(True)
             assembly[kernel] = [library.get_asm_str() for library in dict.fromkeys(pending)]
             pending.clear()
@@ -105,4 +102,4 @@ def _compile(triple):
 
 
 if __name__ == "__main__":
-    print(json.dumps(_compile(sys.argv[1])))
+    print(json.dumps(_compile(sys.argv[1], sys.argv[2:])))

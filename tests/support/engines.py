@@ -21,7 +21,10 @@ from tests.support.models import VOCAB
 
 
 def spec_of(model, **settings):
-    return resolve(Settings(model=str(model), **{"device": "cpu"} | settings))
+    """A CPU's cache is small by default, since `Harness` checks every block at each step."""
+    if settings.setdefault("device", "cpu") == "cpu":
+        settings.setdefault("kv_cache_tokens", 4096)
+    return resolve(Settings(model=str(model), **settings))
 
 
 def prompt_of(length, seed=0):

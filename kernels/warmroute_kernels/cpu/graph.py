@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from warmroute_kernels.cpu import work_stealing
 from warmroute_kernels.cpu.memory import aligned_zeros
+from warmroute_kernels.cpu.simd.bfloat16 import PairType
 
 Argument: TypeAlias = NDArray[Any] | int
 
@@ -46,7 +47,7 @@ class CpuGraph:
         dtypes = tuple(a.dtype if isinstance(a, np.ndarray) else None for a in arguments)
         words = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
         padding = [0] * (work_stealing.MAX_ARGUMENTS - len(words))
-        function = _compiled(operation, *(dtype and dtype.char for dtype in dtypes))
+        function = _compiled(operation, *dtypes)
         self._ops.append([function.address, *words, *padding])
 
     def run(self, metadata: NDArray[np.int32], threads: int) -> None:
@@ -60,10 +61,13 @@ class CpuGraph:
 
 
 @cache
-def _compiled(operation: Callable[..., None], *dtypes: str | None) -> Any:
-    """Compile to a C function. Each of `dtypes` is an array's type code, or None for an int."""
+def _compiled(operation: Callable[..., None], *dtypes: np.dtype[Any] | None) -> Any:
+    """Compile to a C function. Each of `dtypes` is an array's, or None for an int."""
     argument_types = (
-        types.CPointer(numba.from_dtype(np.dtype(k))) if k else types.int64 for k in dtypes
+        types.int64
+        if k is None
+        else types.CPointer(PairType(k) if k.names else numba.from_dtype(k))
+        for k in dtypes
     )
     ctx, metadata = types.CPointer(types.int64), types.CPointer(types.int32)
     signature = types.void(ctx, metadata, *argument_types)

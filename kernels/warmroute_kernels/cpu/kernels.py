@@ -11,10 +11,11 @@ import torch
 from numpy.typing import NDArray
 
 from warmroute_kernels.cpu import metadata, rowwise, sampling
-from warmroute_kernels.cpu.attention import paged, quantized_kv
+from warmroute_kernels.cpu.attention import bfloat16_kv, paged, quantized_kv
 from warmroute_kernels.cpu.graph import CpuGraph
-from warmroute_kernels.cpu.linear import awq, int8, matmul
-from warmroute_kernels.cpu.memory import Arena, aligned_zeros
+from warmroute_kernels.cpu.linear import awq, bfloat16, int8, matmul
+from warmroute_kernels.cpu.memory import Arena, aligned_zeros, cache_zeros
+from warmroute_kernels.cpu.simd.bfloat16 import Dot
 from warmroute_kernels.cpu.simd.int8_tile import GROUP_SIZE
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import padded_head_dim
@@ -47,10 +48,21 @@ class CpuKernels(SyncTransfers):
     device = torch.device("cpu")
 
     def __init__(
-        self, heads: Heads, kv_dtype: torch.dtype, threads: int, quantized: bool = False
+        self,
+        heads: Heads,
+        kv_dtype: torch.dtype,
+        threads: int,
+        quantized: bool = False,
+        dot: Dot | None = None,
     ) -> None:
-        """`threads` may be lowered between steps. With `quantized`, weights are packed as int8."""
-        self.heads, self._quantized = heads, quantized
+        """`threads` may be lowered between steps. With `quantized`, weights are packed as int8.
+
+        With `dot`, it multiplies the other dense weights, and a KV cache of bfloat16.
+        """
+        self.heads, self._quantized, self._dot = heads, quantized, dot
+        self.arithmetic = ""  # empty for float32
+        if dot:
+            self.arithmetic = str(dot) if kv_dtype == torch.bfloat16 else f"{dot} in matmuls"
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         # Start Numba's threads now. They share OpenMP with torch, so starting them later would undo
         # any limit set on torch's threads meanwhile.
@@ -59,9 +71,14 @@ class CpuKernels(SyncTransfers):
         page_values = PAGE_SIZE * (heads.size + padded_head_dim.py_func(heads.size))
         self.page_bytes = heads.kv * page_values * self._cache_dtype.itemsize
         self._format = KVQuantFormat.of(heads, kv_dtype)
+        self._write_kv = None  # the operation that follows RoPE, if RoPE's own cannot do it
         if self._format:
             self._cache_dtype = np.dtype(quantized_kv.CACHE_DTYPES[self._format.bits])
             self.page_bytes = heads.kv * quantized_kv.page_bytes(heads.size, *self._format)
+            self._write_kv = quantized_kv.write
+        elif dot and kv_dtype == torch.bfloat16:
+            self._cache_dtype, self.page_bytes = dot.pairs, heads.kv * page_values * 2
+            self._write_kv = bfloat16_kv.write
         self._arena = Arena()
         # Separate buffers: a thread that was descheduled in a matmul may resume and write its
         # scratch while the others are already in a later operation.
@@ -71,8 +88,8 @@ class CpuKernels(SyncTransfers):
         self._capturing: CpuGraph | None = None
 
     def new_cache(self, pages: int, layers: int = 1) -> Any:
-        memory = aligned_zeros(layers * pages * self.page_bytes).view(self._cache_dtype)
-        return memory.reshape(layers, self.heads.kv, pages, -1)
+        memory = cache_zeros(layers * self.heads.kv, pages * self.page_bytes // self.heads.kv)
+        return memory.view(self._cache_dtype).reshape(layers, self.heads.kv, pages, -1)
 
     def as_pool(self, caches: Any) -> Pool:
         return torch.from_numpy(caches.view(np.int32)).flatten(0, 1)
@@ -85,7 +102,10 @@ class CpuKernels(SyncTransfers):
         if isinstance(weight, AWQWeight):
             codes, qparams = awq.pack(weight, self._arena)
             return PackedWeight(codes, out_features, float_bias, qparams)
-        panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
+        if self._dot and not self._quantized:
+            panels = bfloat16.pack(weight, self._dot, self._arena)
+        else:
+            panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
         return PackedWeight(panels, out_features, float_bias)
 
     def from_torch(self, tensor: torch.Tensor) -> Floats:
@@ -127,6 +147,12 @@ class CpuKernels(SyncTransfers):
                 weight_args = panels, qparams, group_size, self._dequant_scratch
                 graph.add(awq.matmul, x, in_features, *weight_args, *output_args)
                 return out
+            if self._dot and not self._quantized:
+                depth = panels.shape[1]
+                pairs = graph.buffer(rows, depth, panels.dtype)
+                graph.add(bfloat16.round_rows, x, in_features, pairs, depth)
+                graph.add(bfloat16.matmul, pairs, depth, panels, *output_args)
+                return out
             if not self._quantized:
                 graph.add(matmul.matmul, x, in_features, panels, panels.shape[2], *output_args)
                 return out
@@ -161,9 +187,9 @@ class CpuKernels(SyncTransfers):
             heads = self.heads
             qkv_args = qkv, qkv.shape[1]
             cache_args = cache, np.array(cache.shape)
-            if self._format:
+            if self._write_kv:
                 graph.add(rowwise.rope, *qkv_args, rotations, heads.size, heads.query + heads.kv)
-                graph.add(quantized_kv.write, *qkv_args, heads.size, *cache_args)
+                graph.add(self._write_kv, *qkv_args, heads.size, *cache_args)
             else:
                 graph.add(rowwise.rope_write, *qkv_args, rotations, heads.size, *cache_args)
 

@@ -1,10 +1,14 @@
 """Aligned memory for weights and KV pages."""
 
+import mmap
+from contextlib import suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
 _CACHE_LINE = 64  # bytes
 _SLAB_BYTES = 64 << 20
+_SMALL_PAGE_BYTES = 1 << 20
 
 
 def aligned_zeros(size: int) -> NDArray[np.uint8]:
@@ -12,6 +16,19 @@ def aligned_zeros(size: int) -> NDArray[np.uint8]:
     raw = np.zeros(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size]
+
+
+def cache_zeros(rows: int, row_bytes: int) -> NDArray[np.uint8]:
+    """Like `aligned_zeros`, for the KV cache, which fills from the start of every row at once.
+
+    Those starts get small pages, or one token would claim a huge page for each layer's each head.
+    """
+    memory = mmap.mmap(-1, rows * row_bytes, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        for start in range(0, len(memory), row_bytes):
+            memory.madvise(mmap.MADV_NOHUGEPAGE, start - start % mmap.PAGESIZE, _SMALL_PAGE_BYTES)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Arena:

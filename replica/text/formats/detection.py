@@ -1,6 +1,6 @@
 """A chat template's tool-call and reasoning formats, and its control tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from replica.text.formats.generic import to_generic_messages
 from replica.text.formats.history import History
@@ -66,7 +66,7 @@ class TemplateFormats:
             rendered = rendered.replace(placeholder, tag)
         return rendered.replace(self._end_placeholder, self.reasoning_format.end)
 
-    def reasoning_mode(self, chat: Chat, prompt: list[int]) -> ReasoningMode:
+    def reasoning_mode(self, chat: Chat, prompt: Sequence[int]) -> ReasoningMode:
         if not self.supports_reasoning:
             return "off"
         start, end = self.reasoning_format.start.strip(), self.reasoning_format.end

@@ -17,6 +17,7 @@ To call one, answer in this form. You may make several calls in a row.
 _RESULTS = "Each result comes back between <tool_response> and </tool_response>. "
 _OTHERWISE = "If no function helps, answer in plain words."
 _EXAMPLE = "the function's name", {"a parameter": "its value"}
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _TAG = re.compile(r"<(?=/?tool_(call|response)>)")
 
 
@@ -30,8 +31,8 @@ def to_generic_messages(messages: list[Message], tools: list[Tool]) -> list[Mess
             turns.append({"role": "user", "content": "\n".join(map(as_text, consecutive))})
         else:
             for message in consecutive:
-                plain = {key: value for key, value in message.items() if key != "tool_calls"}
-                turns.append(plain | {"content": as_text(message)})
+                turns.append(message | {"content": as_text(message)})
+                turns[-1].pop("tool_calls", None)
     return with_tool_prompt(turns, tools, _write_call(*_EXAMPLE), _RESULTS)
 
 
@@ -56,9 +57,11 @@ def with_system_text(messages: list[Message], text: str) -> list[Message]:
 def as_text(message: Message) -> str:
     if message["role"] == "tool":
         return f"<tool_response>\n{_TAG.sub('&lt;', message['content'])}\n</tool_response>"
-    functions = (call["function"] for call in message.get("tool_calls") or ())
-    calls = (_write_call(f["name"], parse_arguments(f["arguments"])) for f in functions)
-    return "\n".join(filter(None, [message["content"], *calls]))
+    parts = [message["content"]] if message["content"] else []
+    for call in message.get("tool_calls") or ():
+        function = call["function"]
+        parts.append(_write_call(function["name"], parse_arguments(function["arguments"])))
+    return "\n".join(parts)
 
 
 def parse_arguments(arguments: Any) -> Any:
@@ -75,4 +78,5 @@ def _write_call(name: str, arguments: Any) -> str:
 
 def _json(value: Any) -> str:
     """JSON in which no string can spell one of the generic format's tags."""
-    return _TAG.sub(r"\\u003c", json.dumps(value, ensure_ascii=False))
+    text = _ENCODER.encode(value)
+    return _TAG.sub(r"\\u003c", text) if "<" in text else text

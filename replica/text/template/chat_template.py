@@ -3,12 +3,15 @@
 import inspect
 from collections.abc import Mapping
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import jinja2
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from replica.errors import RequestError, SetupError, TooLongError
+from replica.memo import NO_MEMO, Memo
+from replica.protocol.token_ids import TokenIds
 from replica.text.formats.detection import TemplateFormats
 from replica.text.formats.history import plain_schemas
 from replica.text.messages import Chat, Message, Tool
@@ -16,11 +19,13 @@ from replica.text.pieces import TokenLimit
 from replica.text.template.effort import EffortControls
 from replica.text.template.escaping import Escaper
 from replica.text.template.roles import Roles
+from replica.text.template.sandbox import speed_up
 from replica.text.template.tool_results import Pairing
 from replica.text.tokenizer import Tokenizer, check_unicode
 
 # In a chat's messages, tools and variables. Each takes a token or more.
 MAX_JSON_VALUES = 1 << 19
+_CONTAINERS = dict, list
 
 
 class ChatTemplate:
@@ -48,6 +53,11 @@ class ChatTemplate:
         self._effort = EffortControls(partial(self.probe, question, [], True), text)
 
     def encode(self, chat: Chat, limit: TokenLimit | None = None) -> list[int]:
+        return self.encode_prompt(chat, limit).tolist()
+
+    def encode_prompt(
+        self, chat: Chat, limit: TokenLimit | None = None, memo: Memo = NO_MEMO
+    ) -> TokenIds:
         """Tokenize a conversation. Only the template can write special tokens, BOS among them."""
         if limit:
             self._tokenizer.check_length(limit, sum(len(m["content"]) for m in chat.messages))
@@ -55,7 +65,7 @@ class ChatTemplate:
         if limit:
             self._tokenizer.check_length(limit, self._escaper.restored_length(text))
         check_unicode(text, "messages")
-        return self._escaper.encode(text, limit)
+        return self._escaper.encode(text, limit, memo)
 
     def render(self, chat: Chat, escape: bool = False) -> str:
         if not (self._source or self._hf_tokenizer.chat_template):
@@ -109,16 +119,19 @@ class ChatTemplate:
     ) -> str:
         if self._wants_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
-        return str(
-            self._hf_tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=self._source,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **variables,
-            )
+        if not messages:
+            raise ValueError("there are none")
+        # The rest is what `apply_chat_template` does, but for its copy of every value.
+        given = [_without_nulls(m) if None in m.values() else m for m in messages]
+        speed_up(source := self._hf_tokenizer.get_chat_template(self._source, tools or None))
+        texts, _ = render_jinja_template(
+            [given],
+            tools=tools or None,
+            chat_template=source,
+            add_generation_prompt=add_generation_prompt,
+            **self._hf_tokenizer.special_tokens_map | variables,
         )
+        return str(texts[0])
 
     def probe(
         self,
@@ -136,18 +149,19 @@ class ChatTemplate:
             return ""
 
 
+def _without_nulls(message: Message) -> Message:
+    return {key: value for key, value in message.items() if value is not None}
+
+
 def _check_size(messages: list[Message], tools: list[Tool], variables: Mapping[str, Any]) -> None:
     """Refuse too many JSON values, before parsing or writing them holds the GIL."""
     calls = (call for message in messages for call in message.get("tool_calls") or ())
     texts = (text for call in calls if isinstance(text := call["function"]["arguments"], str))
-    count = sum(text.count(mark) for text in texts for mark in ",[{")
-    pending: list[Any] = [messages, tools, variables]
-    while pending and count <= MAX_JSON_VALUES:
-        container = pending.pop()
-        count += len(container)
-        if count <= MAX_JSON_VALUES:
-            items = container.values() if isinstance(container, Mapping) else container
-            pending += (item for item in items if item and isinstance(item, dict | list))
+    count = sum(map("".join(texts).count, ",[{"))
+    level: list[Any] = [messages, tools, dict(variables)]
+    while level and (count := count + sum(map(len, level))) <= MAX_JSON_VALUES:
+        items = (part.values() if isinstance(part, dict) else part for part in level)
+        level = [item for item in chain.from_iterable(items) if isinstance(item, _CONTAINERS)]
     if count > MAX_JSON_VALUES:
         reason = f"may hold {MAX_JSON_VALUES} JSON values at most, with those in calls' arguments"
         raise TooLongError(f"messages, tools and chat_template_kwargs {reason}.", "messages")

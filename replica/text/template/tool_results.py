@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
     name: str
 
 
-@dataclass
+@dataclass(slots=True)
 class _Turn:
     """Consecutive assistant messages, with the results that come before the next ones."""
 
@@ -93,6 +93,8 @@ class Pairing:
 
     def _in_order(self, turn: _Turn) -> list[Message]:
         """One result for each of a turn's calls, up to the last that is answered."""
+        if len(turn.calls) == len(turn.results) == 1:  # as in most turns
+            return [self._messages[turn.results[0].position] | {"tool_call_id": turn.calls[0].id}]
         answers: dict[int, list[Message]] = defaultdict(list)
         for call, result in sorted(_match(turn.calls, turn.results, ("id", "name"))):
             answers[call.position].append(self._messages[result.position])

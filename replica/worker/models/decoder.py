@@ -61,5 +61,10 @@ class Decoder:
 def _rope_cos_sin(spec: ModelSpec) -> torch.Tensor:
     """A row for each position: its cosines, then its sines."""
     config = spec.architecture
-    angles = torch.arange(spec.max_length)[:, None] * torch.tensor(config.rope_frequencies)
+    if config.rope_frequencies:
+        frequencies = torch.tensor(config.rope_frequencies)
+    else:
+        exponents = torch.arange(0, config.head_size, 2, dtype=torch.float32) / config.head_size
+        frequencies = 1 / config.rope_theta**exponents
+    angles = torch.arange(spec.max_length)[:, None] * frequencies
     return torch.cat([angles.cos(), angles.sin()], 1) * config.rope_scale

@@ -52,28 +52,32 @@ class ChatMessage(BaseModel, strict=True):
     audio: _Unlisted = None
 
     def for_template(self, index: int) -> dict[str, Any]:
-        def refusal(name: str, reason: str) -> RequestError:
-            return RequestError(f"messages[{index}].{name} {reason}.", f"messages[{index}].{name}")
-
-        for name in "function_call", "audio":
-            if getattr(self, name):
-                raise refusal(name, "is not supported by this server")
-        if self.content is None and self.role != "assistant":
-            raise refusal("content", "is required")
-        if self.tool_calls and self.role != "assistant":
-            raise refusal("tool_calls", "is only for the assistant")
-        role = "system" if self.role == "developer" else self.role
-        given = self.name, self.tool_call_id, self.reasoning_content
-        fields = zip(("name", "tool_call_id", "reasoning_content"), given, strict=True)
-        more: dict[str, Any] = {name: value for name, value in fields if value is not None}
-        if self.tool_calls:
-            more["tool_calls"] = [call.for_template() for call in self.tool_calls]
-        content = self.content or ""
+        role, content, calls = self.role, self.content, self.tool_calls
+        if self.function_call or self.audio:
+            name = "function_call" if self.function_call else "audio"
+            raise _refusal(index, name, "is not supported by this server")
+        if content is None and role != "assistant":
+            raise _refusal(index, "content", "is required")
+        if calls and role != "assistant":
+            raise _refusal(index, "tool_calls", "is only for the assistant")
+        message: dict[str, Any] = {
+            "role": "system" if role == "developer" else role,
+            "content": content or "",
+        }
+        for name in "name", "tool_call_id", "reasoning_content":
+            if (value := getattr(self, name)) is not None:
+                message[name] = value
+        if calls:
+            message["tool_calls"] = [*map(ToolCall.for_template, calls)]
         if role == "assistant" and isinstance(self.reasoning, str):
-            more["reasoning_content"] = self.reasoning_content or self.reasoning
+            message["reasoning_content"] = self.reasoning_content or self.reasoning
         if role == "assistant" and isinstance(self.refusal, str):
-            content = content or self.refusal
-        return {"role": role, "content": content, **more}
+            message["content"] = content or self.refusal
+        return message
+
+
+def _refusal(index: int, name: str, reason: str) -> RequestError:
+    return RequestError(f"messages[{index}].{name} {reason}.", f"messages[{index}].{name}")
 
 
 def _limit_calls(messages: Any) -> Any:

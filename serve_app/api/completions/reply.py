@@ -50,7 +50,7 @@ class CompletionFormatter(ChoicesFormatter):
         return self._echoes[delta.prompt_index].pop()
 
     def _columns(
-        self, tokens: list[int], entries: Sequence[Logprobs | None], offsets: Iterable[int]
+        self, tokens: Sequence[int], entries: Sequence[Logprobs | None], offsets: Iterable[int]
     ) -> _Columns:
         logprobs = (entry and entry.logprob for entry in entries)
         columns = map(self._name, tokens), logprobs, map(self._top, tokens, entries), offsets
@@ -73,7 +73,7 @@ class CompletionFormatter(ChoicesFormatter):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def _offsets(self, text: str, tokens: list[int]) -> Iterator[int]:
+    def _offsets(self, text: str, tokens: Sequence[int]) -> Iterator[int]:
         """Where each token begins in `text`, which may lack a BOS and an opening space."""
         raw, at, characters = text.encode(), 0, 0
         for piece in map(self._tokenizer.token_bytes, tokens):

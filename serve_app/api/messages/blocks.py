@@ -13,6 +13,7 @@ _T = TypeVar("_T")
 
 CACHE_SECONDS = {"5m": 300.0, "1h": 3600.0}  # by `ttl`
 _JSON_NAMES: dict[type, str] = {str: "a string", dict: "an object", bool: "true or false"}
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
 _SIGNED = b"warmroute:"
 _INVALID_JSON = "INVALID_JSON"
 _AROUND_INPUT = b"[" * 5  # how deep a call's `input` lies in the request that brings it back
@@ -26,11 +27,13 @@ class Block(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return self.get("type", str)
+        kind = self.fields.get("type")
+        return kind if isinstance(kind, str) else self.get("type", str)
 
     def get(self, name: str, expected: type[_T], default: _T | None = None) -> _T:
         """A field with no default is required."""
-        value = default if self.fields.get(name) is None else self.fields[name]
+        if (value := self.fields.get(name)) is None:
+            value = default
         if not isinstance(value, expected):
             problem = "is required" if value is None else f"must be {_JSON_NAMES[expected]}"
             raise refusal(f"{self.path}.{name}", problem)
@@ -139,4 +142,4 @@ def arguments_of(block: Block) -> str:
             return broken
         except RecursionError:
             pass
-    return json.dumps(given, ensure_ascii=False)
+    return _ENCODER.encode(given)

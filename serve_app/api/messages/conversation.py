@@ -38,7 +38,7 @@ class Turn(BaseModel, strict=True):
     output_config: Effort | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class _Draft:
     """A Chat's message, while its blocks are read."""
 
@@ -55,12 +55,18 @@ class _Draft:
         return not (any(self.texts) or any(self.reasoning) or self.calls)
 
     def mark(self, block: Block) -> None:
-        self.cache_seconds = max(self.cache_seconds, block.cache_seconds())
+        if "cache_control" in block.fields:
+            self.cache_seconds = max(self.cache_seconds, block.cache_seconds())
 
     def message(self) -> Message:
-        more = {"reasoning_content": "".join(self.reasoning), "tool_calls": self.calls}
-        given = {k: v for k, v in (more | {"tool_call_id": self.call_id}).items() if v}
-        return {"role": self.role, "content": "".join(self.texts), **given}
+        message: Message = {"role": self.role, "content": "".join(self.texts)}
+        if reasoning := "".join(self.reasoning):
+            message["reasoning_content"] = reasoning
+        if self.calls:
+            message["tool_calls"] = self.calls
+        if self.call_id:
+            message["tool_call_id"] = self.call_id
+        return message
 
 
 class Conversation:
@@ -94,10 +100,10 @@ class Conversation:
         ]
         self.is_prefilled = drafts[-1].role == "assistant"
 
-    def _count(self, block: Block) -> None:
-        self._counts[block.kind] += 1
-        if self._counts[block.kind] > limits.MESSAGES:
-            raise refusal("messages", f"may have {limits.MESSAGES} {block.kind} blocks at most")
+    def _count(self, kind: str) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] > limits.MESSAGES:
+            raise refusal("messages", f"may have {limits.MESSAGES} {kind} blocks at most")
 
     def _add_system(self, blocks: Iterable[Block], source: int | None) -> None:
         draft = _Draft("system", source)
@@ -131,7 +137,7 @@ class Conversation:
             self._drafts.append(draft)
 
     def _add_result(self, result: Block, source: int) -> None:
-        self._count(result)
+        self._count("tool_result")
         draft = _Draft("tool", source, call_id=result.get("tool_use_id", str))
         draft.mark(result)
         if result.get("is_error", bool, False) or result.get("status", str, "") == "failed":
@@ -158,13 +164,13 @@ class Conversation:
         draft = self._drafts[-1]
         for block in blocks:
             draft.mark(block)
-            if block.kind == "text":
+            if (kind := block.kind) == "text":
                 draft.texts.append(block.get("text", str))
-            elif block.kind == "thinking":
+            elif kind == "thinking":
                 draft.reasoning.append(reasoning_of(block))
-            elif block.kind == "tool_use":
-                self._count(block)
+            elif kind == "tool_use":
+                self._count(kind)
                 function = {"name": block.get("name", str), "arguments": arguments_of(block)}
                 draft.calls.append({"id": block.get("id", str), "function": function})
-            elif block.kind != "redacted_thinking":  # which only its maker can read
+            elif kind != "redacted_thinking":  # which only its maker can read
                 raise block.unsupported("in an assistant's message")

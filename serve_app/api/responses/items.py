@@ -37,6 +37,8 @@ _FIELDS = {
     "configuration_update": "reasoning? text? tools?",
     **dict.fromkeys(("compaction", "compaction_summary", "context_compaction", *HOSTED_ITEMS), ""),
 }
+_READ = {kind: ("type", *names.replace("?", "").split()) for kind, names in _FIELDS.items()}
+_REQUIRED = {kind: [n for n in names.split() if "?" not in n] for kind, names in _FIELDS.items()}
 _REFUSED = {
     "item_reference": "nothing is stored on this server, so send the item itself, not a reference",
     "compaction_trigger": "this server does not compact, so ask the model for a summary",
@@ -76,7 +78,7 @@ class Item(BaseModel, strict=True):
         """A field of another type of item is ignored, like any unknown one."""
         if not isinstance(given, dict):
             return given
-        only_id = [name for name, value in given.items() if value is not None] == ["id"]
+        only_id = "id" in given and [n for n, value in given.items() if value is not None] == ["id"]
         kind = "item_reference" if only_id else given.get("type")
         if not isinstance(kind, str | None):
             return given
@@ -84,17 +86,19 @@ class Item(BaseModel, strict=True):
             raise ValueError(_REFUSED[kind])
         if kind == "configuration_update" and given.get("tools"):
             raise ValueError("an update of tools is not supported, so use additional_tools")
-        names = "type", *_FIELDS.get(kind or "message", "").replace("?", "").split()
+        names = _READ.get(kind or "message", ("type",))
         fields = {name: given[name] for name in names if given.get(name) is not None}
         if kind == "agent_message" and isinstance(fields.get("content"), list):
             fields["content"] = [*map(_readable, fields["content"])]
         return fields
 
     def missing_field(self) -> str | None:
-        required = [name for name in _FIELDS[self.type].split() if not name.endswith("?")]
-        if self.type == "function_call_output" and not self.name:
-            required.insert(0, "call_id")
-        return next((name for name in required if getattr(self, name) is None), None)
+        if self.type == "function_call_output" and not self.name and self.call_id is None:
+            return "call_id"
+        for name in _REQUIRED[self.type]:
+            if getattr(self, name) is None:
+                return name
+        return None
 
 
 def _readable(part: Any) -> Any:

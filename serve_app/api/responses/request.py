@@ -70,11 +70,14 @@ class ResponsesBody(GenerationBody):
         return Toolset(self.tools)
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
-        fields, tools = self._as_chat(), self.toolset
+        self._refuse_unsupported()
+        conversation = Conversation(self.instructions, self.input, tools := self.toolset)
+        fields = self._as_chat(conversation)
         try:
             body = ChatBody.parse(fields, renderer.spec)
             chat = replace(
                 body.to_chat(body.messages, body.truncation),
+                messages=conversation.messages,
                 tools=list(tools.listed.values()),
                 loaded_tools=list(tools.loaded.values()),
                 input_grammars=tools.grammars,
@@ -84,20 +87,22 @@ class ResponsesBody(GenerationBody):
             _rename_fields(error)
             raise
 
-    def _as_chat(self) -> dict[str, Any]:
-        """A chat's body, but for its tools."""
+    def _refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
         refused = {name: extra.get(name) for name in (*_ONLY_FOR_CHAT, "prompt", "top_logprobs")}
         refused["include"] = "message.output_text.logprobs" in self.include
         for name in filter(refused.get, refused):
             raise RequestError(f"/v1/responses does not support this value of {name}.", name)
-        conversation = Conversation(self.instructions, self.input, self.toolset)
+
+    def _as_chat(self, conversation: Conversation) -> dict[str, Any]:
+        """A chat's body, but for its tools and all messages but one, which are already checked."""
+        extra = self.model_extra or {}
         form = conversation.updates.get("response_format", self.text.format)
         if form and form.get("type") == "json_schema":
             form = {"type": "json_schema", "json_schema": form}
         effort = self.reasoning.effort or extra.get("reasoning_effort")
         return extra | {
-            "messages": conversation.messages,
+            "messages": conversation.messages[:1],
             "truncation": self.truncation,
             "tool_choice": chat_choice(self.tool_choice, self.toolset),
             "parallel_tool_calls": self.parallel_tool_calls,

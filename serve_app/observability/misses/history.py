@@ -14,7 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from replica.protocol.block_hashes import hash_blocks, root_hash
+from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks, root_hash
 from replica.protocol.costs import TEMPLATE_TOKENS
 from replica.protocol.requests import GenerationRequest
 from serve_app.observability.misses.edits import MessageDigest, MessageHistory, digest_messages
@@ -59,7 +59,7 @@ class HistoryMatch(NamedTuple):
 def digest_prompt(
     request: GenerationRequest, origin: "Origin", block_size: int, cached: int
 ) -> PromptDigest:
-    keys = b"".join(block_hash[:8] for block_hash in request.hashes)
+    keys = _keys(request.hashes)
     reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
     if request.embeds:
         return PromptDigest(keys, reused, (), (), ())
@@ -82,8 +82,12 @@ def digest_answer(request: GenerationRequest, answer: list[int], block_size: int
     """The blocks of a prompt with its answer."""
     hashes = request.hashes
     parent = hashes[-1] if hashes else root_hash(request.fingerprint, request.cache_salt)
-    added = hash_blocks(parent, request.prompt[len(hashes) * block_size :] + answer, block_size)
-    return PromptDigest(b"".join(block_hash[:8] for block_hash in hashes + added), 0, (), (), ())
+    added = hash_blocks(parent, [*request.prompt[len(hashes) * block_size :], *answer], block_size)
+    return PromptDigest(_keys(hashes + added), 0, (), (), ())
+
+
+def _keys(hashes: list[BlockHash]) -> bytes:
+    return np.frombuffer(b"".join(hashes), np.uint64)[:: HASH_BYTES // 8].tobytes()
 
 
 @dataclass(slots=True)
@@ -163,9 +167,9 @@ class History:
         """The nodes along a prompt, each with the number of blocks that the prompt shares."""
         path, at = [], 0
         while at < len(keys) and (node := self._nodes.get(int(keys[at]))):
-            length = min(len(node.keys), len(keys) - at)
-            differs = np.flatnonzero(node.keys[:length] != keys[at : at + length])
-            shared = int(differs[0]) if len(differs) else length
+            shared = min(len(node.keys), len(keys) - at)
+            if node.keys[shared - 1] != keys[at + shared - 1]:  # a key covers all before it
+                shared = int(np.argmax(node.keys[:shared] != keys[at : at + shared]))
             path.append((node, shared))
             at += shared
         return path

@@ -1,5 +1,6 @@
 """Classifies a request's cache miss by the cause of most of the tokens that it computed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -20,7 +21,7 @@ _NEW_TAIL_TOKENS, _NEW_TAIL_SHARE = 64, 0.1
 class CacheLookup:
     """A prompt and its cache hits. Sizes are in tokens."""
 
-    tokens: list[int]
+    tokens: Sequence[int]
     origin: Origin
     block_size: int
     cached: int

@@ -1,7 +1,7 @@
 """Finds where a chat template has rewritten what it showed, or was answered, a turn ago."""
 
+from bisect import bisect_left
 from dataclasses import replace
-from os.path import commonprefix
 
 from replica.text.messages import Chat
 from replica.text.template.chat_template import ChatTemplate
@@ -21,7 +21,7 @@ def find_rewrite(template: ChatTemplate, chat: Chat, text: str) -> range | None:
     )
     before = template.render(asked)
     if not text.startswith(before):
-        at = len(commonprefix([before, text]))  # noqa: RUF071
+        at = bisect_left(range(len(before)), True, key=lambda n: before[: n + 1] != text[: n + 1])
         return range(at, at)
     turn, rest = chat.messages[index], text[len(before) :]
     # Where the turn has ended at the latest.

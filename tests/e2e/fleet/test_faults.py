@@ -1,19 +1,25 @@
 """Two gateways and two replicas, with things going wrong under load."""
 
+import asyncio
 import time
+from collections import Counter
+from contextlib import suppress
 
+import aiohttp
 import httpx
 import openai
 import psutil
 import pytest
 
 from tests.support.engines import prompt_of
-from tests.support.serving.servers import eventually, is_alive, worker_of
+from tests.support.serving.servers import eventually, is_alive, worker_of, workers_of
 from tests.support.serving.traffic import CASES, NAN_TOKEN, ask, traffic
 
 pytestmark = pytest.mark.slow
 
-FLEET = {"min_replicas": 2, "min_gateways": 2}
+FLEET = {"min_replicas": 2, "max_gateways": 2, "scale_down_delay_s": 3600}
+FLEET |= {"max_queued_requests": 1000}
+CROWD = 280  # more open requests than one gateway is meant for
 
 
 @pytest.fixture(scope="module")
@@ -24,8 +30,58 @@ def expected(cluster, server, settings):
     return [ask(server.client, case) for case in CASES]
 
 
+@pytest.fixture(scope="module")
+def tool_turn(server, expected):
+    """A conversation with a call that the first gateway generated, and that call's tokens."""
+    text = {"type": "string", "pattern": "^[a-z]{90}$"}
+    schema = {"type": "object", "properties": {"a": text}, "required": ["a"]}
+    body = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
+    body["messages"] = [{"role": "user", "content": "Go."}]
+    forced = {"tool_choice": "required", "parallel_tool_calls": False, "return_token_ids": True}
+    forced["logit_bias"] = {NAN_TOKEN: -100}
+    (choice,) = server.http.post("/v1/chat/completions", json=body | forced).json()["choices"]
+    body["messages"] += choice["message"], {"role": "tool", "content": "Done."}
+    return body, choice["token_ids"]
+
+
+@pytest.fixture(scope="module")
+def crowd(cluster, server, tool_turn):
+    """A crowd brings the second gateway, and each of its clients then asks again.
+
+    Returns their replies, and the count of generated tokens beforehand.
+    """
+    body = {"prompt": [5], "max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    body |= {"logit_bias": {NAN_TOKEN: -100}}
+    assert len(cluster.actors("Gateway")) == 1
+    counted, workers = server.metric("generated_tokens_total"), [*map(worker_of, server.replicas())]
+
+    def add_gateway():
+        try:
+            eventually(lambda: len(cluster.actors("Gateway")) == 2, 120)
+        finally:
+            for worker in workers:
+                worker.resume()
+
+    async def ask_twice(session):
+        replies = []
+        for _ in range(2):
+            async with session.post("/v1/completions", json=body) as reply:
+                text = (await reply.json())["choices"][0]["text"]
+                replies.append((reply.headers["x-warmroute-gateway"], text))
+        return replies
+
+    async def main():
+        async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as s:
+            clients = (ask_twice(s) for _ in range(CROWD))
+            return (await asyncio.gather(asyncio.to_thread(add_gateway), *clients))[1:]
+
+    for worker in workers:
+        worker.suspend()  # so that the requests stay open, and the cores are free for a start-up
+    return asyncio.run(main()), counted
+
+
 @pytest.fixture(autouse=True)
-def whole_and_idle(cluster, server, expected):
+def whole_and_idle(cluster, server, crowd):
     yield
     eventually(lambda: len(cluster.actors("Engine")) == len(cluster.actors("Gateway")) == 2, 120)
     eventually(lambda: [psutil.pid_exists(r["pid"]) for r in server.replicas()] == [True] * 2, 120)
@@ -37,19 +93,24 @@ def busiest(server):
     return max(server.replicas(), key=lambda replica: replica["running"])
 
 
-def test_either_gateway_replays_a_call_as_it_was_generated(server):
-    text = {"type": "string", "pattern": "^[a-z]{90}$"}
-    schema = {"type": "object", "properties": {"a": text}, "required": ["a"]}
-    body = {"tools": [{"type": "function", "function": {"name": "f", "parameters": schema}}]}
-    body["messages"] = [{"role": "user", "content": "Go."}]
-    forced = {"tool_choice": "required", "parallel_tool_calls": False, "return_token_ids": True}
-    forced["logit_bias"] = {NAN_TOKEN: -100}
-    (choice,) = server.http.post("/v1/chat/completions", json=body | forced).json()["choices"]
-    (call,) = choice["message"]["tool_calls"]
-    body["messages"] += choice["message"], {"role": "tool", "content": "Done."}
+def test_a_second_gateway_is_added_under_load_and_takes_its_share(server, crowd):
+    replies, counted = crowd
+    first, second = (Counter(gateway for gateway, _ in wave) for wave in zip(*replies, strict=True))
+    print(f"requests by gateway: {dict(first)}, and then {dict(second)}")
+    (old,) = first
+    (new,) = second.keys() - {old}
+    assert second[new] >= CROWD / 3
+    assert len({text for pair in replies for _, text in pair}) == 1
+    eventually(lambda: server.metric("generated_tokens_total") == counted + 2 * CROWD * 8)
+    assert server.metric("resumed_streams_total") == 0
+
+
+def test_either_gateway_replays_a_call_from_before_the_second_was_added(server, tool_turn):
+    body, tokens = tool_turn
+    (call,) = body["messages"][1]["tool_calls"]
 
     def has_the_answer(reply):
-        return f"{choice['token_ids'][:-1]}"[1:-1] in str(reply.json()["tokens"])
+        return f"{tokens[:-1]}"[1:-1] in str(reply.json()["tokens"])
 
     replies = [server.http.post("/tokenize", json=body) for _ in range(30)]
     assert len({reply.headers["x-warmroute-gateway"] for reply in replies}) == 2
@@ -161,9 +222,18 @@ def test_a_settings_update_loses_nothing(cluster, server, settings, expected):
     def members():
         return {r["replica_id"] for name in ("Engine", "Gateway") for r in cluster.actors(name)}
 
+    def all_are_new():
+        for replica in cluster.actors("Engine"):
+            with suppress(psutil.NoSuchProcess):
+                for worker in workers_of(replica):
+                    worker.nice(19)  # answers stay under way, and start-ups get the cores
+        return len(members() - old) == 4 and not members() & old
+
     old = members()
     with traffic(server.client, expected):
         # Another block size changes every hash.
-        cluster.deploy(**settings | FLEET | {"block_size": 32, "kv_cache_tokens": 32 * 999})
-        eventually(lambda: len(members() - old) == 4 and not members() & old, 240)
+        cluster.deploy(
+            **settings | FLEET | {"min_gateways": 2, "block_size": 32, "kv_cache_tokens": 32 * 999}
+        )
+        eventually(all_are_new, 240)
     eventually(lambda: [r["blocks"]["total"] for r in server.replicas()] == [999] * 2)

@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -51,6 +52,33 @@ def _gpu_arithmetic():
         get_bf16=lambda x: convert(builder.get_fp32(x), tl.bfloat16),
         create_dot=lambda a, b, *rest: dot(upcast(a), upcast(b), *rest),
     )
+
+
+@contextmanager
+def _faster_interpreter():
+    """Leave out work that decides nothing, which is much of the interpreter's time."""
+    np_dtype, np_dtypes, block_types = interpreter._get_np_dtype, {}, {}
+
+    def cached_np_dtype(kind):
+        if (name := kind.scalar.name) not in np_dtypes:
+            np_dtypes[name] = np_dtype(kind.scalar)
+        return np_dtypes[name]
+
+    def cached_block_type(element, shape):
+        if (key := (element.name, *shape)) not in block_types:
+            block_types[key] = tl.block_type(element, shape)
+        return block_types[key]
+
+    # It computes overflow checks, and then asserts them only in debug mode.
+    options = replace(builder.options, sanitize_overflow=builder.options.debug)
+    with (
+        patch.object(interpreter, "_get_np_dtype", cached_np_dtype),
+        patch.multiple(builder, options=options, get_block_ty=cached_block_type),
+        patch.object(
+            tl.block_type, "with_element_ty", lambda self, to: cached_block_type(to, self.shape)
+        ),
+    ):
+        yield
 
 
 @contextmanager
@@ -114,6 +142,7 @@ def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
 
     with (
         _gpu_arithmetic(),
+        _faster_interpreter(),
         np.errstate(all="ignore"),  # rows of padding hold anything
         patch.object(interpreter.InterpretedFunction, "__call__", call),
         patch.multiple(interpreter, _implicit_cvt=tag, _patch_lang_tensor=patch_index),

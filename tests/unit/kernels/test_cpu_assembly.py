@@ -10,23 +10,58 @@ from tests.support.cpu_assembly import Target, assembly_for, inner_loops
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 AVX2 = "+avx2,+fma,+f16c"
 AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+BF16 = AVX512 + ",+avx512vnni,+avx512bf16"
 
 
 class Case(NamedTuple):
     target: Target
-    # Multiply-add instructions in one iteration of the microkernel with the most rows.
-    float_fmas: int
-    int8_fmas: int
+    # Each kernel, with the multiply-adds in one iteration of its tallest tile, or 0 if it has none.
+    kernels: dict[str, int]
 
 
+# Compiling is slow, so a case has only the kernels that could go wrong in a way of its own. AVX2,
+# which has no register to spare, has every kind of tile.
 CASES = {
-    "AVX2": Case(Target(X86, "znver3", AVX2), 12, 8),
-    "AVX-512": Case(Target(X86, "skylake-avx512", AVX512), 16, 16),
-    "AVX-512 VNNI": Case(Target(X86, "znver4", AVX512 + ",+avx512vnni"), 16, 12),
-    "NEON": Case(Target(ARM, "apple-m1", "+neon,+dotprod"), 24, 16),
+    "AVX2": Case(
+        Target(X86, "znver3", AVX2),
+        {"matmul bfloat16": 12, "matmul awq": 12, "matmul int8": 8, "attention float16": 12}
+        | {"attention int4": 12, "write float16": 0, "rowwise": 0},
+    ),
+    "AVX-512": Case(Target(X86, "skylake-avx512", AVX512), {"matmul int8": 16}),
+    "AVX-512 VNNI and BF16": Case(
+        Target(X86, "znver4", BF16),
+        {"matmul bfloat16": 16, "matmul int8": 12, "attention float16": 16}
+        | {"matmul vdpbf16ps": 16, "attention vdpbf16ps": 16, "write vdpbf16ps": 0},
+    ),
+    "AMX": Case(
+        Target(X86, "sapphirerapids", BF16 + ",+amx-tile,+amx-bf16"),
+        {"matmul tdpbf16ps": 0, "attention tdpbf16ps": 0},
+    ),
+    "NEON": Case(
+        Target(ARM, "neoverse-v1", "+neon,+dotprod,+bf16"),
+        {"matmul bfloat16": 24, "matmul int8": 16, "attention float16": 24, "write float16": 0}
+        | {"matmul bfdot": 24, "attention bfdot": 24, "write bfdot": 0},
+    ),
 }
-MULTIPLY_ADD = r"^(vfmadd\d+ps|fmla|vpdpbusd|vpmaddubsw|sdot)\b"
+MULTIPLY_ADD = r"^(vfmadd\d+ps|fmla|vpdpbusd|vpmaddubsw|sdot|vdpbf16ps|bfdot)\b"
 VECTOR = r"(%[xyz]mm|\b[qv])\d"
+TO_BFLOAT16 = "vcvtneps2bf16|bfcvt"
+# The instructions that a kernel must have, by the first words of this that its name has.
+INSTRUCTIONS = {
+    "attention float16": ["vcvtph2ps|fcvtl"],
+    "write float16": ["vcvtps2ph|fcvtn"],
+    "write": [TO_BFLOAT16],
+    "vdpbf16ps": [TO_BFLOAT16, "vdpbf16ps"],
+    "bfdot": [TO_BFLOAT16, "bfdot"],
+    "tdpbf16ps": [TO_BFLOAT16, "tdpbf16ps"],
+}
+AMX_LETTERS = {
+    "\tsttilecfg": "?",
+    "\tldtilecfg": "!",
+    "\ttileloadd": "L",
+    "\ttdpbf16ps": "P",
+    "\ttilestored": "S",
+}
 
 
 def matching(loop, *patterns):
@@ -42,29 +77,40 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def kernels(case):
-    return assembly_for(case.target)
+    return assembly_for(case.target, case.kernels)
 
 
 def loops_of(texts):
-    return [loop for text in texts for loop in inner_loops(text)]
+    return [loop for text in texts for loop in inner_loops(text) if matching(loop, MULTIPLY_ADD)]
 
 
 def test_microkernels_keep_their_vectors_in_registers(case, kernels):
-    for name in kernels.keys() - {"rowwise"}:
+    for name in filter(case.kernels.get, kernels):
         tiles = [loop for loop in loops_of(kernels[name]) if matching(loop, "^(prefetch|prfm)")]
         assert not [line for tile in tiles for line in matching(tile, VECTOR, "Spill|Reload")], name
-        tallest = max(len(matching(tile, MULTIPLY_ADD)) for tile in tiles)
-        assert tallest == (case.int8_fmas if name == "matmul int8" else case.float_fmas), name
+        assert max(len(matching(tile, MULTIPLY_ADD)) for tile in tiles) == case.kernels[name], name
 
 
 def test_no_loop_of_vector_arithmetic_spills(kernels):
     """Reloads from the stack are allowed: `exp` has more constants than AVX2 has registers."""
     for name, texts in kernels.items():
-        loops = [loop for loop in loops_of(texts) if matching(loop, MULTIPLY_ADD)]
-        assert loops, name
-        assert not [line for loop in loops for line in matching(loop, "Spill")], name
+        assert not [line for loop in loops_of(texts) for line in matching(loop, "Spill")], name
 
 
-def test_float16_is_converted_in_hardware(kernels):
-    assert re.search(r"\t(vcvtph2ps|fcvtl)", "".join(kernels["attention float16"]))
-    assert re.search(r"\t(vcvtps2ph|fcvtn)", "".join(kernels["rowwise"]))
+def test_the_processors_own_instructions_convert_and_multiply(kernels):
+    for name, texts in kernels.items():
+        text = "".join(texts)
+        for pattern in next((p for words, p in INSTRUCTIONS.items() if words in name), []):
+            assert re.search(rf"\t({pattern})", text), (name, pattern)
+        assert not re.search(r"__(trunc|extend)\w+", text), name  # Numba does not link these
+
+
+def test_amx_is_configured_and_keeps_its_sums_in_registers(kernels):
+    for name in (name for name in kernels if "tdpbf16ps" in name):
+        text = "".join(kernels[name])
+        used = "".join(map(AMX_LETTERS.get, re.findall("|".join(AMX_LETTERS), text)))
+        # The tall tile's step loads two halves of each operand, for four products.
+        assert "LLLPPLPP" in used, name
+        assert used.count("?") == used.count("!") > 0, name
+        products = set(re.findall(r"\ttdpbf16ps\t%tmm(\d), %tmm(\d), %tmm(\d)", text))
+        assert sorted(map("".join, products)) == ["640", "652", "741", "753"], name

@@ -8,6 +8,7 @@ from replica.input_processor import make_request
 from replica.worker.model_runner import ModelRunner
 from tests.support.engines import Harness, prompt_of, spec_of
 from tests.support.models import REAL_MODEL
+from warmroute_kernels.cpu.arithmetic import OVERRIDE
 
 SHARED = prompt_of(48)
 PENALTIES = {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.3}
@@ -42,12 +43,16 @@ def answers(harness, together):
     ]
 
 
-@pytest.mark.parametrize("kind", ["tiny", "int8", pytest.param("real", marks=pytest.mark.slow)])
-def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, kind):
+@pytest.mark.parametrize(
+    "kind", ["tiny", "int8", "bfloat16", pytest.param("real", marks=pytest.mark.slow)]
+)
+def test_cold_cached_chunked_batched_and_preempted_agree(tiny_model, monkeypatch, kind):
     real, quantization = kind == "real", "int8" if kind == "int8" else None
+    monkeypatch.setenv(OVERRIDE, "tdpbf16ps")
 
     def start(**settings):
         settings["quantization"] = quantization
+        settings["cpu_compute_dtype"] = kind if kind == "bfloat16" else "float32"
         return Harness(spec_of(REAL_MODEL if real else tiny_model, **settings))
 
     cold = answers(

@@ -1,7 +1,8 @@
 """Paged attention for prefill and decode, reading pages in place.
 
 A layer's cache is [KV heads, pages, keys then values]. A page's keys are [head dim, PAGE_SIZE],
-so that a vector spans tokens, and its values are [PAGE_SIZE, padded head dim].
+so that a vector spans tokens, and its values are [PAGE_SIZE, padded head dim]. In bfloat16,
+the first axis of each is in pairs.
 
 The online softmax runs over blocks that start at multiples of KV_BLOCK, and a masked key adds an
 exact zero. So a query's result does not depend on which other queries are computed with it.
@@ -11,13 +12,17 @@ from typing import Any
 
 import numpy as np
 
-from warmroute_kernels.cpu.attention.pages import key_panel, key_pointer, value_page
+from warmroute_kernels.cpu.attention.products import (
+    SCORE_STRIDE,
+    SCRATCH_KEYS,
+    add_values,
+    compute_scores,
+)
 from warmroute_kernels.cpu.attention.query_tiles import KV_BLOCK, max_tile_tokens
-from warmroute_kernels.cpu.linear.matmul import balanced_size
 from warmroute_kernels.cpu.metadata import NUM_QUERY_TILES, sections
 from warmroute_kernels.cpu.simd import vector
-from warmroute_kernels.cpu.simd.target import LANES, entry_point, inline, jit
-from warmroute_kernels.cpu.simd.tile import PANEL, ROWS, multiply
+from warmroute_kernels.cpu.simd.bfloat16 import store_operand
+from warmroute_kernels.cpu.simd.target import entry_point, inline, jit
 from warmroute_kernels.cpu.simd.vector import (
     WIDTH,
     Pointer,
@@ -37,7 +42,7 @@ def scratch_size(heads: Heads) -> int:
     """The number of float32 values of scratch that one thread needs."""
     stride: int = padded_head_dim.py_func(heads.size)
     rows = max_tile_tokens(heads) * heads.group
-    return 2 * PAGE_SIZE * stride + rows * (KV_BLOCK + 2 * WIDTH + 2 * stride)
+    return SCRATCH_KEYS * stride + rows * (SCORE_STRIDE + 2 * WIDTH + 2 * stride)
 
 
 @entry_point
@@ -62,7 +67,7 @@ def attend(
         task = ctx[TASK_ID]
         head, tile = task // num_tiles, at(tiles, task % num_tiles * 3)
         first_token, num_tokens, prefix_length = tile[0], np.intp(tile[1]), np.intp(tile[2])
-        # The scratch starts with room for two dequantized pages.
+        # The scratch starts with room for keys and values that are not read in place.
         thread_scratch = at(scratch, ctx[THREAD_ID] * scratch_stride)
         _attend_tile(
             (at(qkv, head * gqa_size * head_dim), kv_heads * (gqa_size + 2) * head_dim),
@@ -71,7 +76,7 @@ def attend(
             tables,
             (at(queries, 3 * first_token), num_tokens, prefix_length),
             (gqa_size, head_dim, window or _NO_WINDOW),
-            at(thread_scratch, 2 * PAGE_SIZE * padded_head_dim(head_dim)),
+            at(thread_scratch, SCRATCH_KEYS * padded_head_dim(head_dim)),
         )
 
 
@@ -84,7 +89,7 @@ def _attend_tile(
     Arguments that travel together are tuples:
 
     - `qkv` and `out`: (pointer to the first of these query heads, stride between tokens).
-    - `pages`: (the KV head's cache, stride between pages, head dim, scratch for dequantizing).
+    - `pages`: (the KV head's cache, stride between pages, head dim, scratch for keys and values).
     - `tile`: (queries, number of tokens, length of the prefix that they share). `queries` has three
       values for each token: its row in `qkv`, its page table's offset in `tables`, its position.
     - `shape`: (query heads per KV head, head dim, sliding window).
@@ -93,7 +98,7 @@ def _attend_tile(
     rows, stride = tokens * gqa_size, padded_head_dim(head_dim)
     # Scratch layout: scores, then the online softmax's state, then the scaled queries.
     scores = scratch
-    row_max = at(scores, rows * KV_BLOCK)
+    row_max = at(scores, rows * SCORE_STRIDE)
     row_sum = at(row_max, rows * WIDTH)
     acc = at(row_sum, rows * WIDTH)
     q = at(acc, rows * stride)
@@ -101,8 +106,9 @@ def _attend_tile(
     scale = np.float32(1 / np.sqrt(head_dim))
     for row in range(rows):
         query = at(qkv[0], queries[row // gqa_size * 3] * qkv[1] + row % gqa_size * head_dim)
-        for d in range(head_dim):
-            q[row * stride + d] = query[d] * scale
+        for d in range(0, head_dim, WIDTH):
+            scaled = vector.load_masked(at(query, d), head_dim - d) * splat(scale)
+            store_operand(pages[0], at(q, row * stride), d, scaled)
         for d in range(stride):
             acc[row * stride + d] = 0
         store(at(row_max, row * WIDTH), splat(-1e30))
@@ -142,68 +148,44 @@ def _attend_range(
 ) -> None:
     """Fold the keys from `start` to `length` into the online softmax of some queries' rows."""
     (queries, tokens, start, length), (gqa_size, head_dim, window) = work, shape
-    (row_max, row_sum, acc), itemsize = state, vector.itemsize(pages[0])
+    row_max, row_sum, acc = state
     rows, stride = tokens * gqa_size, padded_head_dim(head_dim)
-    tile_rows = balanced_size(rows, ROWS)
     first_key = length
     for token in range(tokens):
         first_key = min(first_key, max(start, queries[3 * token + 2] + 1 - window))
     first_key = first_key // PAGE_SIZE * PAGE_SIZE
     for block in range(first_key // KV_BLOCK * KV_BLOCK, length, KV_BLOCK):
         begin, end = max(block, first_key), min(block + KV_BLOCK, length)
-        for key in range(begin, end, PANEL):
-            keys = key_panel(pages, table, key, length)
-            prefetch_keys = (
-                key_pointer(pages, table, key + 32, length),
-                key_pointer(pages, table, key + 32 + LANES, length),
-            )
-            for row in range(0, rows, tile_rows):
-                multiply(
-                    min(tile_rows, rows - row),
-                    head_dim,
-                    (at(q, row * stride), stride),
-                    keys,
-                    (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
-                    False,
-                    (prefetch_keys, PAGE_SIZE * itemsize),
-                )
+        compute_scores(pages, table, (begin, end, length), rows, q, scores)
         for row in range(rows):
             last_visible = queries[row // gqa_size * 3 + 2] - begin
             row_state = at(row_max, row * WIDTH), at(row_sum, row * WIDTH), at(acc, row * stride)
             _online_softmax(
-                at(scores, row * KV_BLOCK),
+                pages[0],
+                at(scores, row * SCORE_STRIDE),
                 end - begin,
                 last_visible - window,
                 last_visible,
                 row_state,
                 stride,
             )
-        for key in range(begin, end, PAGE_SIZE):
-            values = value_page(pages, table, key, length)
-            prefetch_values = at(
-                key_pointer(pages, table, key + 2 * PAGE_SIZE, length), head_dim * PAGE_SIZE
-            )
-            for row in range(0, rows, tile_rows):
-                for d in range(0, stride, PANEL):
-                    multiply(
-                        min(tile_rows, rows - row),
-                        min(PAGE_SIZE, end - key),
-                        (at(scores, row * KV_BLOCK + key - begin), KV_BLOCK),
-                        (at(values, d), stride, LANES),
-                        (at(acc, row * stride + d), stride),
-                        True,
-                        ((at(prefetch_values, d * PAGE_SIZE),), PANEL * itemsize),
-                    )
+        add_values(pages, table, (begin, end, length), rows, scores, acc)
 
 
 @inline
 def _online_softmax(
-    scores: Pointer, count: int, last_expired: int, last_visible: int, state: Any, stride: int
+    cache: Pointer,
+    scores: Pointer,
+    count: int,
+    last_expired: int,
+    last_visible: int,
+    state: Any,
+    stride: int,
 ) -> None:
     """Exponentiate one row's scores in place, and rescale its sum and accumulator to the new max.
 
     Scores up to index `last_expired` (outside the sliding window) and after index `last_visible`
-    (causal) are masked.
+    (causal) are masked. For a `cache` of bfloat16 the results are rounded to pairs.
     """
     row_max, row_sum, acc = state
     count += -count % WIDTH
@@ -215,14 +197,16 @@ def _online_softmax(
     new_max = load(row_max)
     for key in range(0, count, WIDTH):
         new_max = vector.maximum(new_max, load(at(scores, key)))
-    new_max = vector.reduce_max(new_max)
-    rescale = vector.exp(load(row_max) - new_max)
-    new_sum = load(row_sum) * rescale
+    new_max, new_sum = vector.reduce_max(new_max), load(row_sum)
+    if vector.first(new_max) != row_max[0]:  # rare after the first blocks
+        rescale = vector.exp(load(row_max) - new_max)
+        new_sum = new_sum * rescale
+        store(row_max, new_max)
+        for d in range(0, stride, WIDTH):
+            store(at(acc, d), load(at(acc, d)) * rescale)
+    top = load(row_max)
     for key in range(0, count, WIDTH):
-        probs = vector.exp(load(at(scores, key)) - new_max)
-        store(at(scores, key), probs)
+        probs = vector.exp(load(at(scores, key)) - top)
+        store_operand(cache, scores, key, probs)
         new_sum = new_sum + probs
-    store(row_max, new_max)
     store(row_sum, new_sum)
-    for d in range(0, stride, WIDTH):
-        store(at(acc, d), load(at(acc, d)) * rescale)

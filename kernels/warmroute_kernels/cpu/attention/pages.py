@@ -9,9 +9,11 @@ from typing import Any
 from numba import types
 from numba.extending import overload
 
+from warmroute_kernels.cpu.attention.bfloat16_kv import copy_first_values
 from warmroute_kernels.cpu.attention.quantized_kv import dequantize_keys, dequantize_values
+from warmroute_kernels.cpu.simd.bfloat16 import dot_of
 from warmroute_kernels.cpu.simd.target import LANES, inline
-from warmroute_kernels.cpu.simd.vector import Pointer, at
+from warmroute_kernels.cpu.simd.vector import Pointer, at, cast_like
 from warmroute_kernels.interface import PAGE_SIZE
 
 _QUANTIZED_DTYPES = types.int8, types.uint8
@@ -33,8 +35,8 @@ def key_panel(pages: Any, table: Pointer, key: int, length: int) -> Any:
     """PANEL keys from `key`, which starts a page, as the `b` operand of the microkernel."""
 
 
-def value_page(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
-    """The values of the page that starts at `key`."""
+def value_page(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    """The values of the page that starts at `key`, and the microkernel's k for them."""
 
 
 def _keys_in_place(pages: Any, table: Pointer, key: int, length: int) -> Any:
@@ -50,20 +52,25 @@ def _dequantized_keys(pages: Any, table: Pointer, key: int, length: int) -> Any:
     return scratch, PAGE_SIZE, head_dim * PAGE_SIZE if LANES == PAGE_SIZE else LANES
 
 
-def _values_in_place(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
-    return at(key_pointer(pages, table, key, length), pages[2] * PAGE_SIZE)
+def _values_in_place(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    values = at(key_pointer(pages, table, key, length), pages[2] * PAGE_SIZE)
+    return values, min(PAGE_SIZE, length - key)
 
 
-def _dequantized_values(pages: Any, table: Pointer, key: int, length: int) -> Pointer:
-    _, page_size, head_dim, scratch = pages
-    dequantize_values(
-        key_pointer(pages, table, key, length),
-        page_size,
-        head_dim,
-        min(PAGE_SIZE, length - key),
-        scratch,
-    )
-    return scratch
+def _paired_values(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    """Always a whole page, so that AMX sums the same keys at once however many there are."""
+    _, _, head_dim, scratch = pages
+    values = at(key_pointer(pages, table, key, length), head_dim // 2 * PAGE_SIZE)
+    if length - key < PAGE_SIZE:
+        copy_first_values(values, head_dim, length - key, scratch)
+        values = cast_like(scratch, values)
+    return values, PAGE_SIZE // 2
+
+
+def _dequantized_values(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    (_, page_size, head_dim, scratch), tokens = pages, min(PAGE_SIZE, length - key)
+    dequantize_values(key_pointer(pages, table, key, length), page_size, head_dim, tokens, scratch)
+    return scratch, tokens
 
 
 @overload(key_panel, jit_options=_INLINE)
@@ -73,4 +80,6 @@ def _key_panel(pages: Any, table: Pointer, key: int, length: int) -> Any:
 
 @overload(value_page, jit_options=_INLINE)
 def _value_page(pages: Any, table: Pointer, key: int, length: int) -> Any:
+    if dot_of(pages[0]):
+        return _paired_values
     return _dequantized_values if pages[0].dtype in _QUANTIZED_DTYPES else _values_in_place

@@ -1,11 +1,12 @@
 """The GEMM microkernel behind matmul and attention: one output tile, accumulated in registers.
 
-Every output is one chain of FMAs in order of k, so it has the same bits whichever tile computes it
-and whatever else is in that tile.
+Every output is one chain of FMAs, or of bfloat16 dot products, in order of k. So it has the same
+bits whichever tile computes it and whatever else is in that tile.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -13,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from warmroute_kernels.cpu.simd import amx
+from warmroute_kernels.cpu.simd.bfloat16 import dot_of, emit_dot
 from warmroute_kernels.cpu.simd.target import ACCUMULATORS, LANES
 from warmroute_kernels.cpu.simd.vector import (
     FLOAT,
@@ -40,21 +43,48 @@ def multiply(
        uint32 values hold both vectors at once, as bfloat16.
     c: (pointer, row stride), float32 [rows, PANEL].
     prefetch: (pointers, stride). Iteration i prefetches `i * stride` bytes past each pointer.
+
+    If `b` holds pairs for a bfloat16 dot product, then so does `a`, and k counts pairs.
     """
 
     def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
         count, steps, left, right, out, accumulate_flag, prefetch_args = arguments
-        operands = [cgutils.unpack_tuple(builder, x) for x in (left, right, out, prefetch_args)]
-        emit_row_dispatch(
-            builder,
-            count,
-            ROWS,
-            lambda tile_rows: _emit_tile(
-                builder, tile_rows, steps, b[0].dtype, accumulate_flag, *operands
-            ),
+        *matrices, ahead = (
+            cgutils.unpack_tuple(builder, x) for x in (left, right, out, prefetch_args)
         )
+        operands = steps, accumulate_flag, *matrices, partial(_emit_prefetches, builder, *ahead)
+        if amx.multiplies(b[0]):
+            amx.emit_tile(builder, b[0], count, *operands)
+        else:
+            emit_row_dispatch(
+                builder, count, ROWS, lambda n: _emit_tile(builder, b[0], n, *operands)
+            )
 
     return types.void(types.intp, types.intp, a, b, c, types.boolean, prefetch), generate
+
+
+@intrinsic
+def max_rows(_: Any, b: Any) -> Any:
+    """The most rows that `multiply` takes with this kind of `b`."""
+    return types.intp(b), lambda *_: cgutils.intp_t(amx.ROWS if amx.multiplies(b) else ROWS)
+
+
+@intrinsic
+def is_chained(_: Any, b: Any) -> Any:
+    """True if `multiply` gives the same bits however k is split among calls. AMX does not."""
+    return types.boolean(b), lambda *_: ir.IntType(1)(not amx.multiplies(b))
+
+
+@intrinsic
+def copy_panel_row(_: Any, target: Any, source: Any) -> Any:
+    """Copy PANEL elements, as they are."""
+
+    def generate(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        row = ir.VectorType(ir.IntType(source.dtype.bitwidth), PANEL).as_pointer()
+        to, origin = (builder.bitcast(pointer, row) for pointer in arguments)
+        builder.store(builder.load(origin, align=2), to, align=2)
+
+    return types.void(source, source), generate
 
 
 def emit_row_dispatch(builder: Any, count: Any, max_rows: int, emit: Callable[[int], None]) -> None:
@@ -70,13 +100,11 @@ def emit_row_dispatch(builder: Any, count: Any, max_rows: int, emit: Callable[[i
     builder.position_at_end(done)
 
 
-def _emit_tile(
-    builder: Any, rows: int, k: Any, element: Any, accumulate: Any, *operands: Any
-) -> None:
-    (a, a_stride), (b, b_stride, gap), (c, c_stride), (prefetch_pointers, prefetch_stride) = (
-        operands
-    )
-    index = k.type
+def _emit_tile(builder: Any, b_type: Any, rows: int, *operands: Any) -> None:
+    k, accumulate, (a, a_stride), (b, b_stride, gap), (c, c_stride), prefetch = operands
+    index, multiply_add = k.type, partial(emit_call, builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS)
+    if dot := dot_of(b_type):
+        multiply_add = partial(emit_dot, builder, dot)
 
     def advance(pointer: Any, count: Any, size: Any) -> Any:
         return builder.gep(pointer, [builder.mul(count, size)])
@@ -93,19 +121,22 @@ def _emit_tile(
             builder.store(emit_load(builder, target, types.float32, LANES), acc)
 
     with emit_rolled_loop(builder, k) as loop:
-        for pointer in cgutils.unpack_tuple(builder, prefetch_pointers):
-            line = advance(builder.bitcast(pointer, cgutils.voidptr_t), loop.index, prefetch_stride)
-            emit_prefetch(builder, line)
-        columns = emit_panel_row(builder, advance(b, loop.index, b_stride), gap, element)
+        prefetch(loop.index)
+        columns = emit_panel_row(builder, advance(b, loop.index, b_stride), gap, b_type.dtype)
         remaining = iter(accumulators)
         for a_row in a_rows:
             value = emit_splat(builder, builder.load(builder.gep(a_row, [loop.index])), LANES)
             for column, acc in zip(columns, remaining, strict=False):
-                terms = value, column, builder.load(acc)
-                builder.store(emit_call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *terms), acc)
+                builder.store(multiply_add(value, column, builder.load(acc)), acc)
 
     for target, acc in zip(targets, accumulators, strict=True):
         emit_store(builder, target, builder.load(acc))
+
+
+def _emit_prefetches(builder: Any, pointers: Any, stride: Any, step: Any) -> None:
+    for pointer in cgutils.unpack_tuple(builder, pointers):
+        start = builder.bitcast(pointer, cgutils.voidptr_t)
+        emit_prefetch(builder, builder.gep(start, [builder.mul(step, stride)]))
 
 
 @contextmanager

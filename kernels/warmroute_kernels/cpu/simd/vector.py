@@ -79,6 +79,12 @@ def at(_: Any, base: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def cast_like(_: Any, pointer: Any, like: Any) -> Any:
+    """Reinterpret a pointer as one to the same type of element as `like`."""
+    return _intrinsic_impl(like(pointer, like), lambda b, p, other: b.bitcast(p, other.type))
+
+
+@intrinsic
 def itemsize(_: Any, pointer: Any) -> Any:
     return _intrinsic_impl(
         types.intp(pointer), lambda *_: cgutils.intp_t(pointer.dtype.bitwidth // 8)
@@ -201,13 +207,13 @@ _overload_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 @intrinsic
 def _finish_exp(_: Any, x: Any, fraction: Any, rounded: Any) -> Any:
-    """Scale `fraction` by 2 ** (the low bits of `rounded`); give 0 where x is under the floor."""
+    """Add the low bits of `rounded` to `fraction`'s exponent; give 0 where x is under the floor."""
 
     def emit(builder: Any, x: Any, fraction: Any, rounded: Any) -> Any:
         power = builder.shl(builder.bitcast(rounded, _INTS), _INTS(23))
-        scale = builder.bitcast(builder.add(power, _INTS(127 << 23)), _FLOATS)
+        scaled = builder.bitcast(builder.add(power, builder.bitcast(fraction, _INTS)), _FLOATS)
         tiny = builder.fcmp_ordered("<", x, _FLOATS(_EXP_FLOOR))
-        return builder.select(tiny, _FLOATS(0.0), builder.fmul(fraction, scale))
+        return builder.select(tiny, _FLOATS(0.0), scaled)
 
     return _intrinsic_impl(VECTOR(VECTOR, VECTOR, VECTOR), emit)
 

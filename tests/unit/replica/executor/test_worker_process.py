@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from statistics import mean
 
 import psutil
@@ -12,6 +13,7 @@ import pytest
 from replica.async_engine import AsyncEngine
 from replica.errors import SetupError, WorkerError
 from replica.executor.channel import FRAME
+from replica.executor.preload import preloading, take_over
 from replica.executor.process import WorkerProcess
 from replica.input_processor import make_request
 from tests.support.engines import Harness, prompt_of, spec_of
@@ -67,11 +69,23 @@ def test_streams_overlap_cancel_and_see_the_workers_death(tiny_model):
     asyncio.run(main())
 
 
-def test_a_worker_that_cannot_start_says_why(tmp_path):
+def test_a_preloaded_worker_goes_to_one_replica_and_says_why_it_cannot_start(tmp_path):
     (save_model(tmp_path) / "model.safetensors").write_bytes(b"half a download")
-    spec = spec_of(tmp_path)
-    with pytest.raises(SetupError, match=r"model\.safetensors is damaged"):
-        asyncio.run(WorkerProcess.start(spec))
+    spec, before = spec_of(tmp_path), psutil.Process().children()
+    with preloading(spec) as address:
+        with pytest.raises(SetupError, match=r"model\.safetensors is damaged"):
+            asyncio.run(take_over(spec, address))
+        assert asyncio.run(take_over(spec, address)) is None
+    assert set(psutil.Process().children()) <= set(before)
+
+
+@pytest.mark.parametrize(
+    "change", [{"device": "cuda"}, {"min_replicas": 0}, {"tensor_parallel_size": 2}]
+)
+def test_no_worker_is_preloaded_that_a_replica_might_not_take(tiny_model, change):
+    spec = spec_of(tiny_model)
+    with preloading(replace(spec, settings=replace(spec.settings, **change))) as address:
+        assert address is None
 
 
 @pytest.mark.parametrize("length", [20, 400])

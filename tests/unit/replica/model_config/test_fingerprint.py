@@ -48,9 +48,8 @@ def test_equal_files_give_an_equal_fingerprint_anywhere(original, folder, monkey
     for path in folder.iterdir():
         os.utime(path, (1, 1))
     (folder / "consolidated.safetensors").write_text("never loaded")
-    rope = architecture._rope
     # As another processor's `pow` may round.
-    monkeypatch.setattr(architecture, "_rope", lambda *a: ((1 + 1e-7, *rope(*a)[0][1:]), 1.0))
+    monkeypatch.setattr(architecture, "_scaled_rope", lambda _: ((1 + 1e-7,), 1.0))
     assert spec_of(folder, max_num_seqs=3, max_model_len=99).fingerprint == expected
 
 

@@ -47,7 +47,9 @@ def test_a_costly_tool_that_is_not_strict_keeps_its_structure(renderer, spec, mo
     costly = {"function": {"name": "f", "parameters": record(a=ENDLESS)}}
     messages = [{"role": "user", "content": "a"}]
     roomy = {"tools": [costly, WEATHER], "tool_choice": "required"}
-    monkeypatch.setattr(renderer.template, "encode", lambda *_, **__: [5])  # it would not fit
+    monkeypatch.setattr(
+        renderer.template, "encode_prompt", lambda *_, **__: [5]
+    )  # it would not fit
     grammar = renderer.render(Chat(messages=messages, **roomy)).grammar
     assert ("Zürich" in grammar, '"a"' in grammar, "^k" in grammar) == (True, True, False)
     GrammarCompiler(spec).compile(grammar)

@@ -269,7 +269,7 @@ def test_allowed_tools_narrow_the_choice_and_keep_the_prompt(family, mode):
     assert (
         some.tokens
         == none.tokens
-        == family.renderer.template.encode(Chat(messages=ASK, tools=TOOLS))
+        == family.renderer.template.encode_prompt(Chat(messages=ASK, tools=TOOLS))
     )
     assert (some.parser_config.tool_names, "get_weather" in some.grammar) == ({"add"}, False)
     assert "add" in some.grammar

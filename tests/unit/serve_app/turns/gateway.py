@@ -52,7 +52,7 @@ class Gateway:
         api = next(api for api in GENERATION_APIS if api.path == client.path)
         body = api.body.parse(json.loads(json.dumps(client.body)), renderer.spec)
         (prompt,) = await asyncio.to_thread(body.render, renderer)
-        tokens, answer = prompt.request.prompt, speak(prompt.parser_config)
+        tokens, answer = list(prompt.request.prompt), speak(prompt.parser_config)
         hits = [len(commonprefix([tokens, old])) // BLOCK * BLOCK for old in cache]  # noqa: RUF071
         lost = len(cache[-1]) // BLOCK * BLOCK - hits[-1]
         cache.append(tokens + answer[:-1])

@@ -303,7 +303,7 @@ def test_a_spelling_that_does_not_fit_gives_way_to_the_templates(load, monkeypat
 
 
 def test_the_store_keeps_the_turns_in_use_within_its_bytes():
-    store, turn = TurnStore(max_bytes=50_000), GeneratedTurn(0, b"", 0, bytes(4000))
+    store, turn = TurnStore(max_bytes=50_000), GeneratedTurn(0, b"", b"", 0, bytes(4000))
     for number in range(100):
         store.put({b"%d" % number: turn})
         store.put({b"0": None})  # a late answer that it is absent

@@ -163,7 +163,7 @@ def test_tags_that_are_not_special_are_tokenized_as_in_transformers(load, name):
     expected = family.tokenizer.hf_tokenizer.apply_chat_template(
         messages, add_generation_prompt=True
     )
-    assert family.render(messages).tokens == expected["input_ids"]
+    assert family.render(messages).tokens.tolist() == expected["input_ids"]
 
 
 @pytest.mark.parametrize("name", ["granite", "deepseekv3_v3", "phi4_mini", "lfm2"])

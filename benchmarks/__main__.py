@@ -20,10 +20,17 @@ BENCHMARKS = {
         "micro.control",
         "The time to rank replicas, to take in their reports, and to schedule a step.",
     ),
-    "engine": ("micro.engine", "The engine's decode and prefill speed, beside transformers."),
+    "engine": (
+        "micro.engine",
+        "The engine's speed, beside transformers, OpenVINO GenAI or llama.cpp.",
+    ),
     "repeat": (
         "load.repeat",
         "How much sooner a running server answers a long prompt the second time.",
+    ),
+    "turn": (
+        "load.turn",
+        "What an agent's turn costs as its cached history grows, with no model's time in it.",
     ),
     "gpu": (
         "gpu.command",
@@ -48,7 +55,7 @@ BENCHMARKS = {
     "sampler": ("micro.sampler", "The batched sampler, beside a loop over the sequences."),
     "gateway": (
         "load.gateway",
-        "How many tokens one gateway carries, in front of a worker that computes nothing.",
+        "One gateway's tokens/s and gaps between chunks, with a worker that computes nothing.",
     ),
     "growth": (
         "micro.growth",

@@ -31,6 +31,21 @@ class Server(NamedTuple):
         return total / 2**20
 
 
+def workers_of(replica_pid: int) -> list[psutil.Process]:
+    """A replica's workers: its children, or else the one that `warmroute serve` preloaded."""
+    replica = psutil.Process(replica_pid)
+    for parent in replica, *replica.parents()[1:2]:  # the command is the raylet's parent
+        if workers := [child for child in parent.children() if _is_worker(child)]:
+            return workers
+    return []
+
+
+def _is_worker(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return "replica.worker" in process.cmdline()
+    return False
+
+
 def warmroute(model: str, *flags: str) -> list[str]:
     """The command line that serves `model`."""
     return [sys.executable, "-m", "serve_app", "serve", model, *flags]
@@ -46,22 +61,23 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
     """Start a server and wait until it is ready. It must take `--port`, and exit on SIGTERM."""
     port = free_port()
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
-    with tempfile.TemporaryFile("a+") as log:
+    # One client for all attempts, since making one takes the server's processor time.
+    with tempfile.TemporaryFile("a+") as log, httpx.Client(base_url=url, trust_env=False) as client:
         process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
         try:
-            while not _is_ready(url):
+            while not is_ready(client):
                 if process.poll() is not None or time.monotonic() - began > _START_TIMEOUT_S:
                     log.seek(0)
                     sys.exit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
-                time.sleep(0.2)
+                time.sleep(0.1)
             yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
         finally:
             process.send_signal(signal.SIGTERM)
             process.wait()
 
 
-def _is_ready(url: str) -> bool:
+def is_ready(client: httpx.Client) -> bool:
     body = {"prompt": "Hello", "max_tokens": 1}
     with suppress(httpx.HTTPError):
-        return httpx.post(f"{url}/v1/completions", json=body, trust_env=False).is_success
+        return client.post("/v1/completions", json=body).is_success
     return False

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.drill import fairness
 from benchmarks.drill.requests import Choices, complete, send_and_compare, send_random, valid_bodies
-from benchmarks.servers import Server, serving, warmroute
+from benchmarks.servers import Server, serving, warmroute, workers_of
 
 _FLEET = "--min-replicas=1 --max-replicas=2 --max-gateways=1 --scale-down-delay-s=3"
 _ENGINE = "--device=cpu --cpu-threads=1 --max-num-seqs=16 --kv-cache-tokens=1024"
@@ -86,7 +86,7 @@ class _Drill:
             if self.kills >= kills:
                 return
             victim = psutil.Process(self.rng.choice(replicas)["pid"])
-            (victim.children()[0] if self.kills % 2 else victim).kill()
+            (workers_of(victim.pid)[0] if self.kills % 2 else victim).kill()
             self.kills += 1
             await self.wait_until(lambda replicas: len(replicas) < 2)
 

@@ -1,92 +1,138 @@
-"""The engine's decode and prefill throughput, against transformers in float32 on the same cores."""
+"""The engine's throughput beside other engines on the same cores, which take turns."""
 
 import argparse
 import random
-import statistics
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
-from typing import TypeAlias
+from statistics import median
 
+from benchmarks.micro import peers
+from benchmarks.micro.peers import Generate
 from replica.hardware import usable_cores
 
-# Generates exactly this many greedy tokens for each of the prompts.
-Generate: TypeAlias = Callable[[list[list[int]], int], object]
+_BATCH = 8  # requests at a time
+_CONTEXT, _DECODED = 128, 64
+_TENANTS, _SYSTEM, _QUESTIONS, _QUESTION, _ANSWER = 4, 1000, 32, 30, 32
+_UNSHARED = 16
 
-_CONTEXT, _DECODED, _PREFILL = 128, 64, 512
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_common_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--cpu-compute-dtype", default="auto")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common_arguments(parser)
+    parser.add_argument("--quantization", choices=["int8"], help="For warmroute alone.")
+    parser.add_argument(
+        "--openvino",
+        nargs=2,
+        metavar=("PYTHON", "FOLDER"),
+        help="A Python that has openvino-genai, and the model as optimum-cli exports it.",
+    )
+    parser.add_argument(
+        "--llama", action="append", default=[], metavar="COMMAND", help="A llama-server to start."
+    )
+    parser.add_argument(
+        "--measure",
+        nargs="+",
+        choices=_MEASURES,
+        help="Default: all, or the quick ones if no peer is given. That leaves transformers.",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    engines = (
-        load_warmroute(arguments.model, arguments.threads),
-        _load_transformers(arguments.model),
-    )
-    measures: dict[str, Callable[[Generate], float]] = {
-        "decode, batch 1": partial(decode_speed, batch=1),
-        "decode, batch 8": partial(decode_speed, batch=8),
-        f"prefill, {_PREFILL} tokens": prefill_speed,
-    }
-    print(f"{arguments.model}, {arguments.threads} threads, median of {arguments.repeats}")
-    print(f"{'tokens/s':22}{'warmroute':>10}{'transformers':>14}{'ratio':>7}  (lowest to highest)")
-    for name, measure in measures.items():
-        # The two engines alternate, and the first round only warms them up.
-        rounds = [[measure(engine) for engine in engines] for _ in range(arguments.repeats + 1)][1:]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [a / b for a, b in rounds]
-        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:22}{ours:10.0f}{theirs:14.0f}{statistics.median(ratios):7.2f}  {spread}")
+    model, threads = arguments.model, arguments.threads
+    with ExitStack() as stack:
+        others: dict[str, Generate] = {}
+        if arguments.openvino:
+            python, folder = arguments.openvino
+            others["OpenVINO"] = stack.enter_context(peers.openvino(python, folder, threads))
+        for number, command in enumerate(arguments.llama, 1):
+            others[f"llama.cpp {number}"] = stack.enter_context(peers.llama_cpp(command))
+        names = arguments.measure or (_MEASURES if others else _QUICK)
+        ours = peers.load_warmroute(
+            model,
+            threads,
+            quantization=arguments.quantization,
+            cpu_compute_dtype=arguments.cpu_compute_dtype,
+        )
+        engines = {"warmroute": ours} | (others or {"transformers": peers.load_transformers(model)})
+        print(f"{model}, {threads} threads, median of {arguments.repeats} (lowest to highest)")
+        for generate in engines.values():
+            _seconds(generate, _fresh(_BATCH, 16), 4)  # to warm it up
+        for name in names:
+            measure = _MEASURES[name]
+            rounds = [[measure(e) for e in engines.values()] for _ in range(arguments.repeats)]
+            for row in rounds[0][0]:
+                _print_row(row, [*engines], [[figures[row] for figures in r] for r in rounds])
+
+
+def _print_row(row: str, engines: list[str], rounds: list[list[float]]) -> None:
+    line = f"{row:26}warmroute {median(r[0] for r in rounds):7.4g}"
+    for n, peer in enumerate(engines[1:], 1):
+        ratios = [r[0] / r[n] for r in rounds]
+        line += f" | {peer} {median(r[n] for r in rounds):7.4g}, ratio {median(ratios):.2f}"
+        line += f" ({min(ratios):.2f} to {max(ratios):.2f})"
+    print(line, flush=True)
 
 
 def decode_speed(generate: Generate, batch: int) -> float:
-    """Decode tokens per second. The prefill is timed separately and subtracted."""
-    first = _seconds(generate, batch, _CONTEXT, 1)
-    return batch * _DECODED / (_seconds(generate, batch, _CONTEXT, 1 + _DECODED) - first)
+    """Decode tokens per second. A short prefill is timed separately and subtracted."""
+    first, whole = (_seconds(generate, _fresh(batch, 16), n) for n in (1, 1 + _DECODED))
+    return batch * _DECODED / (whole - first)
 
 
-def prefill_speed(generate: Generate) -> float:
+def prefill_speed(generate: Generate, length: int) -> float:
     """Prompt tokens per second."""
-    return _PREFILL / _seconds(generate, 1, _PREFILL, 1)
+    return length / _seconds(generate, _fresh(1, length), 1)
 
 
-def _seconds(generate: Generate, batch: int, length: int, tokens: int) -> float:
-    prompts = [random.choices(range(20, 250), k=length) for _ in range(batch)]  # never cached
+def _tenants(generate: Generate) -> dict[str, float]:
+    """Questions after a few system prompts: new ones first, and then the same ones again."""
+    systems, figures = _fresh(_TENANTS, _SYSTEM), {}
+    for row in "shared, requests/s", "warm, requests/s":
+        prompts = [systems[n % _TENANTS] + q for n, q in enumerate(_fresh(_QUESTIONS, _QUESTION))]
+        random.Random(0).shuffle(prompts)
+        figures[row] = _QUESTIONS / _seconds(generate, prompts, _ANSWER)
+    return figures
+
+
+def _unshared(generate: Generate) -> dict[str, float]:
+    seconds = _seconds(generate, _fresh(_UNSHARED, _CONTEXT), _DECODED)
+    return {"unshared, requests/s": _UNSHARED / seconds}
+
+
+def _prefill(length: int, generate: Generate) -> dict[str, float]:
+    return {f"prefill {length}, tokens/s": prefill_speed(generate, length)}
+
+
+def _decode(batch: int, generate: Generate) -> dict[str, float]:
+    return {f"decode {batch}, tokens/s": decode_speed(generate, batch)}
+
+
+def _fresh(count: int, length: int) -> list[list[int]]:
+    """Prompts that no cache has seen."""
+    return [random.choices(range(1000, 30000), k=length) for _ in range(count)]
+
+
+def _seconds(generate: Generate, prompts: list[list[int]], tokens: int) -> float:
     started = time.perf_counter()
-    generate(prompts, tokens)
+    for first in range(0, len(prompts), _BATCH):
+        generate(prompts[first : first + _BATCH], tokens)
     return time.perf_counter() - started
 
 
-def load_warmroute(model: str, threads: int, quantization: str | None = None) -> Generate:
-    from replica import LLM
-
-    # This sets torch's threads too. Speculation is off, since random prompts' outputs repeat.
-    llm = LLM(
-        model, device="cpu", cpu_threads=threads, quantization=quantization, speculative_tokens=0
-    )
-    return lambda prompts, tokens: llm.generate(
-        prompts, max_tokens=tokens, temperature=0, ignore_eos=True, progress=False
-    )
-
-
-def _load_transformers(model: str) -> Generate:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from replica.model_config.files import ModelFiles
-
-    hf_model = AutoModelForCausalLM.from_pretrained(ModelFiles(model).folder, dtype=torch.float32)
-
-    @torch.inference_mode()
-    def generate(prompts: list[list[int]], tokens: int) -> None:
-        """A bare decode loop with a KV cache, which is faster than transformers' `generate`."""
-        ids, cache = torch.tensor(prompts), None
-        for _ in range(tokens):
-            out = hf_model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-            ids, cache = out.logits.argmax(-1), out.cache
-
-    return generate
+_MEASURES: dict[str, Callable[[Generate], dict[str, float]]] = {
+    "prefill-512": partial(_prefill, 512),
+    "prefill-4000": partial(_prefill, 4000),
+    "decode-1": partial(_decode, 1),
+    "decode-8": partial(_decode, 8),
+    "tenants": _tenants,
+    "unshared": _unshared,
+}
+_QUICK = "prefill-512", "decode-1", "decode-8"

@@ -1,18 +1,22 @@
 """A roofline for this CPU: decode against its memory bandwidth, and prefill against its FLOP/s.
 
-Only the weights' reads and products are counted, and not attention.
+A prefill's work is its products with the layers' weights, and those of causal attention.
 """
 
 import argparse
-import time
+import json
+import tempfile
+import timeit
 from collections.abc import Callable
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numba
 import numpy as np
 
-from benchmarks.micro import engine
+from benchmarks.micro import engine, peers
+from replica.model_config.files import ModelFiles
 from replica.model_config.spec import resolve
 from replica.settings import Settings
 from warmroute_kernels.cpu.simd.target import LANES
@@ -21,40 +25,58 @@ from warmroute_kernels.cpu.simd.vector import at
 
 _DEPTH, _TILES = 128, 200_000  # one tile's operands fit in L1
 
-add_arguments = engine.add_arguments
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    engine.add_common_arguments(parser)
+    parser.add_argument("--prefill", type=int, nargs="+", default=[512], help="Prompts' lengths.")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    threads = arguments.threads
-    generate = engine.load_warmroute(arguments.model, threads)
-    arch = resolve(Settings(model=arguments.model, device="cpu")).architecture
+    with tempfile.TemporaryDirectory() as folder:
+        _link_with_longer_context(arguments.model, Path(folder), max(arguments.prefill) + 128)
+        _measure(folder, arguments)
+
+
+def _measure(model: str, arguments: argparse.Namespace) -> None:
+    threads, repeats = arguments.threads, range(arguments.repeats)
+    generate = peers.load_warmroute(model, threads, cpu_compute_dtype=arguments.cpu_compute_dtype)
+    arch = resolve(Settings(model=model, device="cpu")).architecture
     widths = 2 * (arch.query_heads + arch.kv_heads) * arch.head_size + 3 * arch.mlp_size
     layer_weights = len(arch.windows) * arch.hidden_size * widths
-    weights = layer_weights + arch.vocab_size * arch.hidden_size
+    weight_bytes = 2 * (layer_weights + arch.vocab_size * arch.hidden_size)
     memory = np.ones((threads, (1 << 26) // threads), np.int64)
     operands = np.zeros((threads, 3, _DEPTH * PANEL), np.float32)
     operations = 2 * threads * _TILES * ROWS * PANEL * _DEPTH
 
-    def measure() -> tuple[float, ...]:
-        read, flops = memory.nbytes / _time(_read, memory), operations / _time(_multiply, operands)
-        decode, prefill = engine.decode_speed(generate, 1), engine.prefill_speed(generate)
-        read_share = 2 * weights * decode / read  # a decode step reads two bytes for each weight
-        flops_share = (
-            2 * layer_weights * prefill / flops
-        )  # a token multiplies and adds for each weight
-        return read, decode, read_share, flops, prefill, flops_share
-
-    _warmup, *rounds = (measure() for _ in range(arguments.repeats + 1))
-    read, decode, read_share, flops, prefill, flops_share = map(median, zip(*rounds, strict=True))
     print(f"{arguments.model}, {threads} threads, median of {arguments.repeats}")
-    print(f"decode, batch 1: {decode:.0f} tokens/s, {read_share:.0%} of {read / 1e9:.1f} GB/s")
-    print(f"prefill: {prefill:.0f} tokens/s, {flops_share:.0%} of {flops / 1e9:.0f} GFLOP/s")
+    read = memory.nbytes / _shortest_time(_read, memory)
+    speed = median(engine.decode_speed(generate, 1) for _ in repeats)
+    share = weight_bytes * speed / read
+    print(f"decode, batch 1: {speed:.0f} tokens/s, {share:.0%} of {read / 1e9:.1f} GB/s")
+    for length in arguments.prefill:
+        peak = operations / _shortest_time(_multiply, operands)
+        speed = median(engine.prefill_speed(generate, length) for _ in repeats)
+        # A query meets a key twice, for its score and for its value.
+        keys = sum(np.arange(1, length + 1).clip(max=w or length).mean() for w in arch.windows)
+        attention = 2 * keys * arch.query_heads * arch.head_size
+        share = 2 * (layer_weights + attention) * speed / peak
+        limit = f"{share:.0%} of {peak / 1e9:.0f} float32 GFLOP/s"
+        mix = f"attention is {attention / (layer_weights + attention):.0%} of the work"
+        print(f"prefill, {length} tokens: {speed:.0f} tokens/s, {limit}; {mix}")
 
 
-def _time(function: Callable[[Any], object], argument: Any) -> float:
-    started = time.perf_counter()
-    function(argument)
-    return time.perf_counter() - started
+def _link_with_longer_context(model: str, folder: Path, length: int) -> None:
+    """A model is as fast beyond the context that it was trained for, if not as good."""
+    files = ModelFiles(model)
+    for path in {*files.weights(), *files.folder.iterdir()} - {files.folder / "config.json"}:
+        (folder / path.name).symlink_to(path.resolve())
+    config = files.read_json("config.json")
+    config["max_position_embeddings"] = max(length, config.get("max_position_embeddings", 0))
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def _shortest_time(function: Callable[[Any], object], argument: Any) -> float:
+    return min(timeit.repeat(lambda: function(argument), number=1, repeat=10))
 
 
 @numba.njit(parallel=True)

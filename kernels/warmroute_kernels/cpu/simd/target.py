@@ -33,8 +33,9 @@ if sys.platform == "darwin" and platform.machine() == "arm64":  # where LLVM may
 _SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
 _SOURCE_HASH = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
 
-inline = njit(forceinline=True, error_model="numpy")
-jit = njit(error_model="numpy")
+# For functions that only compiled code may call. Wrappers for Python would add to the compile time.
+jit = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
+inline = njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)
 
 
 def entry_point(function: Callable[..., None]) -> Callable[..., None]:

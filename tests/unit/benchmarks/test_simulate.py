@@ -82,6 +82,7 @@ def test_rules_that_see_prefixes_reuse_more_than_those_that_do_not():
     assert min(hits.values()) > blind
 
 
+@pytest.mark.slow
 def test_an_autoscaled_fleet_shrinks_grows_and_stays_warm():
     busy = [a for a in traces.tenants(0.0) if a.blocks[0] < 11 * 45]
     quiet = [a._replace(time=n * 2.0, output_tokens=5) for n, a in enumerate(busy[:150])]

@@ -45,7 +45,9 @@ def gpu(heads, dtype=torch.float16, **options):
     ],
     ids=str,
 )
-def test_attention_matches_the_reference(heads, dtype, window):
+def test_attention_matches_the_reference(heads, dtype, window, monkeypatch):
+    if INTERPRETED and heads.size > 64:  # or filling the cache would take most of the time
+        monkeypatch.setattr("warmroute_kernels.gpu.kernels._ELEMENTS_PER_PROGRAM", 1 << 16)
     kind = kernel_checks.FewPrograms if window else GpuKernels
     kernel_checks.check_attention(kind(heads, dtype, dtype, DEVICE), window)
 

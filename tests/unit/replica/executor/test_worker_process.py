@@ -17,7 +17,7 @@ from replica.executor.preload import preloading, take_over
 from replica.executor.process import WorkerProcess
 from replica.input_processor import make_request
 from tests.support.engines import Harness, prompt_of, spec_of
-from tests.support.models import REAL_MODEL, save_model
+from tests.support.models import save_model
 from tests.unit.replica.test_determinism import flat
 
 
@@ -89,8 +89,9 @@ def test_no_worker_is_preloaded_that_a_replica_might_not_take(tiny_model, change
 
 
 @pytest.mark.parametrize("length", [20, 400])
-def test_decoding_four_sequences_takes_at_most_64_bytes_a_step(length):
-    harness = Harness(spec_of(REAL_MODEL))
+def test_decoding_four_sequences_takes_at_most_64_bytes_a_step(tmp_path, length):
+    model = save_model(tmp_path, vocab_size=49_152, max_position_embeddings=8192)  # SmolLM2's
+    harness = Harness(spec_of(model))
     names = [harness.add(prompt_of(length, n), max_tokens=999, temperature=1) for n in range(4)]
     while not all(map(harness.tokens, names)):
         harness.step()

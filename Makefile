@@ -30,11 +30,12 @@ lint: $(INSTALLED)
 
 install: $(INSTALLED)
 
-install-clients: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,clients]'
+install-clients: $(INSTALLED)-clients
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): EXTRAS := dev
+$(INSTALLED)-clients: EXTRAS := dev,clients
+$(INSTALLED) $(INSTALLED)-clients: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("warmroute needs Python 3.11 or later: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $(INSTALLED) $@

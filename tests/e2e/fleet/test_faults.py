@@ -150,6 +150,24 @@ def test_a_gateway_knows_the_prompts_that_came_through_another(server):
     assert 2 in gateways
 
 
+def test_answers_move_on_from_a_replica_that_falls_silent(server, expected):
+    """As when its machine loses power: no connection is closed.
+
+    It comes before the tests that replace replicas, since Ray may never kill one that freezes in
+    its first 15 s (docs/operating.md).
+    """
+    replica = None
+    try:
+        with traffic(server.client, expected):
+            replica = psutil.Process(busiest(server)["pid"])
+            replica.suspend()
+        assert is_alive(replica)  # the gateways have given it up before Serve has
+        eventually(lambda: not is_alive(replica), 90)
+    finally:
+        if replica and is_alive(replica):
+            replica.kill()
+
+
 @pytest.mark.parametrize("fault", ["replica dies", "worker dies"])
 def test_every_answer_survives(server, expected, fault):
     before = server.metric("resumed_streams_total")
@@ -163,20 +181,6 @@ def test_every_answer_survives(server, expected, fault):
             worker.resume()
         eventually(lambda: not is_alive(replica) and not is_alive(worker))
     eventually(lambda: server.metric("resumed_streams_total") > before)
-
-
-def test_answers_move_on_from_a_replica_that_falls_silent(server, expected):
-    """As when its machine loses power: no connection is closed."""
-    replica = None
-    try:
-        with traffic(server.client, expected):
-            replica = psutil.Process(busiest(server)["pid"])
-            replica.suspend()
-        assert is_alive(replica)  # the gateways have given it up before Serve has
-        eventually(lambda: not is_alive(replica), 90)
-    finally:
-        if replica and is_alive(replica):
-            replica.kill()
 
 
 def test_a_request_that_crashes_replicas_fails_alone(server, expected):

@@ -39,9 +39,10 @@ class EngineDeployment:
         engine.running.add_done_callback(_exit_on_failure)
         self._stopping = asyncio.Event()
         if peers and spec.settings.hands_over:
-            sources = peers.compatible(worker.info.arithmetic)
-            await engine.peer_connector.warm_up([*sources.values()], timeout_s)
-            self._handover = asyncio.create_task(self._hand_over_on_drain(peers, timeout_s))
+            arithmetic = worker.info.arithmetic
+            await engine.peer_connector.warm_up([*peers.compatible(arithmetic).values()], timeout_s)
+            handing_over = self._hand_over_on_drain(peers, arithmetic, timeout_s)
+            self._handover = asyncio.create_task(handing_over)
         await engine.compute_warm_prompts()
         settle_heap()
         self._reported_at, self._reported_work_s = time.monotonic(), engine.core.counters().work_s
@@ -90,7 +91,7 @@ class EngineDeployment:
         if engine := getattr(self, "_engine", None):
             await engine.close()
 
-    async def _hand_over_on_drain(self, peers: Peers, timeout_s: float) -> None:
+    async def _hand_over_on_drain(self, peers: Peers, arithmetic: str, timeout_s: float) -> None:
         """Give hot prefixes to the other replicas as soon as new requests go only to them.
 
         Serve has no hook for the start of a drain, but routers then stop listing the replica. They
@@ -98,8 +99,7 @@ class EngineDeployment:
         """
         while await peers.until_listed(self._stopping):
             await peers.until_listed(self._stopping, listed=False)
-            connector = self._engine.peer_connector
-            targets = peers.compatible(self._engine.core.stats().arithmetic)
+            connector, targets = self._engine.peer_connector, peers.compatible(arithmetic)
             await connector.hand_over(targets, peers.view.cached_blocks_by_replica, timeout_s)
 
 

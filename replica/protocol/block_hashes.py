@@ -4,10 +4,11 @@ A block's hash covers its parent's, so equal hashes mean equal prefixes, on any 
 """
 
 import hashlib
-from array import array
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import NamedTuple, TypeAlias
+
+from replica.protocol.token_ids import token_ids
 
 BlockHash: TypeAlias = bytes
 HASH_BYTES = 16
@@ -29,7 +30,7 @@ def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
 
 def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
     """Hash each full block of `tokens`, chained from `parent`."""
-    data, size, hashes = array("I", tokens).tobytes(), 4 * block_size, []
+    data, size, hashes = token_ids(tokens).tobytes(), 4 * block_size, []
     for end in range(size, len(data) + 1, size):
         parent = hashlib.blake2b(parent + data[end - size : end], digest_size=HASH_BYTES).digest()
         hashes.append(parent)

@@ -11,6 +11,7 @@ import numpy as np
 from replica.errors import ContextLengthError, RequestError
 from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks
 from replica.protocol.sampling_params import SamplingParams, unpack_bias
+from replica.protocol.token_ids import token_ids
 
 # Clients look for these words.
 CONTEXT_LENGTH = "This model's maximum context length"
@@ -91,7 +92,7 @@ def hash_request(
     for first in range(0, min(embedded, len(tokens) - block_size + 1), block_size):
         # Such a block has a hash function of its own, so that it can never equal one of tokens.
         digest = hashlib.blake2b(parent, digest_size=HASH_BYTES, person=b"embeds")
-        digest.update(array("I", tokens[first : first + block_size]))
+        digest.update(token_ids(tokens[first : first + block_size]))
         digest.update(request.embeds[(start + first) * row : (start + first + block_size) * row])
         hashes.append(parent := digest.digest())
     return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)

@@ -59,7 +59,8 @@ class CpuKernels(SyncTransfers):
 
         With `dot`, it multiplies the other dense weights, and a KV cache of bfloat16.
         """
-        self.heads, self._quantized, self._dot = heads, quantized, dot
+        self.heads, self._quantized = heads, quantized
+        self._matmul_dot = None if quantized else dot
         self.arithmetic = ""  # empty for float32
         if dot:
             self.arithmetic = str(dot) if kv_dtype == torch.bfloat16 else f"{dot} in matmuls"
@@ -102,8 +103,8 @@ class CpuKernels(SyncTransfers):
         if isinstance(weight, AWQWeight):
             codes, qparams = awq.pack(weight, self._arena)
             return PackedWeight(codes, out_features, float_bias, qparams)
-        if self._dot and not self._quantized:
-            panels = bfloat16.pack(weight, self._dot, self._arena)
+        if self._matmul_dot:
+            panels = bfloat16.pack(weight, self._matmul_dot, self._arena)
         else:
             panels = (int8 if self._quantized else matmul).pack(weight, self._arena)
         return PackedWeight(panels, out_features, float_bias)
@@ -147,7 +148,7 @@ class CpuKernels(SyncTransfers):
                 weight_args = panels, qparams, group_size, self._dequant_scratch
                 graph.add(awq.matmul, x, in_features, *weight_args, *output_args)
                 return out
-            if self._dot and not self._quantized:
+            if self._matmul_dot:
                 depth = panels.shape[1]
                 pairs = graph.buffer(rows, depth, panels.dtype)
                 graph.add(bfloat16.round_rows, x, in_features, pairs, depth)

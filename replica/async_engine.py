@@ -113,7 +113,7 @@ class AsyncEngine:
         self._check_running()
         if self._get_peer is None or (request.holder and request.holder.replica == self.name):
             request = replace(request, holder=None)
-        if (copy := self.core.add_request(request)) and self._get_peer:
+        if isinstance(copy := self.core.add_request(request), PeerCopy) and self._get_peer:
             self._start_copy(copy, self._get_peer(copy.replica))
         gateway = request.lease.gateway if request.lease else ""
         outbox = self._outboxes.setdefault(gateway, Outbox(self.name, self._load))

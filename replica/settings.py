@@ -62,6 +62,10 @@ class Settings:
         0.9, "The share of a GPU's memory that a replica may use.", positive=True
     )
     host_cache_gb: float = _setting(0.0, "Host memory for each replica's evicted blocks, in GB.")
+    kv_store: str | None = _setting(
+        None, "A folder or an s3:// URL that keeps cached blocks across restarts."
+    )
+    kv_store_gb: float = _setting(100.0, "The most that kv_store may hold, in GB.", positive=True)
     eviction_policy: Literal["reuse", "lru"] = _setting("reuse", "Which block is evicted first.")
     warm_prompts: tuple[str, ...] = _setting(
         (), "A system prompt to compute at start-up and keep.", shown=False
@@ -135,7 +139,7 @@ class Settings:
             prompt and isinstance(prompt, str) for prompt in self.warm_prompts
         ):
             raise SetupError("warm_prompts must be a list of texts, none of them empty")
-        for name in "host_cache_gb", "warm_prompts":
+        for name in "host_cache_gb", "kv_store", "warm_prompts":
             if getattr(self, name) and not self.enable_prefix_caching:
                 raise SetupError(f"{name} needs enable_prefix_caching")
         if self.effective_max_replicas < self.min_replicas:

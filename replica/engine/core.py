@@ -19,6 +19,7 @@ from replica.errors import RequestError
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.connector import KVConnector, PeerCopy
 from replica.kv_cache.eviction import LeastRecentlyUsed, ReuseAwareLRU
+from replica.kv_cache.store_planner import StorePlanner, StoreRead
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash, root_hash, summary_keys
 from replica.protocol.costs import is_new_prefix
@@ -58,6 +59,9 @@ class Engine:
         self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size, clock)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
+        self.store_planner = None
+        if settings.kv_store:
+            self.store_planner = StorePlanner(self.kv_connector, kv.pending_blocks, spec, clock)
         self.step_cost = StepCostModel(
             worker.prefill_s_per_token,
             spec.architecture.attention_crossover,
@@ -75,11 +79,11 @@ class Engine:
 
     # Requests
 
-    def add_request(self, request: GenerationRequest) -> PeerCopy | None:
+    def add_request(self, request: GenerationRequest) -> PeerCopy | StoreRead | None:
         """Accept a request, or raise RequestError and change nothing.
 
-        If its prefix is cheaper to copy from a peer than to compute, return that copy. The request
-        then waits until the caller has made it, or has given it up.
+        If its prefix is cheaper to copy from a peer or the store than to compute, return that copy.
+        The request then waits until the caller has made it, or has given it up.
         """
         max_length = self._validate(request)
         root, hashes = self._hash_prompt(request)
@@ -163,7 +167,7 @@ class Engine:
 
     def _estimate_prefill(
         self, first: Sequence, hashes: list[BlockHash], keys: dict[int, int]
-    ) -> PeerCopy | None:
+    ) -> PeerCopy | StoreRead | None:
         """Count a new request's uncached tokens into the load, less those of a copy that pays."""
         pool, request, copy = self.block_pool, first.request, None
         # The summary also has the blocks that earlier requests are yet to compute.
@@ -176,11 +180,16 @@ class Engine:
         first.expected_hit = ExpectedHit(len(copy.hashes) if copy else blocks, cached)
         if is_new_prefix(len(first.tokens), first.expected_hit.blocks * self._block_size):
             self._last_new_prefix_at = first.arrival
+        if self.store_planner and not copy and first.prompt_logprobs is None:
+            return self.store_planner.plan_read(hashes, blocks, self.step_cost)
         return copy
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         self.version += 1
+        if self.store_planner and sequence.num_hit_tokens is not None:
+            hashes = sequence.hashes[: self.kv_cache_manager.match(sequence)]
+            self.store_planner.on_finish(sequence.request, hashes, sequence.num_hit_tokens)
         if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
             self._remove_request(sequence.request.id)
 
@@ -355,9 +364,12 @@ class Engine:
     def stats(self) -> EngineStats:
         self._expire_retention()  # an idle engine schedules nothing
         spec, pool = self._spec, self.block_pool
-        summary = host_summary = b""
+        summary, host_summary, store = b"", b"", None
         if spec.settings.enable_prefix_caching:
             room = _FLEET_SUMMARY_BYTES // spec.settings.effective_max_replicas
+            if self.store_planner:
+                store = self.store_planner.stats(room // 4)
+                room -= len(store.summary)
             summary = pool.summary.encode(room - min(room // 2, pool.host_summary.size))
             host_summary = pool.host_summary.encode(room - len(summary))
         return EngineStats(
@@ -372,6 +384,7 @@ class Engine:
             counters=self.counters(),
             summary=summary,
             host_summary=host_summary,
+            store=store,
         )
 
     def check(self) -> None:

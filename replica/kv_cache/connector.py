@@ -134,7 +134,14 @@ class KVConnector:
         for data in contents:
             self._read_callbacks.popleft()(data)
 
-    def write(self, prefix: CachedPrefix, start: int, data: bytes) -> int:
+    def write_from_peer(self, prefix: CachedPrefix, start: int, data: bytes) -> int:
+        """As `write`, and count the new blocks as copied."""
+        before = self.pool.match(prefix.hashes, start)
+        num_cached = self.write(prefix, start, data)
+        self.copied_blocks += num_cached - before
+        return num_cached
+
+    def write(self, prefix: CachedPrefix, start: int, data: bytes | memoryview) -> int:
         """Cache the blocks of `prefix` from `start` on. Return how many of it are now cached."""
         pool, hashes, size = self.pool, prefix.hashes, self.block_bytes
         num_cached, end = pool.match(hashes, start), start + len(data) // size
@@ -151,7 +158,6 @@ class KVConnector:
             blocks.append(pool.cache_block(block, block_hash, blocks[-1] if blocks else None))
         pool.eviction.on_free(new, PrefixMatch(), len(new))
         pool.free(blocks)
-        self.copied_blocks += len(new)
         return end
 
     def hot_prefixes(self, max_blocks: int) -> list[CachedPrefix]:

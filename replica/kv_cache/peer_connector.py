@@ -65,7 +65,7 @@ class PeerConnector:
         """Return how many blocks of the prefix are now stored."""
         if fingerprint != self._fingerprint:
             return 0
-        num_cached = self._connector.write(prefix, start, data)
+        num_cached = self._connector.write_from_peer(prefix, start, data)
         self._submit()
         return num_cached
 

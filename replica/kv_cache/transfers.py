@@ -37,7 +37,7 @@ class TransferQueue:
         """Queue a read of blocks, which must all be in one tier."""
         self._add(BlockTransfer(blocks, ()))
 
-    def write(self, blocks: Sequence[int], data: bytes) -> None:
+    def write(self, blocks: Sequence[int], data: bytes | memoryview) -> None:
         self._add(BlockTransfer((), blocks, data))
 
     def take(self) -> list[BlockTransfer]:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from replica.protocol.store_stats import StoreStats
+
 
 class EngineLoad(NamedTuple):
     version: int  # rises with every change, so that the newer of two reports is known
@@ -58,3 +60,4 @@ class EngineStats(NamedTuple):
     fingerprint: str = ""
     crossover: float = math.inf  # see `prefill_work`
     arithmetic: str = ""  # KV blocks are copied only where this and `fingerprint` are both equal
+    store: StoreStats | None = None  # None without `kv_store`

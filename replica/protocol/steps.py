@@ -51,7 +51,7 @@ class BlockTransfer(NamedTuple):
 
     sources: Sequence[int]
     targets: Sequence[int]
-    data: bytes = b""
+    data: bytes | memoryview = b""
 
 
 class SchedulerOutput(NamedTuple):

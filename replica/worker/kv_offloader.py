@@ -133,7 +133,7 @@ class KVOffloader:
         by_rank = [part.transpose(0, 1) for part in self._shard.all_gather(staging)]
         return self._kernels.download([torch.stack(by_rank, 1)])
 
-    def _write(self, pages: Pages, data: bytes) -> None:
+    def _write(self, pages: Pages, data: bytes | memoryview) -> None:
         """Store this rank's part of bytes that `_read` made."""
         if self._stream:
             self._stream.wait_for_pages(pages)

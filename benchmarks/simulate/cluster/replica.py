@@ -67,7 +67,7 @@ class Replica:
             self._events.after(self._link_free_at - now, partial(store, start, data))
 
         def store(start: int, data: bytes) -> None:
-            num_cached = connector.write(prefix, start, data)
+            num_cached = connector.write_from_peer(prefix, start, data)
             if start < num_cached < len(prefix.hashes):
                 read(num_cached)
             else:

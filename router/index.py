@@ -8,7 +8,7 @@ import numpy as np
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.stats import EngineStats
 
-# An entry is a summary key whose low bits are replaced by its owner: 2 * replica + tier.
+# An entry is a summary key whose low bits are replaced by its owner: 3 * replica + tier.
 _OWNER_MASK = np.uint64(0xFFFF)
 
 
@@ -18,11 +18,16 @@ class PrefixHits(NamedTuple):
     summary_keys: dict[int, int]  # the prompt's, each with its depth
     blocks: list[int]  # in either tier
     device_blocks: list[int]
+    store_blocks: int  # in the KV store, as far as any replica knows
 
 
 class PrefixIndex:
     def __init__(self, replicas: Sequence[EngineStats]) -> None:
-        summaries = [summary for r in replicas for summary in (r.summary, r.host_summary)]
+        summaries = [
+            summary
+            for r in replicas
+            for summary in (r.summary, r.host_summary, r.store.summary if r.store else b"")
+        ]
         owners = np.repeat(
             np.arange(len(summaries), dtype=np.uint64), [len(s) // 8 for s in summaries]
         )
@@ -48,13 +53,16 @@ class PrefixIndex:
         first = entries.searchsorted(keys & ~_OWNER_MASK)
         counts = entries.searchsorted(keys | _OWNER_MASK, "right") - first
         positions = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
-        deepest = np.zeros(2 * self._num_replicas, np.int64)
+        deepest = np.zeros(3 * self._num_replicas, np.int64)
         match_depths = np.repeat(np.fromiter(depths.values(), np.int64), counts)
         owners = (entries[positions] & _OWNER_MASK).astype(np.intp)
         deepest[owners] = (
             match_depths  # for a repeated owner the last write wins, and it is the deepest
         )
-        device_blocks, host_blocks = deepest[::2], deepest[1::2]
+        device_blocks, host_blocks = deepest[::3], deepest[1::3]
         return PrefixHits(
-            depths, np.maximum(device_blocks, host_blocks).tolist(), device_blocks.tolist()
+            summary_keys=depths,
+            blocks=np.maximum(device_blocks, host_blocks).tolist(),
+            device_blocks=device_blocks.tolist(),
+            store_blocks=int(deepest[2::3].max(initial=0)),
         )

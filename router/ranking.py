@@ -15,6 +15,8 @@ _STREAM_DELAY_WEIGHT = 0.5  # for each stream that it delays
 _HOST_LOAD_WEIGHT = 0.15  # for a token loaded from the host tier
 _DUPLICATE_WEIGHT = 0.5  # a second copy of a token displaces some other token
 _EVICTION_WEIGHT = 0.25  # the chance that an evicted token would have been reused
+_SESSION_MEMORY_WEIGHT = 16  # for a token on a replica that requests and live sessions fill
+_SESSION_EVICTION_WEIGHT = 4  # and for one that evicts a live session's
 _FULLNESS_MARGIN = 0.1  # the share of capacity by which a cache counts as fuller than another
 _SESSION_STREAMS = 2  # by which a session's replica may be busier than the cheapest
 
@@ -35,6 +37,8 @@ class RoutingRequest:
     prefix_key: int  # for rendezvous hashing; the same at every gateway
     peer_hit: int = 0  # leading tokens that could be copied from some replica
     affinity: Affinity | None = None
+    store_hit: int = 0  # leading tokens that the KV store has
+    offers_tools: bool = False  # so it is an agent's turn, and more will follow
 
 
 @dataclass(slots=True)
@@ -54,6 +58,23 @@ class Candidate:
     free_tokens: float = math.inf  # on the device, after the running and waiting sequences
     copy_s_per_token: float = math.inf  # to copy one token's KV from a peer
     crossover: float = math.inf  # see `prefill_work`
+    store_s_per_token: float = math.inf  # to read one token's KV from the store
+    store_delay_s: float = 0.0
+    active_tokens: int = 0  # of the running and waiting sequences
+    session_tokens: int = 0  # of agents' sessions that will be back when their tool has run
+
+    @property
+    def room(self) -> int:
+        """The tokens that it can take without evicting a live session."""
+        return self.capacity - self.active_tokens - self.session_tokens
+
+
+class Fetch(NamedTuple):
+    """A copy of a prefix to a replica, from a peer or from the store."""
+
+    hit: int  # the replica's, after it
+    seconds: float
+    from_store: bool
 
 
 def cost(
@@ -63,13 +84,16 @@ def cost(
     hit, length = replica.hit, request.prompt_tokens
     work = prefill_work(hit, length, replica.crossover)
     transfer = _HOST_LOAD_WEIGHT * replica.on_host
-    if request.peer_hit > hit:
-        saved = prefill_work(hit, request.peer_hit, replica.crossover)
-        copy_cost = _copy_time_s(request, replica) / prefill_s_per_token
-        if copy_cost < saved:
-            work -= saved
-            transfer = transfer + copy_cost + _DUPLICATE_WEIGHT * (request.peer_hit - hit)
+    if (request.peer_hit > hit or request.store_hit > hit) and (
+        fetch := plan_fetch(request, replica, prefill_s_per_token)
+    ):
+        work = prefill_work(fetch.hit, length, replica.crossover)
+        transfer += fetch.seconds / prefill_s_per_token + _DUPLICATE_WEIGHT * (fetch.hit - hit)
     added = length - hit + output_tokens
+    if request.offers_tools or replica.session_tokens:
+        # A session needs its memory for many turns, and the one that it displaces is computed again.
+        transfer += _SESSION_MEMORY_WEIGHT * added * (1 - replica.room / replica.capacity)
+        transfer += _SESSION_EVICTION_WEIGHT * max(0, min(added, added - replica.room))
     overflow = replica.stored_tokens + added - replica.capacity
     # Conditionals, not min and max, which are slower: this runs for each replica and request.
     evicted = added if overflow > added else overflow if overflow > 0 else 0
@@ -84,16 +108,20 @@ def cost(
     )
 
 
-def copy_pays(request: RoutingRequest, replica: Candidate) -> bool:
-    """Whether the replica would copy the peer's longer prefix faster than it would compute it."""
-    saved_s = (
-        prefill_work(replica.hit, request.peer_hit, replica.crossover) * replica.prefill_s_per_token
-    )
-    return request.peer_hit > replica.hit and _copy_time_s(request, replica) < saved_s
-
-
-def _copy_time_s(request: RoutingRequest, replica: Candidate) -> float:
-    return COPY_DELAY_S + (request.peer_hit - replica.hit) * replica.copy_s_per_token
+def plan_fetch(
+    request: RoutingRequest, replica: Candidate, prefill_s_per_token: float | None = None
+) -> Fetch | None:
+    """The copy that the replica would make, if one is quicker than computing. A peer's goes first."""
+    token_s = prefill_s_per_token or replica.prefill_s_per_token
+    for hit, delay_s, s_per_token, from_store in (
+        (request.peer_hit, COPY_DELAY_S, replica.copy_s_per_token, False),
+        (request.store_hit, replica.store_delay_s, replica.store_s_per_token, True),
+    ):
+        if hit > replica.hit:
+            seconds = delay_s + (hit - replica.hit) * s_per_token
+            if seconds < prefill_work(replica.hit, hit, replica.crossover) * token_s:
+                return Fetch(hit, seconds, from_store)
+    return None
 
 
 def _token_s_by_hardware(candidates: list[Candidate]) -> dict[str, float]:
@@ -134,7 +162,7 @@ def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate
     for replica in ranked:
         # A fast copy nearly evens the costs, but is not worth making just to break a tie.
         is_tied = seconds[replica.id] <= limit and not (
-            best.hit - replica.hit > trivial_hit and copy_pays(request, replica)
+            best.hit - replica.hit > trivial_hit and plan_fetch(request, replica)
         )
         (tied if is_tied else others).append(replica)
     min_fullness = min(replica.stored_tokens / replica.capacity for replica in tied)

@@ -82,4 +82,8 @@ class ReplicaState:
             - incoming_tokens,
             copy_s_per_token=load.copy_s_per_token,
             crossover=stats.crossover,
+            store_s_per_token=stats.store.read_s_per_token if stats.store else math.inf,
+            store_delay_s=stats.store.read_delay_s if stats.store else 0.0,
+            active_tokens=(load.used_blocks + load.waiting_blocks) * size + incoming_tokens,
+            session_tokens=load.session_blocks * size,
         )

@@ -28,11 +28,21 @@ class Pressure(NamedTuple):
     compute: float = 0.0  # seconds of compute in each second
     sequences: float = 0.0
     queued: float = 0.0  # requests at the gateways that no replica has taken
+    session_memory: float = 0.0  # the share of both tiers that requests and live sessions need
+    sessions: float = 0.0  # live, between two turns
 
 
 def pressure_of(load: EngineLoad, compute: float) -> Pressure:
     memory = load.used_blocks / load.total_blocks
-    return Pressure(load.backlog_s, memory, compute, load.running + load.waiting)
+    needed = load.used_blocks + load.session_blocks
+    return Pressure(
+        prefill_s=load.backlog_s,
+        memory=memory,
+        compute=compute,
+        sequences=load.running + load.waiting,
+        session_memory=needed / (load.total_blocks + load.host_blocks),
+        sessions=load.sessions,
+    )
 
 
 @dataclass
@@ -90,11 +100,10 @@ def _replicas_needed(
     # A backlog grows for as long as replicas are short, and so overstates how many are missing.
     backlog = pressure.prefill_s / rules.target_ttft_s * _SCALE_UP_ABOVE / utilization
     backlog = min(backlog, max(2 * running, running + 2))
-    needed = max(
-        backlog, max(pressure.memory, requests / rules.max_num_seqs, compute) / utilization
-    )
-    # A request runs on one replica, however large it is.
-    needed = max(min(ceil(needed), ceil(requests)), pressure.compute > 0)
+    memory = max(pressure.memory, pressure.session_memory)
+    needed = max(backlog, max(memory, requests / rules.max_num_seqs, compute) / utilization)
+    # A request or a session is on one replica, however large it is.
+    needed = max(min(ceil(needed), ceil(requests + pressure.sessions)), pressure.compute > 0)
     return max(rules.min_replicas, min(needed, rules.max_replicas))
 
 

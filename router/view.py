@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 from replica.protocol.block_hashes import BlockHash
 from replica.protocol.costs import TEMPLATE_TOKENS, is_new_prefix, prefill_work
-from replica.protocol.requests import GenerationRequest, PrefixHolder
+from replica.protocol.requests import GenerationRequest, PrefixHolder, SessionEnd
 from replica.protocol.stats import EngineLoad, EngineStats
+from router.admission import admitting
 from router.index import PrefixIndex
-from router.ranking import Candidate, RoutingRequest, copy_pays, costs, rank
+from router.ranking import Candidate, RoutingRequest, costs, plan_fetch, rank
 from router.replica_state import Assignment, ReplicaState, RoutingDecision
 from router.sessions import Sessions
 
@@ -32,6 +33,7 @@ class ReplicaEstimate(NamedTuple):
     on_host: int
     copied: int  # its hit after a copy from a peer, or 0 if it would make none
     cost_s: float
+    from_store: int = 0  # its hit after a read from the KV store, or 0 if it would make none
 
 
 class FleetView:
@@ -99,6 +101,23 @@ class FleetView:
         with self._lock:
             return {candidate.id: candidate.hit for candidate in self._candidates(request)}
 
+    def store_hit(self, request: GenerationRequest) -> int:
+        """How many of the prompt's leading tokens the replicas have reported in the KV store."""
+        with self._lock:
+            return self._store_hit(request)
+
+    def must_wait(self, request: GenerationRequest, waited_s: float) -> bool:
+        """Whether to hold a request back for now, since it would evict live sessions."""
+        with self._lock:
+            if not request.offers_tools and not any(
+                replica.load.session_blocks for replica in self._replicas.values()
+            ):
+                return False
+            candidates = self._candidates(request)
+            return bool(candidates) and not admitting(
+                self._routing_request(request), candidates, waited_s
+            )
+
     def dry_run(
         self, request: GenerationRequest, policy: str, copies: bool
     ) -> tuple[list[ReplicaEstimate], RoutingDecision | None]:
@@ -113,16 +132,19 @@ class FleetView:
                 self._rank(routing_request, candidates, policy),
                 costs(routing_request, candidates),
             )
-        estimates = [
-            ReplicaEstimate(
-                id=c.id,
-                hit=c.hit,
-                on_host=c.on_host,
-                copied=routing_request.peer_hit if copy_pays(routing_request, c) else 0,
-                cost_s=seconds[c.id],
+        estimates = []
+        for c in ranked:
+            fetch = plan_fetch(routing_request, c)
+            estimates.append(
+                ReplicaEstimate(
+                    id=c.id,
+                    hit=c.hit,
+                    on_host=c.on_host,
+                    copied=fetch.hit if fetch and not fetch.from_store else 0,
+                    cost_s=seconds[c.id],
+                    from_store=fetch.hit if fetch and fetch.from_store else 0,
+                )
             )
-            for c in ranked
-        ]
         return estimates, _decision(ranked, policy)
 
     def choose(
@@ -205,6 +227,24 @@ class FleetView:
             if replica := self._replicas.get(name):
                 replica.update_load(load)
 
+    def session_ends(
+        self, request: GenerationRequest, served_by: str, calls_tool: bool
+    ) -> list[tuple[str, SessionEnd]]:
+        """What to tell which replicas of a turn that has ended, since they cannot see it."""
+        if not (request.offers_tools and request.hashes):
+            return []
+        with self._lock:
+            hits = self._index().find(request.hashes)
+            # Whether one had the session, or only its system prompt, is for the replica to tell.
+            left = [
+                name
+                for name, blocks in zip(self._replicas, hits.blocks, strict=True)
+                if name != served_by and 2 * blocks > len(request.hashes)
+            ]
+        keys = tuple(hits.summary_keys)
+        ends = [(name, SessionEnd(keys, moved=True)) for name in left]
+        return ends if calls_tool else [*ends, (served_by, SessionEnd(keys, moved=False))]
+
     def record_abort(self, name: str, streams: int) -> None:
         """Stop counting streams that this gateway has aborted, as at the end of a tool call.
 
@@ -284,13 +324,23 @@ class FleetView:
             prefix_key=key,
             peer_hit=peer_hit,
             affinity=self._sessions.affinity(request),
+            store_hit=self._store_hit(request),
+            offers_tools=request.offers_tools,
         )
+
+    def _store_hit(self, request: GenerationRequest) -> int:
+        blocks = self._index().find(request.hashes).store_blocks
+        return blocks and blocks * next(iter(self._replicas.values())).stats.block_size
 
     def _rank(
         self, routing_request: RoutingRequest, candidates: list[Candidate], policy: str
     ) -> list[Candidate]:
         if policy != "round_robin":
-            return rank(routing_request, candidates)
+            ranked = rank(routing_request, candidates)
+            if routing_request.offers_tools:
+                with_room = {c.id for c in admitting(routing_request, candidates, 0.0)}
+                ranked.sort(key=lambda candidate: candidate.id not in with_room)
+            return ranked
         turn = self._turn % len(candidates)
         return candidates[turn:] + candidates[:turn]
 

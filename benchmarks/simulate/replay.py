@@ -1,9 +1,12 @@
 """Replays a trace once on a simulated fleet, under one routing policy."""
 
 import hashlib
+import heapq
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, cast
 
@@ -17,11 +20,13 @@ from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.cluster.replica import Replica
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
+from replica.kv_cache.connector import PeerCopy
 from replica.model_config.architecture import Architecture
 from replica.model_config.spec import ModelSpec
 from replica.protocol.outputs import EngineOutput
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.token_ids import token_ids
 from replica.settings import Settings
 
 OURS = "prefix"
@@ -42,9 +47,17 @@ class Replay:
     def __init__(self, trace: Sequence[Arrival], setup: Setup) -> None:
         self._trace, self._setup, self._events = trace, setup, Events()
         self._spec, self._names = _spec(setup), count()
+        self._followers = defaultdict[int | None, list[int]](list)
+        for index, arrival in enumerate(trace):
+            self._followers[arrival.after].append(index)
+        self._due: list[float] = []  # a heap of the times of the arrivals that are scheduled
+        self._sent_at: dict[int, float] = {}
         self._ttft_s: dict[int, float] = {}
+        self._served_by: dict[
+            int, tuple[GenerationRequest, Replica]
+        ] = {}  # the requests that are under way
         self._cached = self._met = self._missed = self._rejected = 0
-        self._gateway = Gateway(self._events, self._spec.settings.enable_peer_copies)
+        self._gateway = Gateway(self._events, self._spec.settings)
         self._baseline = None if setup.policy == OURS else baselines.policy(setup.policy)
         self._replicas_by_name: dict[str, Replica] = {}
         self._fleet = [self._new_replica() for _ in range(setup.replicas)]
@@ -58,24 +71,27 @@ class Replay:
         With `stop_early`, stop once TARGET_ATTAINMENT is out of reach, and return only the best
         attainment that was still possible.
         """
-        events, ticks, total = self._events, count(), len(self._trace)
+        events, total, self._progress = self._events, len(self._trace), progress
         self._gateway.view.update({r.name: r.engine.stats() for r in self._fleet})
-        tick = next(ticks)
-        for index, arrival in enumerate(self._trace):
-            due = arrival.time / self._setup.speed
-            while tick * REPORT_S <= due:
-                events.run_until(tick * REPORT_S)
-                if self._setup.autoscale and tick % 2:
-                    self._scaler.decide()
-                if not self._baseline:
-                    self._gateway.report(self._fleet, due)
-                tick = next(ticks)
-            events.run_until(due)
-            self._arrive(index, arrival)
-            progress()
+        for index in self._followers[None]:
+            self._send_later(
+                self._trace[index].time / self._setup.speed, partial(self._arrive, index)
+            )
+        last_start, tick = max(self._due), 0
+        mean_replicas = float(len(self._fleet))
+        while self._due or self._served_by:
+            events.run_until(tick * REPORT_S)
+            if self._setup.autoscale and tick % 2:
+                self._scaler.decide()
+                if events.now <= last_start:  # a few sessions go on for hours after that
+                    mean_replicas = self._scaler.mean_replicas()
+            if self._due and not self._baseline:
+                self._gateway.report(self._fleet, self._due[0])
             if stop_early and (best := (total - self._missed) / total) < TARGET_ATTAINMENT:
                 return {"slo_attainment": best}
-        mean_replicas = self._scaler.mean_replicas()
+            tick += 1
+            if self._due and not (self._served_by or self._setup.autoscale):
+                tick = max(tick, int(self._due[0] / REPORT_S) - 4)
         events.run_until(math.inf)
         assert self._met + self._missed == total, "a request was lost"
         ttft_s = [*self._ttft_s.values()] or [0.0]
@@ -100,44 +116,76 @@ class Replay:
         )
         return self._replicas_by_name[name]
 
-    def _arrive(self, index: int, arrival: Arrival) -> None:
-        hashes, parent = [], b""
-        for block in arrival.blocks[: arrival.prompt_tokens // BLOCK]:
-            parent = hashlib.blake2b(parent + b"%d" % block, digest_size=16).digest()
-            hashes.append(parent)
-        sampling = SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1)
-        request = GenerationRequest(
-            id=str(index),
-            tokenizer_fingerprint="",
-            fingerprint="",
-            prompt=[0] * arrival.prompt_tokens,
-            sampling=sampling,
-            hashes=hashes,
-        )
+    def _send_later(self, seconds: float, send: Callable[[], None]) -> None:
+        heapq.heappush(self._due, self._events.now + seconds)
+        self._events.after(seconds, partial(heapq.heappop, self._due))
+        self._events.after(seconds, send)
+
+    def _arrive(self, index: int) -> None:
+        self._sent_at[index] = self._events.now
+        self._progress()
+        self._admit(_request(index, self._trace[index]))
+
+    def _admit(self, request: GenerationRequest) -> None:
+        waited_s = self._events.now - self._sent_at[int(request.id)]
+        if not self._baseline and self._gateway.holds(request, self._fleet, waited_s):
+            self._send_later(REPORT_S, partial(self._admit, request))
+        else:
+            self._send(request)
+
+    def _send(self, request: GenerationRequest, prefer: str | None = None) -> None:
         if self._baseline:
             replica = self._baseline(request, self._fleet)
         else:
             self._gateway.observe_streams(self._fleet)
-            request, replica = self._gateway.route(request, self._fleet)
+            request, replica = self._gateway.route(request, self._fleet, prefer)
             self._gateway.accepted(request, replica)
+            self._gateway.watch_queue(request, replica, self._send)
+        self._served_by[index := int(request.id)] = request, replica
         try:
-            if copy := replica.engine.add_request(request):
+            if isinstance(copy := replica.engine.add_request(request), PeerCopy):
                 replica.start_copy(copy, self._replicas_by_name[copy.replica])
         except RequestError:  # it does not fit in a replica's KV cache
-            self._missed, self._rejected = self._missed + 1, self._rejected + 1
+            self._rejected += 1
+            self._end(index, met=False)
         replica.changed()
 
     def _on_output(self, output: EngineOutput) -> None:
         if not output.finish and int(output.request_id) in self._ttft_s:
             return
         arrival = self._trace[index := int(output.request_id)]
-        elapsed_s = self._events.now - arrival.time / self._setup.speed
+        elapsed_s = self._events.now - self._sent_at[index]
         ttft_s = self._ttft_s.setdefault(index, elapsed_s)
         if output.finish:
             sizes = arrival.prompt_tokens, arrival.output_tokens
-            met = self._setup.hardware.meets_slo(*sizes, ttft_s, elapsed_s - ttft_s)
-            self._met, self._missed = self._met + met, self._missed + (not met)
             self._cached += output.cached_tokens
+            self._end(index, self._setup.hardware.meets_slo(*sizes, ttft_s, elapsed_s - ttft_s))
+
+    def _end(self, index: int, met: bool) -> None:
+        request, replica = self._served_by.pop(index)
+        if not self._baseline:
+            calls_tool = self._trace[index].calls_tool
+            self._gateway.finished(request, replica, calls_tool, self._replicas_by_name)
+        self._met, self._missed = self._met + met, self._missed + (not met)
+        for follower in self._followers[index]:
+            self._send_later(self._trace[follower].time, partial(self._arrive, follower))
+
+
+def _request(index: int, arrival: Arrival) -> GenerationRequest:
+    hashes, parent = [], b""
+    for block in arrival.blocks[: arrival.prompt_tokens // BLOCK]:
+        parent = hashlib.blake2b(parent + b"%d" % block, digest_size=16).digest()
+        hashes.append(parent)
+    return GenerationRequest(
+        id=str(index),
+        tokenizer_fingerprint="",
+        fingerprint="",
+        prompt=token_ids(bytes(4 * arrival.prompt_tokens)),
+        sampling=SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1),
+        hashes=hashes,
+        session=b"" if arrival.session is None else arrival.session.to_bytes(8),
+        offers_tools=arrival.session is not None,
+    )
 
 
 def _spec(setup: Setup) -> ModelSpec:

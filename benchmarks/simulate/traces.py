@@ -1,4 +1,4 @@
-"""Traces in Mooncake's format, read or generated."""
+"""Traces: read in Mooncake's format, generated, or made of agents' sessions."""
 
 import io
 import json
@@ -9,6 +9,8 @@ from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
 
+from benchmarks.sessions import Session
+
 BLOCK = 512  # tokens for each of a line's hash_ids
 _TENANTS, _SYSTEM_TOKENS, _REQUESTS, _REQUESTS_PER_S = 150, 6000, 5000, 50
 
@@ -16,10 +18,13 @@ _TENANTS, _SYSTEM_TOKENS, _REQUESTS, _REQUESTS_PER_S = 150, 6000, 5000, 50
 class Arrival(NamedTuple):
     """One request of a trace."""
 
-    time: float  # in seconds from the first
+    time: float  # in seconds from the first, or from the end of the request that it comes `after`
     prompt_tokens: int
     output_tokens: int
     blocks: Sequence[int]  # equal ids mean an equal prefix
+    after: int | None = None  # an index in the trace
+    session: int | None = None  # an agent's, whose requests offer tools
+    calls_tool: bool = False  # the answer ends in a tool call
 
 
 class TraceError(ValueError):
@@ -69,6 +74,48 @@ def tenants(hot_share: float) -> list[Arrival]:
         arrivals.append(Arrival(now, length, output, blocks))
         now += rng.expovariate(_REQUESTS_PER_S)
     return arrivals
+
+
+def of_sessions(
+    sessions: Sequence[Session], per_hour: float, hours: float, seed: int = 0
+) -> list[Arrival]:
+    """Start sessions at random, at this rate and for this long. A longer trace extends a shorter.
+
+    When all have been used they are used again, with new text after their tools and system prompt.
+    """
+    rng, now, arrivals, order = Random(seed), 0.0, list[Arrival](), list[int]()
+    converted = [_in_our_blocks(session) for session in sessions]
+    for number in count():
+        if now >= 3600 * hours:
+            break
+        order = order or rng.sample(range(len(sessions)), len(sessions))
+        first, index = len(arrivals), order.pop()
+        for turn, ids in zip(sessions[index].turns, converted[index], strict=True):
+            arrivals.append(
+                Arrival(
+                    time=turn.think_s + (now if turn.after is None else 0),
+                    prompt_tokens=turn.prompt_tokens,
+                    output_tokens=turn.output_tokens,
+                    blocks=[block if block < 0 else block << 32 | number for block in ids],
+                    after=None if turn.after is None else first + turn.after,
+                    session=number,
+                    calls_tool=turn.calls_tool,
+                )
+            )
+        now += rng.expovariate(per_hour / 3600)
+    return arrivals
+
+
+def _in_our_blocks(session: Session) -> list[Sequence[int]]:
+    """Each turn's ids for blocks of BLOCK tokens: that of the recorded block in which each ends."""
+    size = session.block_size
+    return [
+        [
+            turn.blocks[min((end - 1) // size, len(turn.blocks) - 1)] if turn.blocks else 0
+            for end in range(BLOCK, turn.prompt_tokens + 1, BLOCK)
+        ]
+        for turn in session.turns
+    ]
 
 
 def _number(text: str) -> float:

@@ -18,13 +18,14 @@ from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.connector import KVConnector, PeerCopy
-from replica.kv_cache.eviction import LeastRecentlyUsed, ReuseAwareLRU
+from replica.kv_cache.eviction import LeastRecentlyUsed, ReturnTimeEviction
+from replica.kv_cache.live_sessions import LiveSessions
 from replica.kv_cache.store_planner import StorePlanner, StoreRead
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash, root_hash, summary_keys
 from replica.protocol.costs import is_new_prefix
 from replica.protocol.outputs import EngineOutput, Logprobs
-from replica.protocol.requests import GenerationRequest, check_request, hash_request
+from replica.protocol.requests import GenerationRequest, SessionEnd, check_request, hash_request
 from replica.protocol.stats import EngineCounters, EngineLoad, EngineStats
 from replica.protocol.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
 from replica.protocol.token_ids import token_ids
@@ -55,10 +56,11 @@ class Engine:
         self._arithmetic = worker.arithmetic
         eviction = LeastRecentlyUsed()
         if settings.eviction_policy == "reuse":
-            eviction = ReuseAwareLRU(worker.blocks + worker.host_blocks, size)
+            eviction = ReturnTimeEviction(size, spec.architecture.attention_crossover, clock)
         self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size, clock)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
+        self._sessions = LiveSessions(clock)
         self.store_planner = None
         if settings.kv_store:
             self.store_planner = StorePlanner(self.kv_connector, kv.pending_blocks, spec, clock)
@@ -113,6 +115,8 @@ class Engine:
         keys = summary_keys(hashes)
         copy = self._estimate_prefill(sequences[0], hashes, keys)
         self.block_pool.summary.add(keys)
+        self.block_pool.eviction.on_arrival(hashes)
+        self._sessions.end(keys)
         self._requests[request.id] = _SequenceGroup(sequences, [*keys])
         if searches:
             self._beam_search.start(sequences[0])
@@ -128,6 +132,13 @@ class Engine:
             for sequence in group.sequences:
                 if choice in (None, sequence.choice) and not _is_finished(sequence):
                     self._finish(sequence)
+
+    def end_session(self, end: SessionEnd) -> None:
+        """Stop counting a session as live, and let its blocks be evicted sooner."""
+        for block_hash in self._sessions.end(end.keys):
+            self.version += 1
+            if block := self.block_pool.tree.get(block_hash):
+                self.block_pool.eviction.on_session_end(block, end.moved)
 
     def has_started(self, request_id: str) -> bool:
         """True once one of its sequences has been admitted."""
@@ -187,9 +198,13 @@ class Engine:
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         self.version += 1
-        if self.store_planner and sequence.num_hit_tokens is not None:
-            hashes = sequence.hashes[: self.kv_cache_manager.match(sequence)]
-            self.store_planner.on_finish(sequence.request, hashes, sequence.num_hit_tokens)
+        request, hit_tokens = sequence.request, sequence.num_hit_tokens
+        if hit_tokens is not None and (request.offers_tools or self.store_planner):
+            cached = self.kv_cache_manager.match(sequence)
+            if request.offers_tools and cached >= len(request.hashes):
+                self._sessions.add(request.hashes, cached)
+            if self.store_planner:
+                self.store_planner.on_finish(request, sequence.hashes[:cached], hit_tokens)
         if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
             self._remove_request(sequence.request.id)
 
@@ -213,7 +228,7 @@ class Engine:
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or transfers):
             return None
         self.version += 1
-        self._expire_retention()
+        self._expire()
         self._beam_search.preempt_paused()
         batch = self.scheduler.schedule()
         # Scheduling may have preempted a beam, whose paused siblings must then go too.
@@ -224,8 +239,9 @@ class Engine:
         self._in_flight.append(batch)
         return self._make_step(batch)
 
-    def _expire_retention(self) -> None:
+    def _expire(self) -> None:
         pool = self.block_pool
+        self.version += self._sessions.expire()
         if retained := pool.retention.num_blocks:
             pool.expire_retention()
             self.version += pool.retention.num_blocks < retained
@@ -345,6 +361,8 @@ class Engine:
             used_blocks=pool.total - pool.available,
             cached_blocks=pool.cached,
             retained_blocks=pool.retention.num_blocks,
+            sessions=len(self._sessions),
+            session_blocks=self._sessions.num_blocks,
             host_blocks=pool.host_total,
             host_cached_blocks=pool.on_host,
             prefill_s_per_token=self.step_cost.prefill_s_per_token,
@@ -362,7 +380,7 @@ class Engine:
         )
 
     def stats(self) -> EngineStats:
-        self._expire_retention()  # an idle engine schedules nothing
+        self._expire()  # an idle engine schedules nothing
         spec, pool = self._spec, self.block_pool
         summary, host_summary, store = b"", b"", None
         if spec.settings.enable_prefix_caching:

@@ -74,7 +74,7 @@ class KVCacheManager:
 
         position = sequence.first_position(matched * self.block_size)
         if sequence.num_hit_tokens is None:
-            sequence.prefix_match = pool.eviction.on_admit(found, missing)
+            pool.eviction.on_admit(found)
             sequence.num_hit_tokens = min(position, len(sequence.request.prompt) - 1)
         sequence.allocation = SequenceAllocation(
             slot=self._free_slots.pop(),
@@ -117,7 +117,7 @@ class KVCacheManager:
         sequence.expected_hit = ExpectedHit()
         cached = allocation.block_table[: allocation.num_cached_blocks]
         prompt_blocks = len(sequence.request.prompt) // self.block_size
-        self.pool.eviction.on_free(cached, sequence.prefix_match, prompt_blocks)
+        self.pool.eviction.on_free(cached, prompt_blocks, sequence.request.offers_tools)
         self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
         self._forks.pop(allocation.slot, None)

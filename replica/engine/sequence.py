@@ -6,7 +6,6 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from replica.kv_cache.blocks import Block
-from replica.kv_cache.eviction import PrefixMatch
 from replica.protocol.block_hashes import BlockHash
 from replica.protocol.outputs import FinishReason, Logprobs
 from replica.protocol.requests import GenerationRequest, hash_request
@@ -71,7 +70,6 @@ class Sequence:
     allocation: SequenceAllocation | None = None
     num_matched_blocks: int = 0  # found in the prefix cache at the last look, to resume from
     expected_hit: ExpectedHit = field(default_factory=ExpectedHit)  # for the load, while it waits
-    prefix_match: PrefixMatch = field(default_factory=PrefixMatch)  # for the eviction policy
     first_token_at: float | None = None
     num_hit_tokens: int | None = None  # found in the cache at its first admission
     # Gathered here until its first output. None if they are not wanted, or have been sent.

@@ -5,6 +5,9 @@ import math
 from replica.protocol.costs import prefill_work
 
 _MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
+# A step that streams wait for takes this part of the time, which by default keeps them at a reader's
+# pace through a long prefill. That is only so on a device that still gets _EFFICIENT_WORK to do.
+_STREAMING_SHARE, _EFFICIENT_WORK = 0.45, 512
 _DECAY = 0.8  # the weight that earlier steps keep at each new one
 
 
@@ -30,6 +33,8 @@ class StepCostModel:
     def prefill_budget(self, decode_work: float) -> float:
         """Decodes go first, but prefills always get half a step, so that they cannot starve."""
         whole = self._step_s / self.prefill_s_per_token
+        if decode_work:
+            whole = max(_STREAMING_SHARE * whole, min(whole, _EFFICIENT_WORK))
         return max(whole - decode_work, whole / 2)
 
     def chunk(self, position: int, work: float) -> int:

@@ -39,6 +39,7 @@ class BlockPool:
         self.transfers = TransferQueue(total, block_size)
         self._free, self._host_free = deque(range(total)), deque(range(total, total + host))
         self._leaves, self._host_leaves = EvictionQueue(), EvictionQueue()
+        self._rerank_in = 0  # evictions
 
     @property
     def available(self) -> int:
@@ -133,6 +134,9 @@ class BlockPool:
         Retained blocks are the last to be lost while they fit their share. Beyond it they compete
         as any others do, so the share goes to those that the policy ranks highest.
         """
+        if self._rerank_in <= 0:
+            self._rerank()
+        self._rerank_in -= 1
         spare = self.retention.num_blocks > 0 and self._retained_blocks_fit()
         # A move to the host loses nothing, unless it would push a retained block out of there.
         must_drop = spare and not self._host_has_ordinary_room()
@@ -149,6 +153,13 @@ class BlockPool:
         block.id = target
         self.host_summary.add(_summary_keys(block))
         self._mark_evictable(block)
+
+    def _rerank(self) -> None:
+        """Ranks change with age. This visits every leaf, so with many it is done less often."""
+        self._rerank_in = (len(self._leaves.ranks) + len(self._host_leaves.ranks)) // 16
+        if self.eviction.advance():
+            self._leaves.rerank(self._rank)
+            self._host_leaves.rerank(self._rank)
 
     def expire_retention(self) -> None:
         """Blocks whose time is up stay cached, at the rank that they would have had anyway."""
@@ -217,8 +228,10 @@ class BlockPool:
         if not block.ref_count and not (
             block.num_device_children if on_device else block.num_children
         ):
-            rank = math.inf if block.hash in self.pinned else self.eviction.rank(block)
-            (self._leaves if on_device else self._host_leaves).add(block, rank)
+            (self._leaves if on_device else self._host_leaves).add(block, self._rank(block))
+
+    def _rank(self, block: Block) -> float:
+        return math.inf if block.hash in self.pinned else self.eviction.rank(block)
 
     def _move_to_device(self, block: Block, block_id: int) -> None:
         self._release_host_id(block)
@@ -241,7 +254,6 @@ class BlockPool:
 
     def _drop(self, block: Block) -> None:
         self.evictions += 1
-        self.eviction.on_evict(block)
         self._remove(block)
 
     def _remove(self, block: Block) -> None:

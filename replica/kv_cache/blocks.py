@@ -2,10 +2,23 @@
 
 import heapq
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
 from replica.protocol.block_hashes import BlockHash
+
+
+@dataclass(eq=False, slots=True)
+class BlockRun:
+    """Consecutive blocks that were freed together, and that the eviction policy ranks alike."""
+
+    reuse_class: int
+    freed_at: float
+    cost: float  # of computing one of its tokens again, as in `prefill_work`
+    wanted_until: float = -math.inf  # a waiting request would hit it
+    rank: float = 0.0
+    epoch: int = -1  # of the policy, in which `rank` was computed
 
 
 @dataclass(eq=False, slots=True)
@@ -22,7 +35,7 @@ class Block:
     # For the eviction policy.
     last_used: int = 0
     uses: int = 0  # requests that have hit it
-    reuse_class: int = -1  # its reuse class, or -1 if it has none
+    run: BlockRun | None = None
     retained_s: float = 0.0  # how long it is retained after each use, or 0 if it is not
 
 
@@ -48,9 +61,16 @@ class EvictionQueue:
         heap = self._retained if block.retained_s else self._ordinary
         heapq.heappush(heap, (rank, self._pushes, block))
         if len(heap) > 2 * len(self.ranks) + 64:
-            live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
-            self._ordinary = [entry for entry in live if not entry[2].retained_s]
-            self._retained = [entry for entry in live if entry[2].retained_s]
+            self._rebuild()
+
+    def rerank(self, rank: Callable[[Block], float]) -> None:
+        self.ranks = {block: rank(block) for block in self.ranks}
+        self._rebuild()
+
+    def _rebuild(self) -> None:
+        live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
+        self._ordinary = [entry for entry in live if not entry[2].retained_s]
+        self._retained = [entry for entry in live if entry[2].retained_s]
 
     def discard(self, block: Block) -> None:
         self.ranks.pop(block, None)

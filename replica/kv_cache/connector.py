@@ -9,7 +9,6 @@ from itertools import takewhile
 from replica.engine.step_cost import StepCostModel
 from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.blocks import Block
-from replica.kv_cache.eviction import PrefixMatch
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash, CachedPrefix
 from replica.protocol.costs import COPY_DELAY_S
@@ -156,7 +155,7 @@ class KVConnector:
         for block, block_hash in zip(new, hashes[num_cached:end], strict=True):
             block.uses = prefix.uses
             blocks.append(pool.cache_block(block, block_hash, blocks[-1] if blocks else None))
-        pool.eviction.on_free(new, PrefixMatch(), len(new))
+        pool.eviction.on_free(new, end, offers_tools=False)
         pool.free(blocks)
         return end
 

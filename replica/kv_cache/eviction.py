@@ -1,148 +1,137 @@
-"""Eviction policies. Their clock counts the blocks that sequences have freed."""
+"""Eviction policies: which of the cached blocks that no sequence uses is the first to go."""
 
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from itertools import groupby
 
-from replica.kv_cache.blocks import Block
-from replica.protocol.block_hashes import BlockHash, summary_key
+from replica.kv_cache.blocks import Block, BlockRun
+from replica.kv_cache.return_times import MAX_AGE_S, ReturnTimes
+from replica.protocol.block_hashes import BlockHash
 
-_SYSTEM_PROMPT_USES = 16  # more than most conversations have turns
-# A block's reuse class is its origin, and buckets of its uses and of its prompt's new tokens.
-_CACHE_HIT, _PROMPT, _OUTPUT = range(3)
-_USE_BUCKETS, _SIZE_BUCKETS = 5, 5
-_NUM_CLASSES = 3 * _USE_BUCKETS * _SIZE_BUCKETS
-_MAX_GHOSTS = 1 << 18
-# These are multiples of the cache's capacity.
-_GHOST_CAPACITIES = 4  # the ghost list's length
-_HALF_LIFE = 30  # of the reuse statistics
-_PRIOR = 0.05  # the weight of the prior that a class is reused at the average rate
-
-
-class PrefixMatch(NamedTuple):
-    """How a prompt matched the cache when it was admitted."""
-
-    num_blocks: int = 0  # leading blocks that were cached, or in the ghost list
-    turn: int = 0  # uses of the last of them, counting this one: a conversation's turn number
-
-
-# An evicted block's (last_used, uses, reuse_class), kept to count the reuse that its eviction lost.
-# It is a plain tuple because one is made for each eviction, and a NamedTuple is measurably slower.
-_Ghost: TypeAlias = tuple[int, int, int]
+# A run's reuse class. All blocks of a turn that may have called a tool are one run, so that a
+# session is evicted whole. Others are classed by how often they were hit, or if never, by origin.
+_TOOL_CALL, _TURN_END, _MOVED, _OUTPUT = range(4)
+_USES, _NEW_PROMPT = 4, 8  # the first classes of 4 buckets of uses, and of 2 x 4 of new prompts
+_NUM_CLASSES = 16
+_PRIOR_ODDS = {_TOOL_CALL: 4.0, _TURN_END: 0.25}  # of a return, against the average class
+_MAX_RUNS = 1 << 12  # whose return is watched for, evicted or not
+_WANTED_S = 30.0  # for which blocks that a waiting request needs are evicted last
+_WANTED_RANK = 1e9
+_RERANK_S = 0.5
 
 
 class LeastRecentlyUsed:
+    """Its clock counts the blocks that sequences have freed."""
+
     def __init__(self) -> None:
         self._now = 0
 
-    def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
+    def on_arrival(self, hashes: Sequence[BlockHash]) -> None:
+        """A request with this prompt has joined the queue."""
+
+    def on_admit(self, found: Sequence[Block]) -> None:
         """A request is admitted, with cache hits on the blocks `found`."""
         for block in found:
             block.uses += 1
-        return PrefixMatch(len(found), found[-1].uses if found else 0)
 
-    def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
+    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, offers_tools: bool) -> None:
         """A sequence is about to free its blocks. `blocks` are those in the prefix tree."""
         self._now += len(blocks)
         for block in blocks:
             block.last_used = self._now
 
+    def on_session_end(self, block: Block, moved: bool) -> None:
+        """The turn that last used this block called no tool, or the next has `moved` away."""
+
     def rank(self, block: Block) -> float:
         """The block with the lowest rank is evicted first."""
         return block.last_used
 
-    def on_evict(self, block: Block) -> None:
-        """A block has been evicted from the last tier."""
+    def advance(self) -> bool:
+        """Call it before evicting. True if ranks have changed, and must be asked for again."""
+        return False
 
 
-class ReuseAwareLRU(LeastRecentlyUsed):
-    """LRU that keeps a block longer if its class has more often been reused.
+class ReturnTimeEviction(LeastRecentlyUsed):
+    """Evicts the blocks that would save the least prefill for each second that they are kept.
 
-    If a class is reused with probability p, after an exponential wait of mean T, then a block of
-    age a is worth p·exp(-a/T). Ordering by that is LRU with a head start of T·log(p). Both p and T
-    are learned online.
+    That follows from when blocks of their class and age have been hit again, which it learns.
+    With nothing learned, older blocks are worth less, as in LRU.
     """
 
-    def __init__(self, capacity: int, block_size: int) -> None:
+    def __init__(self, block_size: int, crossover: float, clock: Callable[[], float]) -> None:
         super().__init__()
-        self._capacity, self._block_size = capacity, block_size
-        # Decaying counts for each class: blocks that entered the cache, and those that were reused.
-        self._inserted, self._reused = [0.0] * _NUM_CLASSES, [0.0] * _NUM_CLASSES
-        self._total_wait = 0.0  # the total time from free to reuse
-        self._head_starts = [0.0] * (_NUM_CLASSES + 1)  # the last, always 0, is for class -1
-        self._updated_at = 0
-        self._ghosts: OrderedDict[int, _Ghost] = OrderedDict()  # by summary key, oldest first
+        self._block_size, self._crossover, self._clock = block_size, crossover, clock
+        self._returns = ReturnTimes([_PRIOR_ODDS.get(n, 1.0) for n in range(_NUM_CLASSES)])
+        # The runs that have not been hit again, by the hash of their middle block. Oldest first.
+        self._runs: OrderedDict[BlockHash, BlockRun] = OrderedDict()
+        self._ranked_at, self._epoch, self._new_runs = clock(), 0, 0
 
-    def on_admit(self, found: Sequence[Block], missing: Sequence[BlockHash]) -> PrefixMatch:
-        num_blocks, turn = super().on_admit(found, missing)
-        reused, now, wait = self._reused, self._now, 0
-        for block in found:  # as `_count_reuse`, without a call for each
-            if block.reuse_class >= 0:
-                reused[block.reuse_class] += 1
-                wait += now - block.last_used
-                block.reuse_class = -1
-        self._total_wait += wait
-        for block_hash in missing:
-            if (ghost := self._ghosts.pop(summary_key(block_hash), None)) is None:
-                break
-            last_used, uses, reuse_class = ghost
-            self._count_reuse(reuse_class, last_used)
-            num_blocks, turn = num_blocks + 1, uses + 1
-        return PrefixMatch(num_blocks, turn)
+    def on_arrival(self, hashes: Sequence[BlockHash]) -> None:
+        now, runs = self._clock(), self._runs
+        for block_hash in filter(runs.__contains__, hashes):
+            run = runs.pop(block_hash)
+            self._returns.observe(run.reuse_class, now - run.freed_at, returned=True)
+            run.wanted_until, run.epoch = now + _WANTED_S, -1
 
-    def on_free(self, blocks: Sequence[Block], match: PrefixMatch, prompt_blocks: int) -> None:
-        super().on_free(blocks, match, prompt_blocks)
+    def on_admit(self, found: Sequence[Block]) -> None:
+        super().on_admit(found)
+        if found and (run := found[-1].run):  # the prompt does not want the rest of it
+            run.wanted_until, run.epoch = -math.inf, -1
+
+    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, offers_tools: bool) -> None:
+        super().on_free(blocks, prompt_blocks, offers_tools)
+        idle = [block for block in blocks if block.ref_count == 1]
+        if not idle:
+            return
+        new_blocks = sum(not block.uses for block in idle if block.depth <= prompt_blocks)
         # A short addition to a cached prefix suggests a conversation, and a long one a document.
-        new_tokens = max(0, prompt_blocks - match.num_blocks) * self._block_size
-        size_bucket = min(((new_tokens // 512).bit_length() + 1) // 2, _SIZE_BUCKETS - 1)
-        turn, inserted = match.turn, self._inserted
-        for block in blocks[: match.num_blocks]:
-            if block.uses < turn:
-                block.uses = turn
-        for origin, part in (_PROMPT, blocks[:prompt_blocks]), (_OUTPUT, blocks[prompt_blocks:]):
-            uses = reuse_class = -1  # long runs of blocks have the same
-            for block in part:
-                if block.ref_count == 1 and block.reuse_class < 0:
-                    if block.uses != uses:
-                        uses = block.uses
-                        reuse_class = _class_of(
-                            _CACHE_HIT if uses else origin, uses or turn, size_bucket
-                        )
-                    block.reuse_class = reuse_class
-                    inserted[reuse_class] += 1
-        if self._now - self._updated_at > self._capacity / 8:
-            self._update_head_starts()
+        size_bucket = min((new_blocks * self._block_size // 1024).bit_length() + 1 >> 1, 3)
+        new_prompt = _NEW_PROMPT + 2 * size_bucket + (2 * new_blocks < prompt_blocks)
+
+        def class_of(block: Block) -> int:
+            if uses := block.uses:
+                return _USES + (uses > 1) + (uses > 3) + (uses > 15)
+            return new_prompt if block.depth <= prompt_blocks else _OUTPUT
+
+        # Attention makes a long prefix dearer to compute again, token for token.
+        cost = 1 + idle[-1].depth * self._block_size / 2 / self._crossover
+        for reuse_class, group in [(_TOOL_CALL, idle)] if offers_tools else groupby(idle, class_of):
+            run, members = BlockRun(reuse_class, self._clock(), cost), list(group)
+            for block in members:
+                block.run = run
+            self._watch(members[(len(members) - 1) // 2].hash or b"", run)
+
+    def on_session_end(self, block: Block, moved: bool) -> None:
+        if (run := block.run) and run.reuse_class == _TOOL_CALL:
+            run.reuse_class, run.epoch = _MOVED if moved else _TURN_END, -1
 
     def rank(self, block: Block) -> float:
-        return block.last_used + self._head_starts[block.reuse_class]
+        if (run := block.run) is None or run.reuse_class == _MOVED:
+            return 0.0
+        if run.epoch != self._epoch:
+            age_s = max(0.0, self._ranked_at - run.freed_at)
+            run.rank = run.cost * self._returns.hits_per_second(run.reuse_class, age_s)
+            run.rank += _WANTED_RANK * (self._ranked_at < run.wanted_until)
+            run.epoch = self._epoch
+        return run.rank
 
-    def on_evict(self, block: Block) -> None:
-        ghost = block.last_used, block.uses, block.reuse_class
-        self._ghosts[summary_key(block.hash or b"")] = ghost
-        if len(self._ghosts) > min(_GHOST_CAPACITIES * self._capacity, _MAX_GHOSTS):
-            self._ghosts.popitem(last=False)
+    def advance(self) -> bool:
+        if 0 <= (now := self._clock()) - self._ranked_at < _RERANK_S:
+            return False
+        self._ranked_at, self._epoch = now, self._epoch + 1
+        if self._new_runs > len(self._runs) // 32:  # since this visits every run
+            self._returns.update([(r.reuse_class, now - r.freed_at) for r in self._runs.values()])
+            self._new_runs = 0
+        return True
 
-    def _count_reuse(self, reuse_class: int, last_used: int) -> None:
-        if reuse_class >= 0:
-            self._reused[reuse_class] += 1
-            self._total_wait += self._now - last_used
-
-    def _update_head_starts(self) -> None:
-        elapsed, self._updated_at = self._now - self._updated_at, self._now
-        if reuses := sum(self._reused):
-            mean, wait = reuses / sum(self._inserted), self._total_wait / reuses
-            prior = _PRIOR * self._capacity
-            self._head_starts[:_NUM_CLASSES] = (
-                max(wait, self._capacity) * math.log((reused / mean + prior) / (inserted + prior))
-                for reused, inserted in zip(self._reused, self._inserted, strict=True)
-            )
-        decay = 0.5 ** (elapsed / (_HALF_LIFE * self._capacity))
-        self._inserted = [decay * count for count in self._inserted]
-        self._reused = [decay * count for count in self._reused]
-        self._total_wait *= decay
-
-
-def _class_of(origin: int, uses: int, size_bucket: int) -> int:
-    use_bucket = min(uses, 3) + (uses >= _SYSTEM_PROMPT_USES)
-    return (origin * _USE_BUCKETS + use_bucket) * _SIZE_BUCKETS + size_bucket
+    def _watch(self, key: BlockHash, run: BlockRun) -> None:
+        runs, self._new_runs = self._runs, self._new_runs + 1
+        runs.pop(key, None)
+        runs[key] = run
+        while (
+            len(runs) > _MAX_RUNS or run.freed_at - next(iter(runs.values())).freed_at > MAX_AGE_S
+        ):
+            _, old = runs.popitem(last=False)
+            self._returns.observe(old.reuse_class, run.freed_at - old.freed_at, returned=False)

@@ -36,6 +36,13 @@ class Lease(NamedTuple):
     number: int  # rises with each request of the gateway
 
 
+class SessionEnd(NamedTuple):
+    """Tells a replica not to expect a session's next turn soon. Only the gateway can know."""
+
+    keys: tuple[int, ...]  # the summary keys of the session's latest prompt
+    moved: bool  # another replica has taken it over. Otherwise its turn called no tool.
+
+
 class LeaseRenewal(NamedTuple):
     """Of the gateway's requests numbered below `sent`, it listens only to those in `numbers`."""
 
@@ -67,6 +74,7 @@ class GenerationRequest:
     lease: Lease | None = None  # None: it runs until it ends or is aborted
     retention: tuple[RetainedPrefix, ...] = ()
     session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
+    offers_tools: bool = False  # so its answer is taken to end in a call, until a SessionEnd
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would take longer for a prompt's thousands of hashes than for all of its ids."""

@@ -24,6 +24,8 @@ class EngineLoad(NamedTuple):
     copy_s_per_token: float = math.inf  # the measured time to copy one token's KV from a peer
     streams_ahead: float = 0.0  # so far ahead of a human reader that a delay would not be felt
     retained_blocks: int = 0  # under a client's cache control: in use or cached, in either tier
+    sessions: int = 0  # agents' sessions that wait for a tool's result
+    session_blocks: int = 0  # that those need
 
     @property
     def backlog_s(self) -> float:

@@ -1,6 +1,6 @@
 """warmroute's own router, given only the delayed information that a real gateway has."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,15 +8,18 @@ from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.replica import Replica
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
+from replica.settings import Settings
 from router.view import FleetView
 
 REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
+HOLD = [90]
+_RENEWAL_S = 1.0  # until the lease renewal that carries a SessionEnd, at worst
 _ACCEPT_S = 0.15  # until a gateway hears that a request is accepted, at worst
 
 
 class Gateway:
-    def __init__(self, events: Events, peer_copies: bool) -> None:
-        self._events, self._peer_copies = events, peer_copies
+    def __init__(self, events: Events, settings: Settings) -> None:
+        self._events, self._settings = events, settings
         self.view = FleetView(events.clock)
 
     def report(self, fleet: Sequence[Replica], next_arrival: float) -> None:
@@ -28,14 +31,34 @@ class Gateway:
             stats = {replica.name: replica.engine.stats() for replica in fleet}
             self._events.after(_REPORT_AGE_S, partial(self.view.update, stats))
 
+    def holds(self, request: GenerationRequest, fleet: Sequence[Replica], waited_s: float) -> bool:
+        self.observe_streams(fleet)
+        may_wait = waited_s < HOLD[0]
+        return may_wait and self.view.must_wait(self._with_holder(request), waited_s)
+
+    def _with_holder(self, request: GenerationRequest) -> GenerationRequest:
+        copies = self._settings.enable_peer_copies
+        return replace(request, holder=self.view.holder(request)) if copies else request
+
+    def finished(
+        self,
+        request: GenerationRequest,
+        replica: Replica,
+        calls_tool: bool,
+        replicas: Mapping[str, Replica],
+    ) -> None:
+        self.view.observe(replica.name, replica.engine.load())
+        for name, end in self.view.session_ends(request, replica.name, calls_tool):
+            self._events.after(_RENEWAL_S, partial(replicas[name].engine.end_session, end))
+
     def route(
-        self, request: GenerationRequest, fleet: Sequence[Replica]
+        self, request: GenerationRequest, fleet: Sequence[Replica], prefer: str | None
     ) -> tuple[GenerationRequest, Replica]:
         by_name = {replica.name: replica for replica in fleet}
-        if self._peer_copies:
-            request = replace(request, holder=self.view.holder(request))
+        request = self._with_holder(request)
         # A real request's max_tokens would not reveal its output length.
-        ranked = self.view.choose(replace(request, sampling=SamplingParams()), {*by_name}, "prefix")
+        hidden = replace(request, sampling=SamplingParams())
+        ranked = self.view.choose(hidden, {*by_name}, "prefix", prefer)
         return request, by_name[ranked[0]] if ranked else fleet[0]
 
     def accepted(self, request: GenerationRequest, replica: Replica) -> None:
@@ -43,6 +66,27 @@ class Gateway:
             self.view.record_acceptance(request.id, replica.name, replica.engine.load())
 
         self._events.after(_ACCEPT_S, on_accept)
+
+    def watch_queue(
+        self,
+        request: GenerationRequest,
+        replica: Replica,
+        resend: Callable[[GenerationRequest, str], None],
+    ) -> None:
+        """Until the request starts, look for an idle replica to move it to."""
+        sent_at = self._events.now
+
+        def check() -> None:
+            if replica.engine.has_started(request.id):
+                return
+            if idle := self.view.idle_replica(request, replica.name, self._events.now - sent_at):
+                replica.engine.abort_request(request.id)
+                replica.changed()
+                resend(request, idle)
+            else:
+                self._events.after(REPORT_S, check)
+
+        self._events.after(REPORT_S, check)
 
     def observe_streams(self, fleet: Sequence[Replica]) -> None:
         """Tell the view each replica's load, as every message of a real stream does."""

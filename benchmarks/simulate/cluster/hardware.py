@@ -14,7 +14,7 @@ class Hardware:
     token_s: float = 33e-6  # to compute a token, without attention
     pair_s: float = 1.09e-9  # attention between a prefill token and one earlier token
     context_s: float = 50e-9  # for each token that a decode attends to
-    peer_bytes_per_s: float = 10e9
+    peer_bytes_per_s: float = 0.8e9  # copies through Ray were measured at 0.4 to 1.3 GB/s
     host_bytes_per_s: float = 25e9
     start_s: float = 60.0  # to start a new replica
 

@@ -9,10 +9,11 @@ from router.ranking import Candidate, RoutingRequest, plan_fetch
 
 # A request is held only if it must compute this part of its prompt, and of a replica's cache.
 _UNCACHED_SHARE, _CACHE_SHARE = 0.3, 0.02
-_MAX_WAIT = 20  # times its own prefill
-# One that has waited this many times its prefill is late anyway, and leaves a margin to others.
-_LATE, _MARGIN = 2, 2
-_PP = [1]
+# Parts of a cache that would be left to spare. With plenty, a replica takes any request. With less,
+# it takes one long prefill at a time, and a request that is late anyway leaves a margin to others.
+_PLENTY, _LATE_MARGIN = 0.5, 0.15
+# These are multiples of the request's own prefill time.
+_LATE, _MAX_WAIT, _MAX_BACKLOG = 2.0, 50.0, 0.1
 
 
 def admitting(
@@ -20,20 +21,19 @@ def admitting(
 ) -> list[Candidate]:
     """The replicas that may be sent the request now."""
     best, length = max(replicas, key=lambda replica: replica.hit), request.prompt_tokens
-    fetch = plan_fetch(request, best)
-    hit = fetch.hit if fetch else best.hit
-    prefill_s = prefill_work(hit, length, best.crossover) * best.prefill_s_per_token
+    hit = fetch.hit if (fetch := plan_fetch(request, best)) else best.hit
+    work = prefill_work(hit, length, best.crossover)
+    prefill_s = work * min(replica.prefill_s_per_token for replica in replicas)
     is_small = length - hit <= max(_UNCACHED_SHARE * length, _CACHE_SHARE * best.capacity)
     if is_small or waited_s > _MAX_WAIT * prefill_s:
         return replicas
-    margin = _MARGIN if waited_s > _LATE * prefill_s else 0
-    return [
-        r
-        for r in replicas
-        # Memory that waits for a tool is no reason to leave a device idle.
-        if not r.active_tokens
-        or (
-            r.room - (length - r.hit) >= margin * min(r.active_tokens, r.session_tokens)
-            and r.pending_prefill_work * r.prefill_s_per_token < _PP[0]
-        )
-    ]
+
+    def admits(replica: Candidate) -> bool:
+        spare = replica.room - (length - replica.hit)
+        # A session that waits for its tool is no reason to leave a device idle.
+        if not replica.active_tokens or spare >= _PLENTY * replica.capacity:
+            return True
+        margin = _LATE_MARGIN * replica.capacity if waited_s > _LATE * prefill_s else 0
+        return spare >= margin and replica.pending_prefill_work <= _MAX_BACKLOG * work
+
+    return [*filter(admits, replicas)]

@@ -112,7 +112,6 @@ class Replay:
             self._setup.hardware,
             self._events,
             self._on_output,
-            track_load=not self._baseline,
         )
         return self._replicas_by_name[name]
 
@@ -129,7 +128,7 @@ class Replay:
     def _admit(self, request: GenerationRequest) -> None:
         waited_s = self._events.now - self._sent_at[int(request.id)]
         if not self._baseline and self._gateway.holds(request, self._fleet, waited_s):
-            self._send_later(REPORT_S, partial(self._admit, request))
+            self._send_later(0.5, partial(self._admit, request))
         else:
             self._send(request)
 

@@ -34,7 +34,7 @@ class Gateway:
     def holds(self, request: GenerationRequest, fleet: Sequence[Replica], waited_s: float) -> bool:
         self.observe_streams(fleet)
         may_wait = waited_s < HOLD[0]
-        return may_wait and self.view.must_wait(self._with_holder(request), waited_s)
+        return may_wait and self.view.must_wait(request, waited_s)
 
     def _with_holder(self, request: GenerationRequest) -> GenerationRequest:
         copies = self._settings.enable_peer_copies
@@ -91,5 +91,5 @@ class Gateway:
     def observe_streams(self, fleet: Sequence[Replica]) -> None:
         """Tell the view each replica's load, as every message of a real stream does."""
         for replica in fleet:
-            if replica.streamed_load:
-                self.view.observe(replica.name, replica.streamed_load)
+            if replica.has_streamed:
+                self.view.observe(replica.name, replica.engine.load())

@@ -14,7 +14,6 @@ from replica.kv_cache.connector import PeerCopy
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import CachedPrefix
 from replica.protocol.outputs import EngineOutput
-from replica.protocol.stats import EngineLoad
 from replica.protocol.steps import SchedulerOutput
 
 
@@ -26,17 +25,15 @@ class Replica:
         hardware: Hardware,
         events: Events,
         on_output: Callable[[EngineOutput], None],
-        track_load: bool,
     ) -> None:
-        """With `track_load`, it keeps the load that its streams would report to a gateway."""
         self.name, self._events, self._on_output = name, events, on_output
         self._worker = TimedWorker(hardware, spec.settings.host_cache_gb)
         self.engine = Engine(spec, self._worker.info, events.clock)
         self._block_s = BLOCK * hardware.token_bytes / hardware.peer_bytes_per_s
-        self._link_free_at, self._track_load = 0.0, track_load
+        self._link_free_at = 0.0
         if spec.settings.enable_peer_copies:
             self.engine.kv_connector.assume_copy_speed(self._block_s / BLOCK)
-        self.streamed_load: EngineLoad | None = None  # as of its latest output
+        self.has_streamed = False  # in its last step, so a gateway has had its load
         # The steps in flight, each with the value of `_changes` when it was scheduled.
         self._steps: deque[tuple[SchedulerOutput, int]] = deque()
         self._changes = 0
@@ -110,5 +107,4 @@ class Replica:
             self._on_output(output)
             self._changes += bool(output.finish)
         self._advance()  # not EngineLoop.step, which would schedule before `_changes` is updated
-        if outputs and self._track_load:
-            self.streamed_load = self.engine.load()
+        self.has_streamed = bool(outputs)

@@ -28,6 +28,10 @@ BENCHMARKS = {
         "load.repeat",
         "How much sooner a running server answers a long prompt the second time.",
     ),
+    "store": (
+        "micro.store",
+        "The KV store: a long prompt after a restart, the cost of writing, the speed of reading.",
+    ),
     "turn": (
         "load.turn",
         "What an agent's turn costs as its cached history grows, with no model's time in it.",

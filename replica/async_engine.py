@@ -3,10 +3,12 @@
 import asyncio
 import gc
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import AsyncExitStack, aclosing, suppress
 from contextvars import Context
 from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from replica.engine.core import Engine
 from replica.engine.loop import EngineLoop
@@ -14,6 +16,7 @@ from replica.errors import WorkerError
 from replica.executor.process import WorkerProcess
 from replica.kv_cache.connector import PeerCopy
 from replica.kv_cache.peer_connector import Peer, PeerConnector
+from replica.kv_cache.store_planner import StoreRead
 from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import ModelSpec
 from replica.protocol.outputs import EngineUpdate, GatewayLoad, UpdateBatch
@@ -23,6 +26,9 @@ from replica.protocol.steps import SchedulerOutput
 from replica.streams.buffer import OutputBuffer
 from replica.streams.outbox import Outbox
 from replica.streams.pace import Pace
+
+if TYPE_CHECKING:
+    from replica.kv_store.store_connector import StoreConnector
 
 _ACCEPT_S = 0.15  # a request that starts this soon is accepted and started in one update
 _FLUSH_S = 0.2  # for an update to leave this process
@@ -51,6 +57,7 @@ class AsyncEngine:
         self._engine_loop = EngineLoop(self.core, self._send)
         fingerprint = f"{spec.fingerprint} {worker.info.arithmetic}"
         self.peer_connector = PeerConnector(self.core.kv_connector, fingerprint, self._submit)
+        self.store = self._open_store(fingerprint)
         self._get_peer, self._copies = get_peer, set[asyncio.Task[None]]()
         self._outboxes: dict[str, Outbox] = {}  # by gateway. "" has the requests with no lease.
         self._streams: dict[str, tuple[Outbox, OutputBuffer]] = {}  # by request
@@ -102,10 +109,42 @@ class AsyncEngine:
             async for _ in self._stream(request, None):
                 pass
 
+    async def warm_up_from_store(self, timeout_s: float) -> None:
+        if self.store and timeout_s > 0:
+            await self._while_running(self.store.warm_up(timeout_s))
+
+    async def save_to_store(self, timeout_s: float) -> None:
+        """Write what is worth keeping, before a stop."""
+        if self.store and timeout_s > 0:
+            await self._while_running(self.store.save(timeout_s))
+
     async def close(self) -> None:
         self.running.cancel()
         with suppress(asyncio.CancelledError, WorkerError):
             await self.running
+
+    def _open_store(self, fingerprint: str) -> "StoreConnector | None":
+        if not (planner := self.core.store_planner):
+            return None
+        from replica.kv_store.store_connector import StoreConnector  # which needs obstore
+
+        read_blocks = partial(self.peer_connector.read, fingerprint)
+        arithmetic, connector = self._worker.info.arithmetic, self.core.kv_connector
+        store = StoreConnector(
+            self._spec, arithmetic, planner, connector, read_blocks, self._submit
+        )
+        self.peer_connector.count_stored = store.count
+        return store
+
+    async def _while_running(self, work: Coroutine[Any, Any, None]) -> None:
+        """Give up as soon as the engine fails, since the work needs its worker."""
+        task = asyncio.create_task(work)
+        try:
+            await asyncio.wait([task, self.running], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            task.cancel()
+        if task.done():
+            task.result()
 
     async def _stream(
         self, request: GenerationRequest, gateway_load: GatewayLoad | None
@@ -113,8 +152,11 @@ class AsyncEngine:
         self._check_running()
         if self._get_peer is None or (request.holder and request.holder.replica == self.name):
             request = replace(request, holder=None)
-        if isinstance(copy := self.core.add_request(request), PeerCopy) and self._get_peer:
-            self._start_copy(copy, self._get_peer(copy.replica))
+        copy = self.core.add_request(request)
+        if isinstance(copy, PeerCopy) and self._get_peer:
+            self._start_copy(self.peer_connector.fetch(copy, self._get_peer(copy.replica)))
+        elif isinstance(copy, StoreRead) and self.store:
+            self._start_copy(self.store.fetch(copy))
         gateway = request.lease.gateway if request.lease else ""
         outbox = self._outboxes.setdefault(gateway, Outbox(self.name, self._load))
         outbox.gateway_load = gateway_load or outbox.gateway_load
@@ -138,7 +180,9 @@ class AsyncEngine:
             self._submit()
 
     async def _run(self) -> None:
-        work = self._step_forever(), self._watchdog(), self._watch_leases()
+        work = [self._step_forever(), self._watchdog(), self._watch_leases()]
+        if self.store:
+            work.append(self.store.run())
         tasks = [asyncio.create_task(coroutine) for coroutine in work]
         try:
             await asyncio.gather(*tasks)
@@ -158,6 +202,8 @@ class AsyncEngine:
                     outbox.send(buffer)
                     if output.finish == "grammar_error":
                         self._worker.grammars.invalidate(buffer.request.sampling.grammar)
+            if self.store:
+                self.store.on_step()
             self._pace.observe_step(result.seconds, now := time.monotonic())
             for outbox in self._outboxes.values():
                 outbox.send_round_if_due(self._pace, now)
@@ -197,10 +243,10 @@ class AsyncEngine:
                 buffer.started = True
                 outbox.send(buffer)
 
-    def _start_copy(self, copy: PeerCopy, peer: Peer) -> None:
+    def _start_copy(self, copying: Coroutine[Any, Any, None]) -> None:
         # It outlives its request, since others may be waiting for the same blocks. In that
         # request's context, Serve could not tell its calls apart, and would cancel them.
-        task = asyncio.create_task(self.peer_connector.fetch(copy, peer), context=Context())
+        task = asyncio.create_task(copying, context=Context())
         self._copies.add(task)
         task.add_done_callback(self._copies.discard)
 

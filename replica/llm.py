@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from replica.engine.core import Engine
 from replica.engine.loop import EngineLoop
-from replica.errors import RequestError
+from replica.errors import RequestError, SetupError
 from replica.executor.blocking import BlockingWorker
 from replica.input_processor import check_options, make_request
 from replica.kv_cache.warm_prompts import pin_warm_prompts
@@ -46,6 +46,8 @@ class LLM:
     """
 
     def __init__(self, model: str, **settings: Any) -> None:
+        if settings.get("kv_store"):
+            raise SetupError("LLM has no background work, so kv_store is only for a server")
         self._spec = with_warm_prompts(resolve(Settings(model=str(model), **settings)))
         files = self._spec.files()
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args, get_origin
 
 from replica.errors import SetupError
+from replica.kv_store.location import parse_bucket
 
 MAX_SPECULATIVE_TOKENS = 64
 
@@ -66,6 +67,9 @@ class Settings:
         None, "A folder or an s3:// URL that keeps cached blocks across restarts."
     )
     kv_store_gb: float = _setting(100.0, "The most that kv_store may hold, in GB.", positive=True)
+    kv_store_write_mb_s: float = _setting(
+        100.0, "The most that each replica writes to kv_store, in MB a second.", positive=True
+    )
     eviction_policy: Literal["reuse", "lru"] = _setting("reuse", "Which block is evicted first.")
     warm_prompts: tuple[str, ...] = _setting(
         (), "A system prompt to compute at start-up and keep.", shown=False
@@ -142,6 +146,8 @@ class Settings:
         for name in "host_cache_gb", "kv_store", "warm_prompts":
             if getattr(self, name) and not self.enable_prefix_caching:
                 raise SetupError(f"{name} needs enable_prefix_caching")
+        if self.kv_store:
+            parse_bucket(self.kv_store)
         if self.effective_max_replicas < self.min_replicas:
             raise SetupError(f"max_replicas must be at least min_replicas ({self.min_replicas})")
         if self.effective_max_gateways < self.min_gateways:

@@ -32,17 +32,21 @@ class EngineDeployment:
     async def __init__(self, spec: ModelSpec, preloaded: str | None) -> None:  # type: ignore[misc]
         """`preloaded` is the address of a worker that the first replica may take over."""
         name = serve.get_replica_context().replica_id.unique_id
-        peers = Peers(name, spec.fingerprint) if spec.settings.has_peers else None
+        settings = spec.settings
+        # A replica with a store learns from its `Peers` when it is being drained.
+        peers = Peers(name, spec.fingerprint) if settings.has_peers or settings.kv_store else None
+        get_peer = peers.get if peers and settings.has_peers else None
         worker = await take_over(spec, preloaded) or await self.start_worker(spec)
-        timeout_s = spec.settings.handover_timeout_s
-        self._engine = engine = AsyncEngine(name, spec, worker, peers.get if peers else None)
+        self._settings, arithmetic = settings, worker.info.arithmetic
+        self._engine = engine = AsyncEngine(name, spec, worker, get_peer)
         engine.running.add_done_callback(_exit_on_failure)
         self._stopping = asyncio.Event()
-        if peers and spec.settings.hands_over:
-            arithmetic = worker.info.arithmetic
+        timeout_s, began = settings.handover_timeout_s, time.monotonic()
+        if peers and settings.hands_over:
             await engine.peer_connector.warm_up([*peers.compatible(arithmetic).values()], timeout_s)
-            handing_over = self._hand_over_on_drain(peers, arithmetic, timeout_s)
-            self._handover = asyncio.create_task(handing_over)
+        await engine.warm_up_from_store(timeout_s - (time.monotonic() - began))
+        if peers and timeout_s:
+            self._handover = asyncio.create_task(self._hand_over_on_drain(peers, arithmetic))
         await engine.compute_warm_prompts()
         settle_heap()
         self._reported_at, self._reported_work_s = time.monotonic(), engine.core.counters().work_s
@@ -75,6 +79,10 @@ class EngineDeployment:
     async def ping(self) -> None:
         """For `start_router`."""
 
+    async def save_to_store(self) -> None:
+        """`warmroute serve` calls this before it stops Ray."""
+        await self._engine.save_to_store(self._settings.handover_timeout_s)
+
     async def record_routing_stats(self) -> dict[str, Any]:
         return {"stats": self._engine.core.stats()}
 
@@ -87,20 +95,26 @@ class EngineDeployment:
     async def __del__(self) -> None:
         if handover := getattr(self, "_handover", None):
             self._stopping.set()
-            await handover
+            # What the last requests have added is saved too, or all if the drain went unnoticed.
+            await asyncio.gather(handover, self.save_to_store())
         if engine := getattr(self, "_engine", None):
             await engine.close()
 
-    async def _hand_over_on_drain(self, peers: Peers, arithmetic: str, timeout_s: float) -> None:
-        """Give hot prefixes to the other replicas as soon as new requests go only to them.
+    async def _hand_over_on_drain(self, peers: Peers, arithmetic: str) -> None:
+        """Give hot prefixes to the other replicas and the store, once no new requests come here.
 
         Serve has no hook for the start of a drain, but routers then stop listing the replica. They
         also do for a moment when it is reconfigured, hence the loop.
         """
         while await peers.until_listed(self._stopping):
             await peers.until_listed(self._stopping, listed=False)
-            connector, targets = self._engine.peer_connector, peers.compatible(arithmetic)
-            await connector.hand_over(targets, peers.view.cached_blocks_by_replica, timeout_s)
+            targets = peers.compatible(arithmetic) if self._settings.hands_over else {}
+            reported, timeout_s = (
+                peers.view.cached_blocks_by_replica,
+                self._settings.handover_timeout_s,
+            )
+            handing_over = self._engine.peer_connector.hand_over(targets, reported, timeout_s)
+            await asyncio.gather(handing_over, self.save_to_store())
 
 
 def _exit_on_failure(running: "asyncio.Task[None]") -> None:

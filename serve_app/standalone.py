@@ -23,6 +23,7 @@ from serve_app.http.app import Gateway
 from serve_app.observability.aggregator_client import InProcessAggregator
 
 _KEEP_ALIVE_S = 90  # as Serve's proxy. uvicorn's own 5 s is shorter than clients keep connections.
+_POLL_S = 0.1  # for a second signal
 
 
 async def serve_standalone(
@@ -53,17 +54,21 @@ async def serve_standalone(
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=math.ceil(spec.settings.shutdown_timeout_s) + 1,
         )
-        await _Server(config, gateway, lambda: on_ready(renderer)).serve()
+        await _Server(config, gateway, client, lambda: on_ready(renderer)).serve()
     finally:
         await client.close()
 
 
 class _Server(uvicorn.Server):
     def __init__(
-        self, config: uvicorn.Config, gateway: Gateway, on_ready: Callable[[], None]
+        self,
+        config: uvicorn.Config,
+        gateway: Gateway,
+        client: InProcessClient,
+        on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
-        self._gateway, self._on_ready = gateway, on_ready
+        self._gateway, self._client, self._on_ready = gateway, client, on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # uvicorn handles the other two
@@ -79,6 +84,10 @@ class _Server(uvicorn.Server):
         draining = asyncio.create_task(self._gateway.drain())
         await super().shutdown(sockets)
         draining.cancel()
+        saving = asyncio.create_task(self._client.save_to_store())
+        while not (saving.done() or self.force_exit):
+            await asyncio.wait([saving], timeout=_POLL_S)
+        saving.cancel()
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """A second signal stops it at once. uvicorn would want that to be SIGINT."""

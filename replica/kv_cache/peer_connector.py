@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import chain, zip_longest
 from typing import Protocol
@@ -40,6 +40,7 @@ class PeerConnector:
         self._pool, self._connector = connector.pool, connector
         self._fingerprint, self._submit = fingerprint, submit
         self._chunk_blocks = max(1, _CHUNK_BYTES // connector.block_bytes)
+        self.count_stored: Callable[[Sequence[BlockHash]], Awaitable[int]] | None = None
 
     async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
         return self._connector.hot_prefixes(max_blocks) if fingerprint == self._fingerprint else []
@@ -48,6 +49,10 @@ class PeerConnector:
         """Count the leading blocks that are cached, and how many of those are on the host."""
         blocks = [self._pool.tree[found] for found in hashes[: self._pool.match(hashes)]]
         return len(blocks), sum(block.id >= self._pool.total for block in blocks)
+
+    async def in_store(self, hashes: Sequence[BlockHash]) -> int:
+        """Count the leading blocks that the KV store has now, for this replica's arithmetic."""
+        return await self.count_stored(hashes) if self.count_stored else 0
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes:
         """The contents of the leading blocks that are cached."""

@@ -1,6 +1,6 @@
 """Cuts a prefix into runs of blocks, one for each object. Every replica cuts it the same way."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from replica.protocol.block_hashes import HASH_BYTES, BlockHash
@@ -44,3 +44,27 @@ def runs_holding(hashes: Sequence[BlockHash], block: int, length: int) -> list[R
     """Every run, whole or partial, that could hold a block of a prefix. The longest is first."""
     last_end = min(len(hashes), block - block % length + length)
     return [run_ending_at(hashes, end, length) for end in range(last_end, block, -1)]
+
+
+def latest_prefixes(runs: Iterable[Run], max_blocks: int) -> list[list[Run]]:
+    """The prefixes that end at leaves, in the order of `runs`, up to `max_blocks` in all.
+
+    A partial run is left out if a longer one has the same parent, as a session's next turn does.
+    """
+    by_last = {run.last: run for run in runs}
+    longest = dict[BlockHash, int]()  # by parent
+    for run in by_last.values():
+        longest[run.parent] = max(run.end, longest.get(run.parent, 0))
+    prefixes, taken = [], set[Run]()
+    for leaf in by_last.values():
+        if leaf.last in longest or (leaf.start and leaf.end < longest[leaf.parent]):
+            continue
+        prefix = [leaf]
+        while (parent := by_last.get(prefix[-1].parent)) and parent.end == prefix[-1].start:
+            prefix.append(parent)
+        blocks = sum(run.blocks for run in prefix if run not in taken)
+        if prefix[-1].start == 0 and blocks <= max_blocks:
+            max_blocks -= blocks
+            taken.update(prefix)
+            prefixes.append(prefix[::-1])
+    return prefixes

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
+from replica.kv_store.location import resolve_location
 from replica.logger import logger
 from replica.model_config.architecture import FAMILIES, Architecture, read_architecture
 from replica.model_config.compute_dtype import resolve_compute_dtype
@@ -53,7 +54,7 @@ _UNIMPLEMENTED = {
 @dataclass(frozen=True)
 class ModelSpec:
     # With `device` chosen, `revision` pinned, `chat_template` read and `api_key` removed.
-    # `cpu_compute_dtype` is float32 if the model allows nothing else.
+    # `cpu_compute_dtype` is float32 if the model allows nothing else. `kv_store` is absolute.
     settings: Settings
     name: str  # the first served model name, which replies have
     architecture: Architecture
@@ -154,6 +155,7 @@ def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
             device=device,
             cpu_compute_dtype=compute_dtype,
             chat_template=_template_text(settings.chat_template),
+            kv_store=resolve_location(settings.kv_store) if settings.kv_store else None,
             api_key=None,
         ),
         name=names[0],

@@ -17,6 +17,7 @@ import psutil
 
 from replica.errors import SetupError
 from replica.model_config.spec import ModelSpec
+from replica.settings import Settings
 from serve_app.cli.console import Console, say
 from serve_app.cli.lean_ray import lean_ray
 from serve_app.launcher import use_quiet_environment
@@ -26,7 +27,8 @@ _GROUP_SIGNALS = signal.SIGTERM, signal.SIGHUP  # Ray itself blocks SIGINT for t
 _POLL_S = 0.25
 _DRAIN_MARGIN_S = 3
 _OUR_LINE = re.compile(
-    r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- ((?:request id|replica id|worker stage)=.*)", re.MULTILINE
+    r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- ((?:request id|replica id|worker stage|kv_store event)=.*)",
+    re.MULTILINE,
 )
 
 
@@ -76,7 +78,7 @@ def run(
     on_ready: Callable[[Path], None],
     console: Console,
     dashboard: bool,
-    drain_s: float,
+    settings: Settings,
 ) -> None:
     """Start Ray, `submit` the application, and show its log until interrupted."""
     say("Starting Ray...")
@@ -95,8 +97,12 @@ def run(
             if not ready:
                 raise
             with suppress(KeyboardInterrupt):
+                drain_s, save_s = settings.shutdown_timeout_s, settings.handover_timeout_s
                 say(f"Answers under way have {drain_s:g} s to end. Another signal stops at once.")
-                _drain_gateways(drain_s)
+                _call_every_replica("Gateway", "drain", drain_s)
+                if settings.kv_store and save_s:
+                    say(f"Saving the cache to kv_store, for {save_s:g} s at most.")
+                    _call_every_replica("Engine", "save_to_store", save_s)
             # No `ray.shutdown`: it takes seconds, and a handle's thread could then start Ray anew.
             with _stopping():
                 tail.poll()
@@ -105,24 +111,24 @@ def run(
             os._exit(0)
 
 
-def _drain_gateways(drain_s: float) -> None:
-    """Wait for every gateway's `drain`, on a thread, since Ray may hang or have died."""
+def _call_every_replica(deployment: str, method: str, timeout_s: float) -> None:
+    """Wait for the calls on a thread, since Ray may hang or have died."""
 
-    async def drain() -> None:
+    async def call_all() -> None:
         from ray import serve
 
         with suppress(Exception):
             calls = [
-                serve.get_deployment_handle("Gateway", name).broadcast("drain")
+                serve.get_deployment_handle(deployment, name).broadcast(method)
                 for name, application in serve.status().applications.items()
                 if {"Gateway", "Engine"} <= application.deployments.keys()
             ]
             await asyncio.gather(*(call.results_async(return_exceptions=True) for call in calls))
             await asyncio.sleep(_POLL_S)  # for Serve's proxy to pass the last events on
 
-    draining = threading.Thread(target=asyncio.run, args=[drain()], daemon=True)
-    draining.start()
-    draining.join(drain_s + _DRAIN_MARGIN_S)
+    calling = threading.Thread(target=asyncio.run, args=[call_all()], daemon=True)
+    calling.start()
+    calling.join(timeout_s + _DRAIN_MARGIN_S)
 
 
 def deploy(

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 from replica.errors import SetupError, WorkerError
 from replica.executor.preload import preloading
 from replica.executor.process import WorkerProcess
+from replica.kv_store.location import check_credentials
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
+from replica.settings import Settings
 from serve_app.cli import ray_cluster
 from serve_app.cli.console import Console, describe_server, say
 from serve_app.cli.model_check import in_child, read_spec, read_spec_and_tool_format
@@ -38,6 +40,8 @@ def run(options: ServeOptions) -> None:
             signal.signal(number, signal.default_int_handler)
     key = find_key(options.settings.api_key)
     _check_port(options.host, options.port)
+    if options.settings.kv_store and not options.serve_config:  # which may give replicas the keys
+        check_credentials(options.settings.kv_store)
     if options.unneeded:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in options.unneeded)
         say(f"Not needed: {flags}. These are always on, and parsers follow the chat template.")
@@ -46,7 +50,7 @@ def run(options: ServeOptions) -> None:
     if options.standalone:
         _serve_standalone(options, key)
     elif options.serve_config and options.serve_config.serve_only_keys:
-        _serve_config_unchecked(options.serve_config, options.settings.shutdown_timeout_s)
+        _serve_config_unchecked(options.serve_config, options.settings)
     else:
         _serve_on_ray(options, key)
 
@@ -97,10 +101,10 @@ def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
             ray_cluster.deploy(spec, key_digest(key), options.host, options.port, preloaded)
 
         submit = config.deploy if config else deploy
-        ray_cluster.run(submit, on_ready, console, bool(config), spec.settings.shutdown_timeout_s)
+        ray_cluster.run(submit, on_ready, console, bool(config), spec.settings)
 
 
-def _serve_config_unchecked(config: ServeConfig, drain_s: float) -> None:
+def _serve_config_unchecked(config: ServeConfig, settings: Settings) -> None:
     """For a config under which this process may reach neither the model nor the server."""
     console = Console()
 
@@ -108,7 +112,7 @@ def _serve_config_unchecked(config: ServeConfig, drain_s: float) -> None:
         address = f"{config.host}, port {config.port}"
         console.ready(f"Ready on {address}. Ray's logs are in {logs}. Ctrl-C stops the server.")
 
-    ray_cluster.run(config.deploy, on_ready, console, dashboard=True, drain_s=drain_s)
+    ray_cluster.run(config.deploy, on_ready, console, dashboard=True, settings=settings)
 
 
 def _download(spec: ModelSpec) -> None:

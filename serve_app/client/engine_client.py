@@ -36,3 +36,10 @@ class EngineClient(Protocol):
 
         It raises EngineLostError if the replica does not answer.
         """
+
+    async def count_in_store(self, replica: str, hashes: Sequence[BlockHash]) -> int:
+        """How many leading blocks the KV store has now, as the replica finds by asking it.
+
+        It is 0 with no store, or if that has not answered in a second. It raises EngineLostError
+        if the replica does not answer.
+        """

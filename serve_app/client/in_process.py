@@ -37,12 +37,17 @@ class InProcessClient:
         await worker.load(self._spec)
         engine = AsyncEngine(secrets.token_hex(4), self._spec, worker)
         try:
+            await engine.warm_up_from_store(self._spec.settings.handover_timeout_s)
             await engine.compute_warm_prompts()
         except BaseException:
             await engine.close()
             raise
         self._engine, self._failed_starts = engine, 0
         self.view.update({engine.name: engine.core.stats()})
+
+    async def save_to_store(self) -> None:
+        if self._engine:
+            await self._engine.save_to_store(self._spec.settings.handover_timeout_s)
 
     async def close(self) -> None:
         if self._engine:
@@ -90,6 +95,9 @@ class InProcessClient:
 
     async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
         return await self._engine_named(replica).peer_connector.stored(hashes)
+
+    async def count_in_store(self, replica: str, hashes: Sequence[BlockHash]) -> int:
+        return await self._engine_named(replica).peer_connector.in_store(hashes)
 
     def _engine_named(self, replica: str) -> AsyncEngine:
         if self._engine is None or self._engine.name != replica:

@@ -31,6 +31,9 @@ class RemotePeer:
         blocks, on_host = await self._call("stored", hashes)
         return blocks, on_host
 
+    async def in_store(self, hashes: Sequence[BlockHash]) -> int:
+        return int(await self._call("in_store", hashes))
+
     async def _call(self, method: str, *arguments: Any) -> Any:
         if self._name not in view_of(self._handle).names():
             raise ConnectionError(f"the replica {self._name} has left")

@@ -58,6 +58,12 @@ class RayServeClient:
         except (RayError, RayServeException, ConnectionError) as error:
             raise EngineLostError from error
 
+    async def count_in_store(self, replica: str, hashes: Sequence[BlockHash]) -> int:
+        try:
+            return await RemotePeer(self._serve_peer, replica).in_store(hashes)
+        except (RayError, RayServeException, ConnectionError) as error:
+            raise EngineLostError from error
+
 
 async def _stream(method: DeploymentHandle[Any], **arguments: Any) -> AsyncGenerator[Any]:
     """The messages of a streaming call. Closing the generator cancels the call."""

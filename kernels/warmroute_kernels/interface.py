@@ -108,7 +108,10 @@ class Kernels(Protocol):
         """Allocate a pool in host memory that `copy_pages` can read and write."""
 
     def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
-        """Copy page `sources[i]` to page `targets[i]`, in any order. Targets must be distinct."""
+        """Copy page `sources[i]` to page `targets[i]`, in any order. Targets must be distinct.
+
+        Only a backend that is not `is_async` takes pools that are not contiguous.
+        """
 
     def pack(self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None) -> Weight:
         """Prepare an [outputs, inputs] matrix for `linear`."""

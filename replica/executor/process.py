@@ -117,13 +117,21 @@ class WorkerProcess:
         self._watchers = [asyncio.create_task(self._watch(rank)) for rank in self._ranks[1:]]
 
     def send(self, step: SchedulerOutput) -> None:
+        """The contents of KV blocks follow their message, both ways. msgpack would copy them."""
+        contents = [transfer.data for transfer in step.transfers if not transfer.sources]
+        if contents:
+            step = step._replace(transfers=[t._replace(data=b"") for t in step.transfers])
         message = steps.encode(step)
         for rank in self._ranks:
-            rank.steps.write(message)
+            rank.steps.write(message, contents)
 
     async def receive(self) -> ModelRunnerOutput:
+        channel = self._ranks[0].steps
         try:
-            return steps.decode_result(await self._ranks[0].steps.read())
+            result = steps.decode_result(await channel.read())
+            if result.contents:
+                return result._replace(contents=[await channel.read() for _ in result.contents])
+            return result
         except WorkerError as error:
             raise self._failure or error from None
 

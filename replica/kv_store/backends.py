@@ -1,4 +1,4 @@
-"""A folder and a bucket behind one interface, both through obstore. Every call blocks."""
+"""A folder and a bucket behind one interface, over obstore. Every call blocks."""
 
 import asyncio
 import os
@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, S3Store
@@ -58,13 +59,11 @@ class Backend(ABC):
     def delete(self, paths: Sequence[str]) -> None:
         """Delete in the order given. What is already gone is no error."""
 
+    @abstractmethod
     def get(self, path: str, max_bytes: int) -> memoryview | None:
-        # From a folder, a range is read in one piece, at four times the speed of `obstore.get`.
-        with _as_store_error(), suppress(FileNotFoundError):
-            return memoryview(obstore.get_range(self._store, path, start=0, length=max_bytes))
-        return None
+        """The start of an object, or None if there is none."""
 
-    def put(self, path: str, data: bytes, overwrite: bool = False) -> bool:
+    def put(self, path: str, data: memoryview, overwrite: bool = False) -> bool:
         """Write an object whole or not at all. Return False if it was there, and is left alone."""
         with _as_store_error(), suppress(AlreadyExistsError):
             if overwrite:
@@ -102,7 +101,16 @@ class Folder(Backend):
             for path in paths:
                 (self._root / path).unlink(missing_ok=True)
 
-    def put(self, path: str, data: bytes, overwrite: bool = False) -> bool:
+    def get(self, path: str, max_bytes: int) -> memoryview | None:
+        """Into NumPy's huge pages. obstore's small ones cost more to fault in than the read."""
+        with _as_store_error(), suppress(FileNotFoundError):
+            if self._size(path) is not None:
+                with open(self._root / path, "rb") as file:
+                    buffer = np.empty(max_bytes, np.uint8).data
+                    return buffer[: file.readinto(buffer)]
+        return None
+
+    def put(self, path: str, data: memoryview, overwrite: bool = False) -> bool:
         """obstore takes no mode, so until the `chmod` only its folder keeps a file private."""
         with _as_store_error():
             self._root.mkdir(0o700, parents=True, exist_ok=True)
@@ -167,6 +175,11 @@ class Bucket(Backend):
 
         with _as_store_error():
             return asyncio.run(all_sizes())
+
+    def get(self, path: str, max_bytes: int) -> memoryview | None:
+        with _as_store_error(), suppress(FileNotFoundError):
+            return memoryview(obstore.get_range(self._s3, path, start=0, length=max_bytes))
+        return None
 
     def entries(self) -> list[Entry]:
         with _as_store_error():

@@ -6,6 +6,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
 import xxhash
 
 from replica.kv_store.runs import Run
@@ -59,11 +60,13 @@ class Namespace(NamedTuple):
     def object_bytes(self, blocks: int) -> int:
         return _HEADER.size + blocks * (HASH_BYTES + self.block_bytes) + _CHECKSUM_BYTES
 
-    def encode(self, run: Run, hashes: Sequence[BlockHash], data: bytes) -> bytes:
+    def encode(self, run: Run, hashes: Sequence[BlockHash], data: bytes) -> memoryview:
         head = self._header(run) + b"".join(hashes)
         checksum = xxhash.xxh3_128(head)
         checksum.update(data)
-        return b"".join([head, data, checksum.digest()])
+        # NumPy asks for huge pages, which makes this copy twice as fast as `bytes.join`.
+        parts = head, data, checksum.digest()
+        return np.concatenate([np.frombuffer(part, np.uint8) for part in parts]).data
 
     def decode(self, run: Run, stored: memoryview) -> Contents:
         """Check an object against the run that its name gives. The data is not copied."""

@@ -61,7 +61,7 @@ class KVStore:
         return self.backend.put(self.namespace.path(run), self.namespace.encode(run, hashes, data))
 
     def mark_used(self, run: Run) -> None:
-        self.backend.put(self.namespace.marker_path(run), b"", overwrite=True)
+        self.backend.put(self.namespace.marker_path(run), memoryview(b""), overwrite=True)
 
     def _discard(self, run: Run, reason: str) -> None:
         self._on_damage(run, reason)

@@ -128,6 +128,11 @@ class KVOffloader:
         if self._stream:
             self._stream.wait_for_pages(pages)
         planes, _, words = self._device_pool.shape
+        if not self._stream and self._shard.world_size == 1:  # straight into that order
+            by_page = self._device_pool.new_empty(len(pages), planes, words)
+            target = by_page.transpose(0, 1), np.arange(len(pages))
+            self._kernels.copy_pages(*self._locate(pages), *target)
+            return self._kernels.download([by_page])
         staging = self._device_pool.new_empty(planes, len(pages), words)
         self._kernels.copy_pages(*self._locate(pages), staging, np.arange(len(pages)))
         by_rank = [part.transpose(0, 1) for part in self._shard.all_gather(staging)]
@@ -139,5 +144,9 @@ class KVOffloader:
             self._stream.wait_for_pages(pages)
         planes, _, words = self._device_pool.shape
         contents = np.frombuffer(data, np.int32).reshape(len(pages), -1, planes, words)
-        staging = self._kernels.upload(contents[:, self._shard.rank].transpose(1, 0, 2).copy())
+        own = contents[:, self._shard.rank].transpose(1, 0, 2)
+        # A GPU's kernel takes only a contiguous pool, and torch only a writable array.
+        staging = self._kernels.upload(
+            own.copy() if self._stream or not own.flags.writeable else own
+        )
         self._kernels.copy_pages(staging, np.arange(len(pages)), *self._locate(pages))

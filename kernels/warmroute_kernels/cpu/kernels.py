@@ -19,7 +19,7 @@ from warmroute_kernels.cpu.simd.bfloat16 import Dot
 from warmroute_kernels.cpu.simd.int8_tile import GROUP_SIZE
 from warmroute_kernels.cpu.simd.tile import PANEL
 from warmroute_kernels.cpu.simd.vector import padded_head_dim
-from warmroute_kernels.interface import PAGE_SIZE, AWQWeight, Batch, Heads, Layers, Pool
+from warmroute_kernels.interface import PAGE_SIZE, AWQWeight, Batch, Heads, Layers, Pages, Pool
 from warmroute_kernels.quantized_kv import KVQuantFormat
 from warmroute_kernels.sync_transfers import SyncTransfers
 
@@ -94,6 +94,12 @@ class CpuKernels(SyncTransfers):
 
     def as_pool(self, caches: Any) -> Pool:
         return torch.from_numpy(caches.view(np.int32)).flatten(0, 1)
+
+    def copy_pages(self, source: Pool, sources: Pages, target: Pool, targets: Pages) -> None:
+        """In NumPy. torch would wake its threads for each page, and leave them spinning."""
+        source_array, target_array = source.numpy(), target.numpy()
+        for source_page, target_page in zip(sources.tolist(), targets.tolist(), strict=True):
+            target_array[:, target_page] = source_array[:, source_page]
 
     def pack(
         self, weight: torch.Tensor | AWQWeight, bias: torch.Tensor | None = None

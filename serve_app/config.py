@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -27,10 +28,21 @@ def parse_settings(args: Mapping[str, Any]) -> Settings:
     refuse_unknown(args, SETTING_NAMES)
     if "allowed_origins" in args:
         args = {**args, "allowed_origins": _origins(args["allowed_origins"] or [])}
+    if isinstance(store := args.get("kv_store"), str) and (store + "/").startswith("~/"):
+        args = {**args, "kv_store": f"{_user_home()}{store[1:]}"}
     try:
         return TypeAdapter(Settings).validate_python(dict(args))
     except ValidationError as invalid:
         raise SetupError(first_problem(invalid, depth=1)) from None
+
+
+def _user_home() -> Path:
+    """The launcher gives Ray a home of its own, of links to what is in the user's."""
+    home = Path.home()
+    is_rays = home.match("warmroute/ray-home") or home.match("warmroute-*")
+    if is_rays and (home / "ray_bootstrap_config.yaml").exists():
+        return next((link.readlink().parent for link in home.iterdir() if link.is_symlink()), home)
+    return home
 
 
 def _origins(given: Any) -> list[str]:

@@ -7,15 +7,15 @@ Whoever does the I/O makes these calls:
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from replica.engine.step_cost import StepCostModel
 from replica.kv_cache.blocks import Block
 from replica.kv_cache.connector import KVConnector
+from replica.kv_cache.summary import CacheSummary
 from replica.kv_store.pacing import Backoff, Estimate, RateLimit
 from replica.kv_store.runs import Run, run_ending_at, run_length, runs_holding, runs_of
 from replica.model_config.spec import ModelSpec
@@ -74,7 +74,9 @@ class StorePlanner:
         # Apart, since a store that is full can still be read.
         self._read_backoff, self._write_backoff = Backoff(clock), Backoff(clock)
         self._known: dict[Run, float] = {}  # each with when it was last used. The latest is last.
-        self._summary: tuple[int, bytes] | None = None  # with the room that it was made for
+        self._summary = CacheSummary()
+        # Reads may share blocks, which stay pending until the last of them gives up.
+        self._claims, self._claimed_ends = Counter[BlockHash](), dict[StoreRead, int]()
         self._damaged: dict[Run, None] = {}
         # Where recent prompts and answers ended. The latest is last.
         self._recent_ends: dict[BlockHash, None] = {}
@@ -106,7 +108,8 @@ class StorePlanner:
     def on_listing(self, runs: Mapping[Run, float], size_bytes: int) -> None:
         """Replace what is known. Each run has the time of its last use, and the latest is first."""
         self._known = dict(reversed([*runs.items()][:_MAX_KNOWN_RUNS]))
-        self._summary, self.size_bytes = None, size_bytes
+        self._summary, self.size_bytes = CacheSummary(), size_bytes
+        self._summary.add(_summary_keys(self._known))
 
     def on_damage(self, run: Run) -> None:
         """An object was damaged, and is gone. It is written again once it has been computed."""
@@ -116,13 +119,15 @@ class StorePlanner:
         _keep_latest(self._damaged, _MAX_QUEUED_PREFIXES)
 
     def _remember(self, run: Run, used: float) -> None:
-        self._known.pop(run, None)
-        self._known[run], self._summary = used, None
-        _keep_latest(self._known, _MAX_KNOWN_RUNS)
+        self._forget(run)
+        self._known[run] = used
+        self._summary.add(_summary_keys([run]))
+        if len(self._known) > _MAX_KNOWN_RUNS:
+            self._forget(next(iter(self._known)))
 
     def _forget(self, run: Run) -> None:
         if self._known.pop(run, None) is not None:
-            self._summary = None
+            self._summary.remove(_summary_keys([run]))
 
     # Reads
 
@@ -152,8 +157,10 @@ class StorePlanner:
             return None
         if self._compute_s(read, local_blocks, end) <= self.read_delay_s + self._read_s(read, end):
             return None
+        self._claimed_ends[read] = len(hashes)
+        self._claims.update(hashes[read.start :])
         for block_hash in hashes[read.start :]:
-            self._pending_blocks.setdefault(block_hash, read)
+            self._pending_blocks.setdefault(block_hash, self)
         return read
 
     def compute_s(self, read: StoreRead, end: int) -> float:
@@ -163,23 +170,26 @@ class StorePlanner:
     def on_lookup(self, read: StoreRead, end: int, delay_s: float) -> bool:
         """The store has the prefix up to block `end`. Return whether to go on and read that."""
         self._delay_s.observe(delay_s)
+        end = max(end, read.start)
         self._release(read, end)
-        for run in runs_holding(read.hashes, end, self.run_length):
+        length = self.run_length
+        for run in runs_holding(read.hashes, end, length) + runs_of(read.hashes, end, length):
             self._forget(run)
         if end > read.start:
-            for run in runs_of(read.hashes[:end], read.start, self.run_length):
+            for run in runs_of(read.hashes[:end], read.start, length):
                 self._remember(run, self._known.get(run, -math.inf))
         return end > read.start and self._read_s(read, end) < self.compute_s(read, end)
 
-    def on_slow_lookup(self, timeout_s: float) -> None:
+    def on_slow_lookup(self, seconds: float) -> None:
         """A lookup was given up. The next is allowed longer, and fewer prompts are looked up."""
-        self._delay_s.observe(timeout_s)
+        self._delay_s.observe(seconds)
 
     def finish_read(
         self, read: StoreRead, blocks: int, seconds: float, failed: bool = False
     ) -> None:
         """Record how a read went after its lookup. Blocks that did not arrive are computed."""
         self._release(read, read.start)
+        del self._claimed_ends[read]
         if blocks:
             self.read_blocks += blocks
             self._token_s.observe(seconds / (blocks * self._block_size))
@@ -194,8 +204,11 @@ class StorePlanner:
         return (end - read.start) * self._block_size * self._token_s.value
 
     def _release(self, read: StoreRead, start: int) -> None:
-        for block_hash in read.hashes[start:]:
-            if self._pending_blocks.get(block_hash) is read:
+        end, self._claimed_ends[read] = self._claimed_ends[read], start
+        for block_hash in read.hashes[start:end]:
+            if others := self._claims.pop(block_hash) - 1:
+                self._claims[block_hash] = others
+            elif self._pending_blocks.get(block_hash) is self:
                 del self._pending_blocks[block_hash]
 
     # Writes
@@ -233,6 +246,9 @@ class StorePlanner:
         """Queue what is worth keeping, with no limit on the rate: reused prefixes, and then
         recent prompts and answers, the latest first."""
         self._draining, pool = True, self._pool
+        self._write_backoff = Backoff(
+            self._clock
+        )  # the store may be back, and this is the last try
         for prefix in self._connector.hot_prefixes(pool.total + pool.host_total):
             self._enqueue(prefix.hashes)
         for last in reversed(self._recent_ends):
@@ -279,7 +295,8 @@ class StorePlanner:
             self._write_backoff.record(failed=True)
             # So that the runs after it are not left without their parent.
             if write.hashes:
-                self._queue = {write.run.last: self._writes_up_to(write.run.last)} | self._queue
+                self._queue.pop(last := write.run.last, None)
+                self._queue = {last: self._writes_up_to(last)} | self._queue
         elif written_bytes:
             self._write_backoff.record(failed=False)
 
@@ -319,16 +336,8 @@ class StorePlanner:
             yield StoreWrite(runs[-1], ())
 
     def stats(self, max_summary_bytes: int) -> StoreStats:
-        if self._summary is None or self._summary[0] != max_summary_bytes:
-            keys = list[int]()
-            for run in reversed(self._known):
-                if 8 * (len(keys) + 1) > max_summary_bytes:
-                    break
-                if is_summary_depth(run.end):
-                    keys.append(summary_key(run.last))
-            self._summary = max_summary_bytes, np.sort(np.array(keys, "<u8")).tobytes()
         return StoreStats(
-            summary=self._summary[1],
+            summary=self._summary.encode(max_summary_bytes),
             read_s_per_token=math.inf if self.reads_are_failing else self._token_s.value,
             read_delay_s=self.read_delay_s,
             read_blocks=self.read_blocks,
@@ -344,6 +353,10 @@ def hashes_up_to(last: Block, count: int) -> list[BlockHash]:
     while len(blocks) < count and (parent := blocks[-1].parent):
         blocks.append(parent)
     return [block.hash or b"" for block in reversed(blocks)]
+
+
+def _summary_keys(runs: Iterable[Run]) -> list[int]:
+    return [summary_key(run.last) for run in runs if is_summary_depth(run.end)]
 
 
 def _keep_latest(entries: dict[Any, Any], count: float) -> None:

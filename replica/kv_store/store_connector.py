@@ -28,6 +28,7 @@ _WRITERS = 4
 _GRACE_S = 1.0  # a read times out this long after computing its blocks would have finished
 # A lookup times out after this long, and a few times its usual delay.
 _LOOKUP_GRACE_S, _SLOW_LOOKUP = 0.25, 4
+_FOUND_SHARE = 0.25  # of the prefill time, that it may add once there is something to read
 _COUNT_TIMEOUT_S = 1.0
 
 
@@ -128,16 +129,20 @@ class StoreConnector:
         """The runs to read. A cold prompt waits only for the first round trip."""
         planner, store, hashes, began = self._planner, self._store, read.hashes, time.monotonic()
         timeout_s = _LOOKUP_GRACE_S + _SLOW_LOOKUP * planner.read_delay_s
+        # What is known to be there is worth a longer wait, as in a burst after a restart.
+        timeout_s += _FOUND_SHARE * planner.compute_s(
+            read, planner.known_blocks(hashes, read.start)
+        )
         try:
             async with asyncio.timeout(timeout_s) as deadline:
                 first = await self._threads.run(store.find_first, hashes, read.start)
                 runs, delay_s = [first] if first else [], time.monotonic() - began
                 if first and first.blocks == planner.run_length and first.end < len(hashes):
-                    timeout_s += planner.compute_s(read, len(hashes)) / _SLOW_LOOKUP
-                    deadline.reschedule(self._loop.time() + timeout_s)
+                    more_s = _LOOKUP_GRACE_S + _FOUND_SHARE * planner.compute_s(read, len(hashes))
+                    deadline.reschedule(self._loop.time() + more_s)
                     runs += await self._threads.run(store.find, hashes, first.end)
         except TimeoutError:
-            planner.on_slow_lookup(timeout_s)
+            planner.on_slow_lookup(time.monotonic() - began)
             raise StoreError("a lookup is past its deadline") from None
         return (
             runs if planner.on_lookup(read, runs[-1].end if runs else read.start, delay_s) else []

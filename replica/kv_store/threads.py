@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from replica.kv_store.backends import StoreError
 
 T = TypeVar("T")
-_MAX_CALLS = 64  # far more than run at once, unless they hang
+_MAX_CALLS = 64  # at once, with those that hang
 
 
 class Threads:
@@ -17,22 +17,30 @@ class Threads:
     would keep the process from ending."""
 
     def __init__(self) -> None:
-        self._room = threading.Semaphore(_MAX_CALLS)
+        self._room = asyncio.Semaphore(_MAX_CALLS)
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
-        """If it is cancelled, the call goes on and its result is dropped."""
-        if not self._room.acquire(blocking=False):
-            raise StoreError(f"{_MAX_CALLS} calls have not returned")
+        """Any failure is a StoreError. If this is cancelled, the call goes on unheard."""
         result = Future[T]()
-        result.set_running_or_notify_cancel()
 
         def call() -> None:
             try:
                 result.set_result(function(*arguments))
-            except Exception as error:
+            except StoreError as error:
                 result.set_exception(error)
-            finally:
-                self._room.release()
+            except (
+                BaseException
+            ) as error:  # as a panic in obstore is. Its text could hold a secret.
+                result.set_exception(StoreError(type(error).__name__))
 
-        threading.Thread(target=call, name="kv_store", daemon=True).start()
-        return await asyncio.wrap_future(result)
+        def on_end(ended: "asyncio.Future[T]") -> None:
+            self._room.release()
+            ended.exception()  # or asyncio logs one that its caller no longer waited for
+
+        await self._room.acquire()
+        (ending := asyncio.wrap_future(result)).add_done_callback(on_end)
+        try:
+            threading.Thread(target=call, name="kv_store", daemon=True).start()
+        except RuntimeError as error:  # the system has no thread to give
+            result.set_exception(StoreError(str(error)))
+        return await asyncio.shield(ending)

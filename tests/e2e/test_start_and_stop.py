@@ -152,9 +152,9 @@ def is_loopback(text):
 def test_its_cluster_keeps_to_this_machine(tiny_model, tmp_path):
     trace = tmp_path / "trace"
     strace = "strace", "-f", "--seccomp-bpf", "-e", "trace=connect", "-o", trace
-    with warmroute_serve(tiny_model, wrapper=strace) as server:
-        server.wait_for_replicas(1)
-        assert server.http.post("/v1/completions", json={"prompt": "a"}).status_code == 200
+    with warmroute_serve(tiny_model, "--kv-store", tmp_path / "kv", wrapper=strace) as server:
+        server.wait_until_ready()
+        assert server.http.post("/v1/completions", json={"prompt": [5] * 100}).status_code == 200
         for process in server.processes():
             listening = [c for c in process.net_connections() if c.status == psutil.CONN_LISTEN]
             exposed = [c for c in listening if not is_loopback(c.laddr.ip)]
@@ -164,4 +164,5 @@ def test_its_cluster_keeps_to_this_machine(tiny_model, tmp_path):
         assert raylet.environ().get("RAY_AUTH_MODE", "token") == "token"
     addresses = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text())
     assert addresses
+    assert [*tmp_path.rglob("0-6-*.kv")]  # Ctrl-C has saved the prompt
     assert {address for address in addresses if not is_loopback(address)} == set()

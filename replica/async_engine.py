@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from replica.engine.core import Engine
 from replica.engine.loop import EngineLoop
 from replica.errors import WorkerError
+from replica.executor.allocator import reuse_large_buffers
 from replica.executor.process import WorkerProcess
 from replica.kv_cache.connector import PeerCopy
 from replica.kv_cache.peer_connector import Peer, PeerConnector
@@ -128,6 +129,7 @@ class AsyncEngine:
             return None
         from replica.kv_store.store_connector import StoreConnector  # which needs obstore
 
+        reuse_large_buffers()
         read_blocks = partial(self.peer_connector.read, fingerprint)
         arithmetic, connector = self._worker.info.arithmetic, self.core.kv_connector
         store = StoreConnector(

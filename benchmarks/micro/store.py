@@ -165,13 +165,10 @@ def _request(spec: ModelSpec, tokens: int, session: bool) -> GenerationRequest:
 
 
 async def _answer(engine: AsyncEngine, requests: Sequence[GenerationRequest]) -> None:
-    """Return once they are answered, and their blocks are written."""
-
-    async def answer(request: GenerationRequest) -> None:
+    """One at a time, so that each runs beside the last one's writes. Then wait for its own."""
+    for request in requests:
         async for _ in engine.generate(request):
             pass
-
-    await asyncio.gather(*map(answer, requests))
     while engine.core.store_planner and engine.core.store_planner.is_writing:
         await asyncio.sleep(0.002)
 

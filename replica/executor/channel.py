@@ -12,6 +12,7 @@ from contextlib import suppress
 from replica.errors import WorkerError
 
 FRAME = struct.Struct("<I")  # the length of the message that follows
+_BUFFER_BYTES = 64 << 10
 _PIECE_BYTES = 256 << 10  # asyncio copies what the socket does not take at once
 _SOCKET_BYTES = 4 << 20  # asked for. The system may allow less.
 
@@ -20,59 +21,91 @@ def framed(message: bytes) -> bytes:
     return FRAME.pack(len(message)) + message
 
 
-class EngineEnd:
+class EngineEnd(asyncio.BufferedProtocol):
+    """Not on asyncio's streams, which would copy KV blocks three times on the event loop."""
+
     def __init__(self, connected: socket.socket | None = None) -> None:
         """Without a socket that is `connected` to a worker, `theirs` is for a new one."""
         if connected is None:
             connected, self.theirs = socket.socketpair()
         self.socket, self.pid = connected, 0
-        self._writer: asyncio.StreamWriter | None = None
-        self._unsent = deque[bytes | memoryview]()
-        self._sending: asyncio.Task[None] | None = None
+        self._transport: asyncio.Transport | None = None
+        self._unsent, self._is_full = deque[bytes | memoryview](), False
+        self._messages = asyncio.Queue[bytes | io.BytesIO | None]()  # None once it has closed
+        self._buffer, self._filled = memoryview(bytearray(_BUFFER_BYTES)), 0
+        # A message that is too long for that buffer is received in place.
+        self._large, self._missing = io.BytesIO(), 0
 
     async def open(self) -> None:
         _widen(self.socket)
-        self._reader, self._writer = await asyncio.open_connection(sock=self.socket)
+        loop = asyncio.get_running_loop()
+        self._transport, _ = await loop.create_connection(lambda: self, sock=self.socket)
 
     def write(self, message: bytes, large: Sequence[bytes | memoryview] = ()) -> None:
         """Each of `large` follows as a message of its own, and is not copied on the way."""
-        if not self._writer:
-            return
-        if not (large or self._sending):
-            return self._writer.write(framed(message))
         self._unsent.append(framed(message))
-        for view in map(memoryview, large):
+        for data in large:
+            view = memoryview(data)
             self._unsent.append(FRAME.pack(len(view)))
-            self._unsent += (
-                view[at : at + _PIECE_BYTES] for at in range(0, len(view), _PIECE_BYTES)
-            )
-        self._sending = self._sending or asyncio.create_task(self._send_unsent())
-
-    async def _send_unsent(self) -> None:
-        with suppress(ConnectionError):  # `read` reports it
-            while self._unsent and self._writer:
-                self._writer.write(self._unsent.popleft())
-                await self._writer.drain()
-        self._unsent.clear()
-        self._sending = None
+            starts = range(0, len(view), _PIECE_BYTES)
+            self._unsent += (view[start : start + _PIECE_BYTES] for start in starts)
+        self._flush()
 
     async def read(self) -> bytes:
-        try:
-            header = await self._reader.readexactly(FRAME.size)
-            (size,) = FRAME.unpack(header)
-            if size <= _PIECE_BYTES:
-                return await self._reader.readexactly(size)
-            # In pieces, or the reader would gather it all, and then stall the loop to copy it.
-            message = io.BytesIO()
-            while rest := size - message.tell():
-                message.write(await self._reader.readexactly(min(rest, _PIECE_BYTES)))
-            return message.getvalue()
-        except (asyncio.IncompleteReadError, ConnectionError) as error:
-            raise WorkerError(f"the worker process {self.pid} has ended") from error
+        if (message := await self._messages.get()) is None:
+            self._messages.put_nowait(None)
+            raise WorkerError(f"the worker process {self.pid} has ended")
+        return message if isinstance(message, bytes) else message.getvalue()  # with no copy
 
     def close(self) -> None:
-        (self._writer or self.socket).close()
-        self._writer = None
+        if self._transport:
+            self._transport.abort()
+        else:
+            self.socket.close()
+        self._transport = None
+
+    def _flush(self) -> None:
+        while self._unsent and not self._is_full:
+            piece = self._unsent.popleft()
+            if self._transport and not self._transport.is_closing():
+                self._transport.write(piece)
+
+    # asyncio calls these.
+
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        asyncio.get_running_loop().call_soon(self._flush)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        self._messages.put_nowait(None)
+        self.resume_writing()  # which drops what is unsent
+
+    def get_buffer(self, _: int) -> memoryview:
+        if self._missing:
+            return self._large.getbuffer()[-self._missing :]
+        return self._buffer[self._filled :]
+
+    def buffer_updated(self, size: int) -> None:
+        if self._missing:
+            self._missing -= size
+            if not self._missing:
+                self._messages.put_nowait(self._large)
+            return
+        rest = self._buffer[: self._filled + size]
+        while len(rest) >= FRAME.size:
+            end = FRAME.size + FRAME.unpack_from(rest)[0]
+            if end <= len(rest):
+                self._messages.put_nowait(bytes(rest[FRAME.size : end]))
+            elif end > _BUFFER_BYTES:
+                self._large, self._missing = io.BytesIO(bytes(end - FRAME.size)), end - len(rest)
+                self._large.write(rest[FRAME.size :])
+            else:
+                break
+            rest = rest[end:]
+        self._buffer[: len(rest)], self._filled = rest, len(rest)
 
 
 class WorkerEnd:

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 
 from replica.errors import SetupError
 from replica.executor import grammar_cache
+from replica.executor.allocator import reuse_large_buffers
 from replica.executor.channel import WorkerEnd
 from replica.heap import settle_heap
 
@@ -48,6 +49,8 @@ def main() -> None:
     arguments = grammars, grammar_masks.precompile, grammar_masks.evict
     threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
     settle_heap()
+    if spec.settings.kv_store:
+        reuse_large_buffers()
     channel.write(pickle.dumps(runner.info))
     serve_steps(runner, channel, is_driver=rank == 0)
 

@@ -112,10 +112,13 @@ async def _write(engine: AsyncEngine, spec: ModelSpec, repeats: int) -> None:
     """Every block of a session is written, and none of a prompt that comes once. So rounds of
     each alternate on one engine. A round lasts until its last write has ended."""
 
+    processor_s: dict[bool, list[float]] = {True: [], False: []}  # of this process, by `sessions`
+
     async def round_s(sessions: bool) -> float:
         requests = [_request(spec, _TURN_TOKENS, sessions) for _ in range(_SESSIONS)]
-        began = time.perf_counter()
+        began, before_s = time.perf_counter(), time.process_time()
         await _answer(engine, requests)
+        processor_s[sessions].append(time.process_time() - before_s)
         return time.perf_counter() - began
 
     for sessions in True, False:  # until the cache's memory is in use
@@ -125,7 +128,9 @@ async def _write(engine: AsyncEngine, spec: ModelSpec, repeats: int) -> None:
         plain, *writing, plain_again = [await round_s(on) for on in (False, True, True, False)]
         costs.append(1 - (plain + plain_again) / sum(writing))
     spread = f"from {min(costs):.1%} to {max(costs):.1%}"
-    print(f"\nWriting every block costs {median(costs):.1%} of throughput ({spread})", flush=True)
+    print(f"\nWriting every block costs {median(costs):.1%} of throughput ({spread})")
+    added_ms = 1000 * (median(processor_s[True]) - median(processor_s[False]))
+    print(f"It takes the engine {added_ms:.0f} ms of processor time in a round of {plain:.1f} s")
 
 
 async def _read(

@@ -171,7 +171,10 @@ class Bucket(Backend):
             return None
 
         async def all_sizes() -> list[int | None]:
-            return await asyncio.gather(*map(size, paths))
+            calls = [asyncio.create_task(size(path)) for path in paths]
+            # Even after a failure, or obstore would answer the others on a loop that has closed.
+            await asyncio.gather(*calls, return_exceptions=True)
+            return [call.result() for call in calls]
 
         with _as_store_error():
             return asyncio.run(all_sizes())

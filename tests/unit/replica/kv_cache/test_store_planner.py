@@ -129,7 +129,7 @@ def test_it_reads_only_when_that_is_quicker(h, token_s, delay_s, known, reads):
 
 
 def test_a_miss_does_not_start_another_request_whose_read_shares_its_first_block(h):
-    stored, cold = add(h, PROMPT)[1], add(h, PROMPT[:16] + prompt_of(600, 1))[1]
+    cold, stored = add(h, PROMPT[:16] + prompt_of(600, 1))[1], add(h, PROMPT)[1]
     assert not h.planner.on_lookup(cold, 0, 1e-3)
     h.planner.finish_read(cold, 0, 0)
     assert not h.step()

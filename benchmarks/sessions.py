@@ -1,13 +1,15 @@
 """Recorded coding-agent sessions, in the format of WEKA's kv-cache-tester: a JSON file for each."""
 
 import json
-import math
+import lzma
 import tarfile
+import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 _MAX_TOKENS = 1 << 24
+_MAX_SECONDS = 1e12
 _MAX_FILE_BYTES = 1 << 28
 _ARCHIVES = ".tar", ".tar.xz", ".tar.gz", ".tar.bz2", ".tgz"
 
@@ -55,7 +57,7 @@ def read_sessions(path: Path, max_turns: int, max_prompt_tokens: int) -> list[Se
                 raise SessionError(f"{name}, line {error.lineno}: not JSON ({error.msg})") from None
             except (ValueError, RecursionError) as error:
                 raise SessionError(f"{name}: {error}") from None
-    except (OSError, EOFError, tarfile.TarError) as error:
+    except (OSError, EOFError, tarfile.TarError, lzma.LZMAError, zlib.error) as error:
         reason = getattr(error, "strerror", None) or "it is not a whole tar archive"
         raise SessionError(f"cannot read {path}: {reason}") from error
     if not sessions:
@@ -80,7 +82,8 @@ def _files(path: Path) -> Iterator[tuple[str, bytes]]:
     with tarfile.open(path) as archive:
         for member in archive:
             name = Path(member.name).name
-            if is_session(name, member.size) and (content := archive.extractfile(member)):
+            wanted = member.isfile() and is_session(name, member.size)
+            if wanted and (content := archive.extractfile(member)):
                 yield name, content.read()
 
 
@@ -141,6 +144,6 @@ def _whole(record: Any, key: str, minimum: int, default: int | None = None) -> i
 
 def _seconds(record: Any, key: str, default: float = 0.0) -> float:
     value = _field(record, key, default)
-    if type(value) not in (int, float) or not 0 <= value < math.inf:
-        raise ValueError(f"{key} must be a number from 0")
+    if type(value) not in (int, float) or not 0 <= value < _MAX_SECONDS:
+        raise ValueError(f"{key} must be a number from 0 to {_MAX_SECONDS:g}")
     return float(value)

@@ -5,13 +5,15 @@ import json
 import os
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import httpx
 
-from benchmarks.load.workloads import Chat, Workload
+from benchmarks.load.workloads import AgentSession, AgentTurn, Chat, Workload
 
 _TIMEOUT_S = 600
+
+_Messages: TypeAlias = list[dict[str, str]]
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Reply:
     text: str = ""
     usage: dict[str, Any] = field(default_factory=dict)
     failure: str | None = None
+    session_s: float = 0.0  # in the first reply of an agent's session, how long that lasted
 
 
 async def drive(url: str, workload: Workload, model: str | None) -> tuple[list[Reply], float]:
@@ -45,16 +48,19 @@ async def drive(url: str, workload: Workload, model: str | None) -> tuple[list[R
             "stream": True,
             "stream_options": {"include_usage": True},
         }
-        semaphore = asyncio.Semaphore(workload.concurrency or len(workload.chats))
+        chats: list[Chat | AgentSession] = [*workload.chats, *workload.sessions]
+        semaphore = asyncio.Semaphore(workload.concurrency or len(chats))
 
-        async def run_chat(chat: Chat) -> list[Reply]:
+        async def run_chat(chat: Chat | AgentSession) -> list[Reply]:
             await asyncio.sleep(0 if workload.concurrency else chat.at)
             async with semaphore:
+                if isinstance(chat, AgentSession):
+                    return await _replay_session(client, body, chat)
                 return await _send_turns(client, body, chat)
 
         await asyncio.gather(*map(run_chat, workload.warmup))
         began = time.monotonic()
-        replies = await asyncio.gather(*map(run_chat, workload.chats))
+        replies = await asyncio.gather(*map(run_chat, chats))
         return [
             reply for chat_replies in replies for reply in chat_replies
         ], time.monotonic() - began
@@ -65,16 +71,45 @@ async def _send_turns(client: httpx.AsyncClient, body: dict[str, Any], chat: Cha
     replies = []
     for turn in chat.turns:
         messages.append({"role": "user", "content": turn.text})
-        reply = Reply(time.monotonic())
-        try:
-            await _stream_reply(
-                client, body | {"messages": messages, "max_tokens": turn.max_tokens}, reply
-            )
-        except (httpx.HTTPError, ValueError) as error:
-            reply.failure = type(error).__name__
+        reply = await _send(client, body | {"messages": messages, "max_tokens": turn.max_tokens})
         replies.append(reply)
         messages.append({"role": "assistant", "content": reply.text})
     return replies
+
+
+async def _replay_session(
+    client: httpx.AsyncClient, body: dict[str, Any], session: AgentSession
+) -> list[Reply]:
+    """Each turn waits only for the one that it follows, so subagents run beside their parent."""
+    began = time.monotonic()
+    tasks: list[asyncio.Task[tuple[_Messages, Reply]]] = []
+
+    async def send_turn(turn: AgentTurn) -> tuple[_Messages, Reply]:
+        if turn.after is not None:
+            await tasks[turn.after]
+        await asyncio.sleep(turn.think_s)
+        messages = [{"role": "system", "content": turn.system}] if turn.system else []
+        if turn.extends is not None:
+            earlier, reply = tasks[turn.extends].result()
+            answer = (turn.with_reply and reply.text) or "Done"
+            messages = [*earlier, {"role": "assistant", "content": answer}]
+        messages.append({"role": "user", "content": turn.text})
+        own = {"messages": messages, "max_tokens": turn.max_tokens, "prompt_cache_key": session.key}
+        return messages, await _send(client, body | own)
+
+    tasks += [asyncio.create_task(send_turn(turn)) for turn in session.turns]
+    replies = [reply for _, reply in await asyncio.gather(*tasks)]
+    replies[0].session_s = time.monotonic() - began
+    return replies
+
+
+async def _send(client: httpx.AsyncClient, body: dict[str, Any]) -> Reply:
+    reply = Reply(time.monotonic())
+    try:
+        await _stream_reply(client, body, reply)
+    except (httpx.HTTPError, ValueError) as error:
+        reply.failure = type(error).__name__
+    return reply
 
 
 async def _stream_reply(client: httpx.AsyncClient, body: dict[str, Any], reply: Reply) -> None:

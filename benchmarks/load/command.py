@@ -6,6 +6,7 @@ The targets' order is reversed on every other repeat, so that none always goes f
 import argparse
 import asyncio
 import json
+import math
 import re
 import shlex
 import sys
@@ -21,11 +22,17 @@ from random import Random
 import httpx
 
 from benchmarks.load import recorded, report
+from benchmarks.load.agent_sessions import agent_workload
 from benchmarks.load.client import drive
 from benchmarks.load.workloads import NAMED, Workload, following
 from benchmarks.servers import Server, serving
+from benchmarks.sessions import Session, SessionError, read_sessions
 
 _NAME = re.compile(r"([\w. +-]+): (.*)", re.DOTALL)
+_REQUESTS = 32
+_ROUNDS = (
+    4  # of sessions at a concurrency, so that the emptying at the end is a small part of a run
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,11 +56,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--workload", nargs="+", choices=NAMED, default=[], metavar="NAME", help=described)
     add("--sharegpt", type=Path, metavar="FILE")
     add("--trace", type=Path, metavar="FILE", help="A Mooncake trace, sent at its own times.")
-    add("--requests", type=count, default=32, help="To take from a file. Default: 32.")
-    add("--shrink", type=count, default=32, help="Divides a trace's lengths. Default: 32.")
-    add("--speed", type=number, default=1.0, help="Divides a trace's times.")
+    add("--sessions", type=Path, metavar="PATH", help="Agent sessions: a folder or a tar archive.")
+    add(
+        "--requests",
+        type=count,
+        help=f"Requests, chats or sessions to take from a file. Default: {_REQUESTS}, or "
+        f"{_ROUNDS} sessions for each of --concurrency.",
+    )
+    add("--shrink", type=count, default=32, help="Divides recorded lengths. Default: 32.")
+    add("--speed", type=number, default=1.0, help="Divides recorded times.")
+    add("--max-turns", type=count, default=40, help="Of each session. Default: 40.")
+    add(
+        "--max-prompt-tokens",
+        type=count,
+        default=128_000,
+        help="A session ends before a longer prompt, as recorded. Default: 128000.",
+    )
+    add("--max-think-s", type=number, default=300.0, help="As recorded. Default: 300.")
+    add("--first-token-ms", type=number, default=2000.0, help="The objective. Default: 2000.")
+    add("--inter-token-ms", type=number, default=200.0, help="The objective. Default: 200.")
     arrivals = parser.add_mutually_exclusive_group()
-    arrivals.add_argument("--concurrency", type=count, help="Default: the workload's own.")
+    arrivals.add_argument(
+        "--concurrency",
+        type=count,
+        nargs="+",
+        help="Chats or sessions at once. Each number is a run. Default: the workload's own.",
+    )
     arrivals.add_argument("--rate", type=number, help="Poisson arrivals in a second.")
     add("--repeats", type=count, default=3)
     add("--seed", type=int, help="Default: new prompts on every run.")
@@ -68,23 +96,31 @@ def run(arguments: argparse.Namespace) -> None:
         if not path.parent.is_dir():
             sys.exit(f"{path.parent} is not a folder")
     results: report.Results = defaultdict(lambda: {name: [] for name in targets})
-    rng = Random(arguments.seed)
+    rng, sessions = Random(arguments.seed), _read_sessions(arguments)
+    objective = report.Objective(arguments.first_token_ms, arguments.inter_token_ms)
+    levels = dict.fromkeys(arguments.concurrency or [None])
     for repeat in range(arguments.repeats):
-        workloads = _build_workloads(arguments, rng)
+        workloads = {
+            _name_at(name, level, len(levels)): workload
+            for level in levels
+            for name, workload in _build_workloads(arguments, sessions, level, rng).items()
+        }
         for name in list(targets)[:: -1 if repeat % 2 else 1]:
             print(f"repeat {repeat + 1}: {name}", file=sys.stderr)
             with _connect(targets[name]) as (url, server):
                 for workload_name, workload in workloads.items():
                     try:
-                        figures = report.summarize(
-                            *asyncio.run(drive(url, workload, arguments.model))
-                        )
+                        replies, seconds = asyncio.run(drive(url, workload, arguments.model))
                     except httpx.HTTPError as error:
                         sys.exit(f"{url} lists no model: {error}")
+                    figures = report.summarize(replies, seconds, objective)
                     if server:
                         figures |= {"start_s": server.start_s, "memory_mib": server.memory_mib()}
                     results[workload_name][name].append(figures)
     print(report.table(results))
+    if sessions and arguments.concurrency:
+        names = {level: _name_at("sessions", level, len(levels)) for level in arguments.concurrency}
+        print(report.sessions_carried(results, names))
     if arguments.json:
         arguments.json.write_text(json.dumps(results, indent=1))
     if arguments.plot:
@@ -92,7 +128,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _positive(kind: Callable[[str], float], given: str) -> float:
-    if not (value := kind(given)) > 0:
+    if not 0 < (value := kind(given)) < math.inf:
         raise argparse.ArgumentTypeError("must be above 0")
     return value
 
@@ -115,21 +151,45 @@ def _connect(target: str) -> Iterator[tuple[str, Server | None]]:
             yield server.url, server
 
 
-def _build_workloads(arguments: argparse.Namespace, rng: Random) -> dict[str, Workload]:
+def _read_sessions(arguments: argparse.Namespace) -> list[Session]:
+    if not arguments.sessions:
+        return []
+    try:
+        return read_sessions(arguments.sessions, arguments.max_turns, arguments.max_prompt_tokens)
+    except SessionError as error:
+        sys.exit(str(error))
+
+
+def _name_at(workload: str, concurrency: int | None, levels: int) -> str:
+    return f"{workload} x{concurrency}" if levels > 1 else workload
+
+
+def _build_workloads(
+    arguments: argparse.Namespace, sessions: list[Session], concurrency: int | None, rng: Random
+) -> dict[str, Workload]:
+    count = arguments.requests or _REQUESTS
     chosen = {name: NAMED[name](rng) for name in arguments.workload}
     if arguments.sharegpt:
-        chosen["sharegpt"] = recorded.sharegpt(arguments.sharegpt, arguments.requests, rng)
+        chosen["sharegpt"] = recorded.sharegpt(arguments.sharegpt, count, rng)
     if arguments.trace:
-        scale = arguments.requests, arguments.shrink, arguments.speed
+        scale = count, arguments.shrink, arguments.speed
         chosen["trace"] = recorded.mooncake(arguments.trace, *scale, rng)
+    if sessions:
+        if concurrency and not arguments.requests:
+            count = _ROUNDS * concurrency
+        if concurrency and count < concurrency:
+            sys.exit(f"--concurrency {concurrency} needs as many sessions: raise --requests")
+        times = arguments.speed, arguments.max_think_s
+        chosen["sessions"] = agent_workload(sessions, count, arguments.shrink, *times, rng)
     chosen = chosen or {name: NAMED[name](rng) for name in ("shared", "warm", "unshared")}
     if ("shared", "warm") in pairwise(chosen):  # then `shared` is the warm-up for `warm`
         chosen["warm"] = following(rng, chosen["shared"])
     for name, workload in chosen.items():
         if arguments.rate:
-            times = accumulate(rng.expovariate(arguments.rate) for _ in workload.chats)
-            timed = [chat._replace(at=at) for chat, at in zip(workload.chats, times, strict=True)]
-            chosen[name] = replace(workload, chats=timed, concurrency=None)
-        elif arguments.concurrency:
-            chosen[name] = replace(workload, concurrency=arguments.concurrency)
+            arrivals = accumulate(iter(partial(rng.expovariate, arguments.rate), None))
+            chats = [chat._replace(at=next(arrivals)) for chat in workload.chats]
+            timed = [session._replace(at=next(arrivals)) for session in workload.sessions]
+            chosen[name] = replace(workload, chats=chats, sessions=timed, concurrency=None)
+        elif concurrency:
+            chosen[name] = replace(workload, concurrency=concurrency)
     return chosen

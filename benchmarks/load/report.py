@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,21 +23,42 @@ _LABELS = {
     "inter_token_p99_ms": "inter-token p99, ms",
     "longest_gap_ms": "longest gap, ms",
     "reuse_percent": "prompt reused, %",
+    "met_percent": "met the objective, %",
+    "mean_sessions": "mean sessions at once",
     "start_s": "start-up, s",
     "memory_mib": "memory, MiB",
 }
+TARGET_PERCENT = 90  # of the requests must meet the objective, for a load to count as carried
 
 
-def summarize(replies: list[Reply], seconds: float) -> dict[str, Any]:
+class Objective(NamedTuple):
+    first_token_ms: float
+    inter_token_ms: float  # a reply's mean
+
+    def is_met(self, reply: Reply) -> bool:
+        if reply.failure:
+            return False
+        first, last = reply.chunk_times[0], reply.chunk_times[-1]
+        prompt = 1000 * (first - reply.sent_at) <= self.first_token_ms
+        return prompt and 1000 * (last - first) <= self.inter_token_ms * max(1, _tokens(reply) - 1)
+
+
+def summarize(
+    replies: list[Reply], seconds: float, objective: Objective | None = None
+) -> dict[str, Any]:
     """Throughput and latency of the replies that completed, and counts of those that failed.
 
     A chunk may hold several tokens, so inter-token latency is each reply's mean.
     """
     failures = Counter(reply.failure for reply in replies if reply.failure)
     figures: dict[str, Any] = {"requests": len(replies), "failed": dict(failures)}
+    if objective:
+        figures["met_percent"] = 100 * sum(map(objective.is_met, replies)) / len(replies)
+    if session_s := sum(reply.session_s for reply in replies):
+        figures["mean_sessions"] = session_s / seconds
     if not (completed := [reply for reply in replies if not reply.failure]):
         return figures
-    tokens = [reply.usage.get("completion_tokens", len(reply.chunk_times)) for reply in completed]
+    tokens = [_tokens(reply) for reply in completed]
     figures |= {"requests_per_s": len(completed) / seconds, "tokens_per_s": sum(tokens) / seconds}
     figures |= _percentiles("first_token", [r.chunk_times[0] - r.sent_at for r in completed])
     streams = [(r.chunk_times, n - 1) for r, n in zip(completed, tokens, strict=True) if n > 1]
@@ -49,6 +70,10 @@ def summarize(replies: list[Reply], seconds: float) -> dict[str, Any]:
         details = (reply.usage.get("prompt_tokens_details") or {} for reply in completed)
         figures["reuse_percent"] = 100 * sum(d.get("cached_tokens", 0) for d in details) / prompt
     return figures
+
+
+def _tokens(reply: Reply) -> int:
+    return int(reply.usage.get("completion_tokens", len(reply.chunk_times)))
 
 
 def _percentiles(name: str, seconds: list[float]) -> dict[str, float]:
@@ -66,6 +91,22 @@ def table(results: Results) -> str:
         rows.append(["  failed", *map(_failures, targets.values())])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + [""]
+    return "\n".join(lines)
+
+
+def sessions_carried(results: Results, levels: dict[int, str]) -> str:
+    """The most sessions at once that each target carried, with no miss at any lower level.
+
+    `levels` gives the workload's name for each number of sessions.
+    """
+    lines = [f"Sessions at once with {TARGET_PERCENT}% of the turns meeting the objective:"]
+    for target in next(iter(results.values())):
+        verdict = f"fewer than {min(levels)}"
+        for level, workload in sorted(levels.items()):
+            if median(run["met_percent"] for run in results[workload][target]) < TARGET_PERCENT:
+                break
+            verdict = f"{level} or more" if level == max(levels) else str(level)
+        lines.append(f"  {target}: {verdict}")
     return "\n".join(lines)
 
 

@@ -11,6 +11,7 @@ _WORDS = [
     "found built sold painted carried opened lost bought moved watched cleaned wanted chose",
     "house boat table letter garden bridge picture window book box door map clock road tree",
 ]
+_VOCABULARY = " ".join(_WORDS).split()
 _TOPICS = (
     "volcanoes, bees, the printing press, tides, jazz, glaciers, chess, vaccines, the Silk Road, "
     "rainbows, coffee, railways, coral reefs, the Moon, paper money, earthquakes"
@@ -30,12 +31,36 @@ class Chat(NamedTuple):
     at: float = 0.0  # seconds after the start
 
 
+class AgentTurn(NamedTuple):
+    """A request of a recorded session. `after` and `extends` are indices of earlier turns."""
+
+    after: int | None  # it is sent `think_s` after that one has ended, or after the session began
+    think_s: float
+    extends: int | None  # its messages begin with that one's. None: they begin with `system`.
+    with_reply: bool  # and go on with the server's reply to that one
+    system: str
+    text: str
+    max_tokens: int
+
+
+class AgentSession(NamedTuple):
+    key: str
+    turns: list[AgentTurn]
+    at: float = 0.0  # seconds after the start
+
+
 @dataclass
 class Workload:
     chats: list[Chat]
-    concurrency: int | None  # None: each chat starts at its own time
+    concurrency: int | None  # None: each chat or session starts at its own time
     warmup: list[Chat] = field(default_factory=list)  # sent beforehand, and not measured
     temperature: float = 0.0
+    sessions: list[AgentSession] = field(default_factory=list)
+
+
+def words(rng: Random, count: int) -> str:
+    """Random words. Unlike sentences, even the shortest are unlikely to equal others."""
+    return " ".join(rng.choices(_VOCABULARY, k=count))
 
 
 def text(rng: Random, tokens: int) -> str:

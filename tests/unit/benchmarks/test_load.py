@@ -4,21 +4,24 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 
 import pytest
 from transformers import AutoTokenizer
 
+from benchmarks.__main__ import parse
 from benchmarks.load import recorded, workloads
 from benchmarks.load.client import Reply
-from benchmarks.load.report import summarize
+from benchmarks.load.report import Objective, sessions_carried, summarize
+from tests.support.agent_sessions import request, session, subagent, write
 from tests.support.children import ROOT
 from tests.support.models import REAL_MODEL
 
 
 class Peer(BaseHTTPRequestHandler):
-    """It refuses every fourth request, and breaks off the one after."""
+    """Unless a test sets `behave`, it refuses every fourth request and breaks off the next."""
 
     def do_GET(self):
         self.respond(200, json.dumps({"data": [{"id": "peer"}]}))
@@ -26,7 +29,7 @@ class Peer(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.bodies.append(body)
-        turn = len(self.server.bodies) % 4
+        turn = self.server.behave(body)
         usage = {"prompt_tokens": 10, "completion_tokens": 2}
         chunks = [
             {"choices": [{"delta": {"role": "assistant"}}]},
@@ -50,7 +53,8 @@ class Peer(BaseHTTPRequestHandler):
 def peer():
     with ThreadingHTTPServer(("127.0.0.1", 0), Peer) as server:
         server.bodies, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever).start()
+        server.behave = lambda _: len(server.bodies) % 4
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
 
@@ -85,6 +89,77 @@ def test_a_sharegpt_file_at_a_poisson_rate(peer, tmp_path):
     )
     assert " of 6" in ended.stdout
     assert {body["max_tokens"] for body in peer.bodies} == {10}
+
+
+def replay(peer, folder, *flags):
+    flags = "--url", peer.url, "--sessions", str(folder), "--shrink=1", "--repeats=1", *flags
+    arguments = parse(["load", *flags])
+    arguments.run(arguments)
+    return [[message["content"] for message in body["messages"]] for body in peer.bodies]
+
+
+def test_sessions_share_only_the_system_prompt_and_grow_as_an_agents_chat_does(peer, tmp_path):
+    peer.behave = lambda _: 1
+    turns = [
+        request([1, 2]),
+        request([1, 2, 3, 4, 5], out=8),  # block 3 is the answer
+        request([1, 2, 3, 4, 5, 6]),  # too little longer to hold the answer
+        request([1, 2, 3, 4, 9, 10]),  # an edit
+    ]
+    sent = replay(peer, write(tmp_path, a=session(*turns)), "--requests=2", "--concurrency=1")
+    first, second, third, edited, other = sent[:5]
+    assert [len(text.split()) for text in second] == [4, 4, 1, 8]
+    assert (second[:3], third[:5], edited[:3]) == ([*first, "ab"], [*second, "Done"], second[:3])
+    assert edited[3].split()[:4] == second[3].split()[:4] != edited[3].split()[4:8]
+    assert edited[3].split()[4:8] != second[3].split()[4:]
+    assert (other[0] == first[0], other[1] == first[1]) == (True, False)
+    assert [body["max_tokens"] for body in peer.bodies[:4]] == [4, 8, 4, 4]
+    keys = [body["prompt_cache_key"] for body in peer.bodies]
+    assert keys == 4 * keys[:1] + 4 * keys[-1:] != 8 * keys[:1]
+
+
+def test_a_turn_waits_for_its_own_agent_and_then_thinks(peer, tmp_path):
+    arrived, both = {}, threading.Barrier(2, timeout=20)
+
+    def behave(body):
+        arrived[body["max_tokens"]] = time.monotonic()
+        if body["max_tokens"] in (2, 4):  # neither is answered until the other has been sent
+            both.wait()
+        return 1
+
+    peer.behave = behave
+    helper = subagent(request([5, 6], out=2), request([5, 6, 7], out=3, think_time=1e6))
+    main = session(request([1, 2], out=1), helper, request([1, 2, 3], out=4, think_time=10))
+    replay(peer, write(tmp_path, a=main), "--requests=1", "--speed=100", "--max-think-s=20")
+    assert not both.broken
+    assert arrived[4] - arrived[1] >= 0.1
+    assert arrived[3] - arrived[4] >= 0.2
+
+
+def test_each_number_of_sessions_is_a_run_and_a_failure_misses_the_objective(
+    peer, tmp_path, capsys
+):
+    peer.behave = lambda _: 1 if len(peer.bodies) <= 4 + 8 else 3
+    write(tmp_path, a=session(request([1, 2])))
+    sent = replay(peer, tmp_path, "--concurrency", "1", "2", "3", "--first-token-ms=1e5")
+    assert len({messages[0] for messages in sent}) == 3  # no run finds another's prompts cached
+    output = capsys.readouterr().out
+    assert "12 of 12, 12 HTTP 429" in output.partition("sessions x3")[2]
+    assert output.endswith(f"{peer.url}: 2\n")
+    with pytest.raises(SystemExit, match="raise --requests"):
+        replay(peer, tmp_path, "--concurrency=3", "--requests=2")
+    with pytest.raises(SystemExit, match="cannot read"):
+        replay(peer, tmp_path / "absent")
+
+
+def test_a_load_is_carried_only_if_every_lighter_one_is():
+    met = {"all": [90, 95, 99], "lucky": [99, 80, 95], "none": [89, 99, 99]}
+    results = {
+        level: {target: [{"met_percent": row[level]}] for target, row in met.items()}
+        for level in range(3)
+    }
+    lines = sessions_carried(results, {8: 2, 2: 0, 4: 1}).splitlines()
+    assert lines[1:] == ["  all: 8 or more", "  lucky: 2", "  none: fewer than 2"]
 
 
 def test_a_malformed_trace_is_named_by_its_line(tmp_path):
@@ -128,3 +203,5 @@ def test_the_figures_of_a_run():
     assert (figures["requests_per_s"], figures["tokens_per_s"]) == (0.2, 1.0)
     assert (figures["first_token_p50_ms"], figures["inter_token_p50_ms"]) == (2000, 500)
     assert (figures["longest_gap_ms"], figures["decode_tokens_per_s"]) == (2000, 2.0)
+    objectives = Objective(3000, 500), Objective(2999, 500), Objective(3000, 499)
+    assert [round(summarize(replies, 10.0, o)["met_percent"]) for o in objectives] == [67, 33, 0]

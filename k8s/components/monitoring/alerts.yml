@@ -45,3 +45,8 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: Running sequences are paused for lack of KV blocks.}
+      - alert: WarmrouteStoreFailing
+        expr: sum(increase(warmroute_store_errors_total[5m])) > 0 or max(warmroute_store_failing) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Reads or writes of the KV store keep failing.}

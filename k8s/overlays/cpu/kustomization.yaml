@@ -5,6 +5,7 @@ resources:
 components:
   - ../../components/monitoring
   # - ../../components/shared-model-cache
+  # - ../../components/kv-store # or kv-store-s3
   # - ../../components/head-fault-tolerance
 images:
   - name: warmroute

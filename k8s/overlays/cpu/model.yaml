@@ -18,6 +18,7 @@ spec:
           min_gateways: 2
           max_gateways: 4
           queue_timeout_s: 300 # a new pod has to start
+          # kv_store: /kv-store/blocks # with the kv-store component
         deployments:
           - name: Engine
             ray_actor_options: {num_cpus: 3} # a whole pod

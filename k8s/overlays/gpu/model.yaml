@@ -18,6 +18,7 @@ spec:
           max_gateways: 4
           queue_timeout_s: 600 # a new pod has to start, and to fetch 16 GB
           scale_down_delay_s: 300
+          # kv_store: /kv-store/blocks # with the kv-store component
         deployments:
           - name: Engine
             ray_actor_options: {num_cpus: 4, num_gpus: 1} # a whole pod

@@ -84,6 +84,29 @@ def test_kuberay_waits_for_the_head_to_stop_and_for_redis_to_be_cleaned(build):
     assert grace_s < worker_reconnect_s / 2  # the next head starts only when this one has gone
 
 
+@pytest.mark.parametrize("overlay", ["cpu", "gpu"])
+def test_only_the_engines_reach_the_kv_store_and_its_volume_has_room(build, overlay):
+    objects = build(overlay, "kv-store", "kv-store-s3", "shared-model-cache")
+    head, engines, gateways = groups_of(objects)
+    assert "kv-store" not in yaml.safe_dump([head, gateways])
+
+    config = (ROOT / f"k8s/overlays/{overlay}/model.yaml").read_text().replace("# kv_", "kv_")
+    (application,) = yaml.safe_load(yaml.safe_load(config)["spec"]["serveConfigV2"])["applications"]
+    settings, pod = parse_settings(application["args"]), engines["template"]["spec"]
+    (container,) = pod["containers"]
+    # A folder below the mount, since the volume's root belongs to another user.
+    mounts = {Path(mount["mountPath"]): mount["name"] for mount in container["volumeMounts"]}
+    (volume,) = (v for v in pod["volumes"] if v["name"] == mounts[Path(settings.kv_store).parent])
+    claim = objects["PersistentVolumeClaim", volume["persistentVolumeClaim"]["claimName"]]["spec"]
+    size = int(claim["resources"]["requests"]["storage"].removesuffix("Gi")) * 2**30
+    assert (size > 1.1e9 * settings.kv_store_gb, claim["accessModes"]) == (True, ["ReadWriteMany"])
+    assert settings.handover_timeout_s < stop_times(objects, engines)[0]
+
+    secret = container["envFrom"][-1]["secretRef"]["name"]
+    assert f"create secret generic {secret} " in (ROOT / "docs/kubernetes.md").read_text()
+    assert objects["NetworkPolicy", "warmroute"]["spec"]["policyTypes"] == ["Ingress"]  # S3 is out
+
+
 def test_ray_reads_every_serve_variable_of_the_environment():
     environment = yaml.safe_load((ROOT / "k8s/base/environment.yaml").read_text())["data"]
     source = (Path(ray.__file__).parent / "serve/_private/constants.py").read_text()
@@ -126,6 +149,8 @@ TROUBLE = {
     'warmroute_time_to_first_token_seconds_bucket{le="+Inf"}': "0+90x30",
     "warmroute_resumed_streams_total": "0+1x30",
     "warmroute_preemptions_total": "0+10x30",
+    "warmroute_store_errors_total": "0+1x30",
+    "warmroute_store_failing": "0x30",  # as with a full disk, which can still be read
 }
 CALM = TROUBLE | {
     'up{job="warmroute"}': "1x30",
@@ -135,6 +160,7 @@ CALM = TROUBLE | {
     'warmroute_time_to_first_token_seconds_bucket{le="4.0"}': "0+89x30",
     "warmroute_resumed_streams_total": "0x10 8x20",  # one replica's death
     "warmroute_preemptions_total": "0x30",
+    "warmroute_store_errors_total": "0x20 3x10",  # a moment's outage
 }
 
 
@@ -154,6 +180,7 @@ def test_every_alert_fires_in_trouble_and_none_in_calm(tool, tmp_path):
         }
 
     tests = [case(TROUBLE, len(alerts)), case(CALM, 0)]
+    tests.append(case(CALM | {"warmroute_store_failing": "1x30"}, 1))
     script = {"rule_files": [str(MONITORING / "alerts.yml")], "tests": tests}
     (tmp_path / "test.yml").write_text(yaml.safe_dump(script))
     subprocess.run([tool("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)

@@ -1,4 +1,4 @@
-"""The `warmroute` command: `serve` and `status`."""
+"""The `warmroute` command: `serve`, `status` and `cache`."""
 
 from serve_app.cli.commands import main
 

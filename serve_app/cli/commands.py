@@ -31,11 +31,16 @@ def main() -> None:
     status.add_argument("--url", default=_URL, help=f"Default: {_URL}.")
     status.add_argument("--api-key", help=f"Default: {KEY_VARIABLE}.")
     status.add_argument("--json", action="store_true", help="Print what /fleet gives.")
+    _add_cache_commands(commands.add_parser("cache", help="Look into a KV store, or empty it."))
 
     known, unknown = parser.parse_known_args()
     flags = vars(known)
     try:
-        if flags.pop("command") == "status":
+        if (command := flags.pop("command")) == "cache":
+            from serve_app.cli import cache  # and with it obstore, which only a store needs
+
+            cache.run(parser.parse_args())
+        elif command == "status":
             parser.parse_args()  # which refuses what is unknown
             fleet = fetch_fleet(known.url, find_key(known.api_key))
             print(json.dumps(fleet, indent=2) if known.json else table(fleet))
@@ -50,6 +55,17 @@ def main() -> None:
         sys.exit(f"warmroute: {error}")
     except KeyboardInterrupt:
         pass
+
+
+def _add_cache_commands(parser: argparse.ArgumentParser) -> None:
+    actions = parser.add_subparsers(dest="action", required=True)
+    stats = actions.add_parser("stats", help="Show what a store holds.")
+    stats.add_argument("--json", action="store_true", help="Print one JSON object.")
+    clear = actions.add_parser("clear", help="Delete warmroute's objects, of every model.")
+    for action in stats, clear:
+        named = action.add_mutually_exclusive_group()
+        named.add_argument("store", nargs="?", metavar="STORE", help="A folder or an s3:// URL.")
+        named.add_argument("--config", metavar="FILE", help="Take kv_store from serve's file.")
 
 
 def _restart_without_key_flag(key: str) -> NoReturn:

@@ -11,8 +11,10 @@ from pydantic import ValidationError
 from replica.errors import SetupError
 from serve_app.config import SETTING_NAMES, first_problem, refuse_unknown
 from serve_app.launcher import use_quiet_environment
+from serve_app.yaml_file import read_yaml
 
 _IMPORT_PATHS = [f"serve_app{module}{dot}build_app" for module in ("", ".app") for dot in ":."]
+_NONE_OURS = "no application has the import_path serve_app:build_app"
 
 
 class ServeConfig:
@@ -37,7 +39,7 @@ class ServeConfig:
 
         ours = [n for n, app in enumerate(schema.applications) if app.import_path in _IMPORT_PATHS]
         if not ours:
-            raise SetupError("no application has the import_path serve_app:build_app")
+            raise SetupError(_NONE_OURS)
         for index in ours:
             refuse_unknown(schema.applications[index].args, SETTING_NAMES)
         self._content, self._index = content, ours[0]
@@ -76,3 +78,21 @@ class ServeConfig:
             file.flush()
             with redirect_stdout(io.StringIO()):
                 run.main([file.name, "--non-blocking"], standalone_mode=False)
+
+
+def read_settings(path: str) -> dict[str, Any]:
+    """The settings in either kind of `--config` file, unchecked. It does not import Ray."""
+    content = read_yaml(path)
+    if isinstance(content, dict) and ServeConfig.describes(content):
+        listed = content.get("applications")
+        ours = [
+            application.get("args") or {}
+            for application in (listed if isinstance(listed, list) else ())
+            if isinstance(application, dict) and application.get("import_path") in _IMPORT_PATHS
+        ]
+        if not ours:
+            raise SetupError(f"{path}: {_NONE_OURS}")
+        content = ours[0]
+    if not isinstance(content, dict):
+        raise SetupError(f"{path} must hold settings, as lines of `name: value`")
+    return {str(name).replace("-", "_"): value for name, value in content.items()}

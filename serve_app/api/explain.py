@@ -1,13 +1,16 @@
 """POST /v1/cache/explain: where a request would go and what it would reuse. It changes nothing."""
 
 import asyncio
-from collections.abc import Mapping
+import math
+from collections.abc import Awaitable, Mapping
 from contextvars import Context
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from replica.errors import RequestError
+from replica.protocol.costs import prefill_work
 from replica.protocol.requests import GenerationRequest
+from replica.protocol.stats import EngineStats
 from replica.settings import Settings
 from router.view import ReplicaEstimate
 from serve_app.api.bodies import GenerationBody
@@ -20,6 +23,7 @@ from serve_app.client.engine_client import EngineClient, EngineLostError
 from serve_app.http.errors import log_unexpected
 from serve_app.observability.misses.classifier import MissClassifier
 
+_T = TypeVar("_T")
 _MAX_ASKED = 8  # replicas that are asked for exact figures, in place of their summaries'
 _TIMEOUT_S = 2.0
 _WHY = {
@@ -59,6 +63,7 @@ class Explainer:
         )
         asked = {r.id for r in sorted(ranked, key=lambda r: -r.hit)[:_MAX_ASKED] if r.hit}
         # Empty contexts, for the reason that Dispatcher.dispatch gives.
+        in_store = asyncio.create_task(self._store_tokens(request, ranked), context=Context())
         rows = await asyncio.gather(
             *(
                 asyncio.create_task(self._row(request, r, r.id in asked), context=Context())
@@ -68,34 +73,41 @@ class Explainer:
         chosen: Any = rows[0] if rows else {"id": None, "cached_tokens": 0, "tier": None}
         elsewhere = max((row["cached_tokens"] for row in rows[1:]), default=0)
         cached, tier = chosen["cached_tokens"], chosen["tier"]
+        stored, stats = await in_store, self._client.view.snapshot().get(chosen["id"])
         if ranked and ranked[0].copied > cached:
             cached, tier = min(ranked[0].copied, len(request.prompt) - 1), "peer"
+        elif stats and _would_read(stats, cached, stored):
+            cached, tier = stored, "store"
         if request.sampling.prompt_logprobs is not None:
             cached, tier = 0, None
+        reason = await self._classifier.predict(request, prompt.origin, cached, elsewhere, stored)
         return {
             "prompt_tokens": len(request.prompt),
             "cached_tokens": cached,
             "tier": tier,
+            "store_tokens": stored,
             "replica": chosen["id"],
             "decision": decision,
             "why": _WHY[decision],
-            "cache": await self._classifier.predict(request, prompt.origin, cached, elsewhere),
+            "cache": reason,
             "replicas": rows,
         }
+
+    async def _store_tokens(self, request: GenerationRequest, ranked: list[ReplicaEstimate]) -> int:
+        """What the KV store has, as the chosen replica finds it, or else by the summaries."""
+        view = self._client.view
+        tokens, stats = view.store_hit(request), ranked and view.snapshot().get(ranked[0].id)
+        if stats and stats.store and stats.store.read_s_per_token < math.inf:
+            blocks = await _ask(self._client.count_in_store(ranked[0].id, request.hashes))
+            tokens = tokens if blocks is None else blocks * self._settings.block_size
+        return min(tokens, len(request.prompt) - 1)
 
     async def _row(
         self, request: GenerationRequest, replica: ReplicaEstimate, ask: bool
     ) -> dict[str, Any]:
         hit, on_host = replica.hit, replica.on_host
-        if ask:
-            try:
-                async with asyncio.timeout(_TIMEOUT_S):
-                    counts = await self._client.count_cached(replica.id, request.hashes)
-                hit, on_host = (blocks * self._settings.block_size for blocks in counts)
-            except (EngineLostError, TimeoutError):
-                pass  # its summary's figures will do
-            except Exception as error:
-                log_unexpected(error)
+        if ask and (counts := await _ask(self._client.count_cached(replica.id, request.hashes))):
+            hit, on_host = (blocks * self._settings.block_size for blocks in counts)
         cached = min(hit, len(request.prompt) - 1)
         return {
             "id": replica.id,
@@ -104,3 +116,23 @@ class Explainer:
             "tier": "host" if on_host else "device" if cached else None,
             "cost_s": round(replica.cost_s, 4),
         }
+
+
+async def _ask(call: Awaitable[_T]) -> _T | None:
+    """A replica's answer, or None, for which its summary's figures will do."""
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            return await call
+    except (EngineLostError, TimeoutError):
+        pass
+    except Exception as error:
+        log_unexpected(error)
+    return None
+
+
+def _would_read(stats: EngineStats, cached: int, stored: int) -> bool:
+    """By the exact counts. The router's estimate misses what was stored since the last listing."""
+    if stats.store is None or stored <= cached:
+        return False
+    read_s = stats.store.read_delay_s + (stored - cached) * stats.store.read_s_per_token
+    return read_s < prefill_work(cached, stored, stats.crossover) * stats.load.prefill_s_per_token

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from replica.model_config.spec import ModelSpec
+from serve_app.cli.status import describe_store_size
 from serve_app.http.auth import KEY_VARIABLE
 from serve_app.observability.log_writer import LogWriter
 
@@ -69,6 +70,7 @@ def describe_server(
         "Model": spec.name,
         "Context length": _context_length(spec, fleet),
         "KV cache": _cache_size(fleet, spec.settings.block_size),
+        "KV store": _store_size(fleet),
         "Tool format": tool_format,
         "Live page": f"{url}/dashboard",
         "Ray's logs": logs,
@@ -98,6 +100,14 @@ def _cache_size(fleet: dict[str, Any], block_size: int) -> str:
         return "sized when the first request starts a replica"
     each = f" in each of {len(replicas)} replicas" if len(replicas) > 1 else ""
     return f"{_cache_tokens(fleet, block_size):,} tokens{each} ({replicas[0]['hardware']})"
+
+
+def _store_size(fleet: dict[str, Any]) -> str | None:
+    if not (store := fleet.get("store")):
+        return None
+    if any(replica["store"] and replica["store"]["failing"] for replica in fleet["replicas"]):
+        return "failing: the log says why"
+    return describe_store_size(store)
 
 
 def _cache_tokens(fleet: dict[str, Any], block_size: int) -> int:

@@ -7,9 +7,11 @@ from http.client import HTTPException
 from typing import Any
 
 from replica.errors import SetupError
+from serve_app.cli.formats import columns, format_bytes
 from serve_app.http.auth import KEY_VARIABLE
 
 _HEADINGS = "REPLICA", "PID", "RUNNING", "WAITING", "BACKLOG", "BLOCKS", "IN USE", "CACHED"
+_STORE_HEADINGS = "REPLICA", "BLOCKS READ", "WRITTEN", "ERRORS", "READS AT"
 
 
 def fetch_fleet(url: str, key: str | None) -> dict[str, Any]:
@@ -38,10 +40,17 @@ def table(fleet: dict[str, Any]) -> str:
         f"{fleet['model']}: {_size(len(replicas), fleet['min_replicas'], fleet['max_replicas'])}, "
         f"{fleet['queued']} waiting to start at gateway {fleet['gateway']}"
     )
-    rows = [[*_HEADINGS, "HARDWARE"], *map(_row, replicas)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    return "\n".join([title, "", *lines])
+    lines = [title, "", *columns([[*_HEADINGS, "HARDWARE"], *map(_row, replicas)])]
+    if store := fleet.get("store"):  # an older server does not send it
+        lines += ["", f"KV store: {describe_store_size(store)}"]
+        if rows := [_store_row(r["id"], r["store"]) for r in replicas if r["store"]]:
+            lines += ["", *columns([_STORE_HEADINGS, *rows])]
+    return "\n".join(lines)
+
+
+def describe_store_size(store: dict[str, Any]) -> str:
+    size, limit = store["size_bytes"], format_bytes(store["max_bytes"])
+    return f"up to {limit}" if size is None else f"{format_bytes(size)} of {limit}"
 
 
 def _size(running: int, minimum: int, maximum: int) -> str:
@@ -60,3 +69,9 @@ def _row(replica: dict[str, Any]) -> list[str]:
         *(f"{blocks[state] / blocks['total']:.0%}" for state in ("in_use", "cached")),
         replica["hardware"],
     ]
+
+
+def _store_row(replica: str, use: dict[str, Any]) -> list[str]:
+    speed = "-" if use["read_tokens_per_s"] is None else f"{use['read_tokens_per_s']:,} tokens/s"
+    counts = (str(use[name]) for name in ("read_blocks", "written_blocks", "errors"))
+    return [replica, *counts, "failing" if use["failing"] else speed]

@@ -14,6 +14,7 @@ from replica.protocol.block_hashes import summary_key
 from replica.protocol.stats import EngineStats
 from serve_app.observability.aggregator import Overview
 from serve_app.observability.misses.hot_prefixes import HotPrefix
+from serve_app.observability.store import describe_store, describe_store_use
 
 _INLINED = {
     "style": ["style.css"],
@@ -60,6 +61,7 @@ def describe_fleet(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict
                 "total": stats.load.host_blocks,
                 "cached": stats.load.host_cached_blocks,
             },
+            "store": describe_store_use(stats.store),
         }
         for name, stats in replicas.items()
     ]
@@ -68,6 +70,7 @@ def describe_fleet(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict
         "min_replicas": spec.settings.min_replicas,
         "max_replicas": spec.settings.effective_max_replicas,
         "replicas": rows,
+        "store": describe_store(spec.settings, replicas),
     }
 
 
@@ -95,6 +98,7 @@ def _describe_prefix(
         "tokens": hot.blocks * block_size,
         "uses": round(hot.uses, 1),
         "replicas": tiers,
+        "stored": any(s.store and _summary_has(s.store.summary, key) for s in replicas.values()),
     }
 
 

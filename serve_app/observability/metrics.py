@@ -15,6 +15,7 @@ from serve_app.http.errors import log_unexpected
 from serve_app.observability.aggregator import SampleKey, Samples
 from serve_app.observability.aggregator_client import AggregatorClient, AggregatorUnreachable
 from serve_app.observability.meters import Meters
+from serve_app.observability.store import describe_store, describe_store_use
 
 _REPORT_S = 1.0
 
@@ -68,8 +69,17 @@ class FleetMetrics:
         }
         for key, value in totals.items():
             families[key.family].add_sample(key.name, dict(key.labels), value)
-        replicas = _replica_families(self._settings, self._view.snapshot())
-        return generate_latest(_Families([*families.values(), *replicas]))
+        fleet = self._settings, self._view.snapshot()
+        reported = *_replica_families(*fleet), *_store_families(*fleet)
+        return generate_latest(_Families([*families.values(), *reported]))
+
+
+def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
+
+
+def _counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
 
 
 def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -> Iterator[Metric]:
@@ -81,22 +91,16 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
     target_s = settings.target_ttft_ms / 1000
     yield GaugeMetricFamily("warmroute_target_ttft_seconds", "The setting.", target_s)
 
-    def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-        return GaugeMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
-
-    def counter(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-        return CounterMetricFamily(f"warmroute_{name}", meaning, labels=["replica", *labels])
-
-    blocks = gauge("kv_blocks", "Blocks of the KV cache.", "state")
-    sequences = gauge("sequences", "Sequences that a replica has accepted.", "state")
-    backlog = gauge("prefill_backlog_seconds", "Uncached prefill that waits.")
-    evictions = counter("evictions", "Cached blocks that were given up.")
-    preemptions = counter("preemptions", "Sequences that were paused for lack of blocks.")
-    steps = counter("steps", "Steps that a worker has run.")
-    speculated = counter("speculated_tokens", "Drafted tokens that proved right.")
-    host = gauge("host_blocks", "Blocks of the host tier.", "state")
-    brought = counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
-    phases = counter("step_seconds", "Time in steps.", "phase")
+    blocks = _gauge("kv_blocks", "Blocks of the KV cache.", "state")
+    sequences = _gauge("sequences", "Sequences that a replica has accepted.", "state")
+    backlog = _gauge("prefill_backlog_seconds", "Uncached prefill that waits.")
+    evictions = _counter("evictions", "Cached blocks that were given up.")
+    preemptions = _counter("preemptions", "Sequences that were paused for lack of blocks.")
+    steps = _counter("steps", "Steps that a worker has run.")
+    speculated = _counter("speculated_tokens", "Drafted tokens that proved right.")
+    host = _gauge("host_blocks", "Blocks of the host tier.", "state")
+    brought = _counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
+    phases = _counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
         load, counters = stats.load, stats.counters
         blocks.add_metric([name, "in_use"], load.used_blocks)
@@ -113,7 +117,31 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
         host.add_metric([name, "free"], load.host_blocks - load.host_cached_blocks)
         brought.add_metric([name, "host"], counters.restored_blocks)
         brought.add_metric([name, "peer"], counters.copied_blocks)
+        if stats.store:
+            brought.add_metric([name, "store"], stats.store.read_blocks)
         for phase in "forward", "logits", "sample":
             phases.add_metric([name, phase], getattr(counters, f"{phase}_s"))
     yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)
     yield from (host, brought)
+
+
+def _store_families(settings: Settings, replicas: Mapping[str, EngineStats]) -> Iterator[Metric]:
+    """They have samples only with `kv_store`."""
+    size = GaugeMetricFamily("warmroute_store_bytes", "What the KV store holds.")
+    limit = GaugeMetricFamily("warmroute_store_max_bytes", "The setting.")
+    if store := describe_store(settings, replicas):
+        limit.add_metric([], store["max_bytes"])
+        if store["size_bytes"] is not None:
+            size.add_metric([], store["size_bytes"])
+    written = _counter("store_written_blocks", "Blocks that were written to the KV store.")
+    errors = _counter("store_errors", "Failed calls to the KV store, and damaged objects.")
+    failing = _gauge("store_failing", "1 while a replica pauses reads of the KV store.")
+    speed = _gauge("store_read_tokens_per_second", "The measured speed of reading the KV store.")
+    for name, stats in replicas.items():
+        if use := describe_store_use(stats.store):
+            written.add_metric([name], use["written_blocks"])
+            errors.add_metric([name], use["errors"])
+            failing.add_metric([name], use["failing"])
+            if use["read_tokens_per_s"] is not None:
+                speed.add_metric([name], use["read_tokens_per_s"])
+    yield from (size, limit, written, errors, failing, speed)

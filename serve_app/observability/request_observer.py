@@ -46,6 +46,7 @@ class RequestObserver:
         self._origins: Sequence[Origin] = ()
         self._requests: dict[int, GenerationRequest] = {}
         self._hits: dict[int, dict[str, int]] = {}  # the tokens that each replica had cached
+        self._stored: dict[int, int] = {}  # and those that the KV store had
         self._last_token_at: dict[int, float] = {}
         self._reasons: dict[int, Classification] = {}
 
@@ -56,6 +57,7 @@ class RequestObserver:
     def on_send(self, index: int, request: GenerationRequest) -> None:
         if index not in self._requests:  # later, its own attempts would show as hits
             self._requests[index], self._hits[index] = request, self._view.hits(request)
+            self._stored[index] = self._view.store_hit(request)
 
     @_never_raises
     def on_routed(self, decision: RoutingDecision) -> None:
@@ -114,6 +116,7 @@ class RequestObserver:
         elsewhere = max(
             (hit for name, hit in self._hits[index].items() if name != replica), default=0
         )
+        hits = cached_tokens, elsewhere, self._stored[index]
         self._reasons[index] = self._classifier.record(
-            request, self._origins[index], cached_tokens, elsewhere, self.arrived_at
+            request, self._origins[index], *hits, self.arrived_at
         )

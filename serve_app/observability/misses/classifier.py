@@ -57,7 +57,9 @@ class Classification:
 
 
 class MissClassifier:
-    """`cached` is the tokens that the prompt's replica had, and `elsewhere` any other's most."""
+    """Its `cached` is the tokens that a prompt reused, `elsewhere` the most that any other replica
+    had, and `stored` what the KV store had.
+    """
 
     def __init__(self, settings: Settings, aggregator: AggregatorClient, meters: Meters) -> None:
         self._block_size, self._caching = settings.block_size, settings.enable_prefix_caching
@@ -72,10 +74,11 @@ class MissClassifier:
         origin: Origin,
         cached: int,
         elsewhere: int,
+        stored: int,
         arrived_at: float,
     ) -> Classification:
         """Classify a prompt that has been computed, count it, and add it to the history."""
-        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere)
+        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere, stored)
         return self._start(request, lookup, arrived_at, record=True)
 
     def record_answer(
@@ -99,10 +102,15 @@ class MissClassifier:
             self._in_background(run())
 
     async def predict(
-        self, request: GenerationRequest, origin: Origin, cached: int, elsewhere: int
+        self,
+        request: GenerationRequest,
+        origin: Origin,
+        cached: int,
+        elsewhere: int,
+        stored: int = 0,
     ) -> MissReason:
         """Classify a prompt that has not been sent. It changes nothing."""
-        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere)
+        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere, stored)
         return await self._start(request, lookup, time.monotonic(), record=False).result()
 
     def _start(

@@ -9,7 +9,14 @@ from serve_app.observability.misses.history import HistoryMatch
 from serve_app.observability.misses.origins import Location, Origin
 
 Reason: TypeAlias = Literal[
-    "hit", "new", "diverged", "rewritten", "evicted", "routed_for_load", "disabled"
+    "hit",
+    "new",
+    "diverged",
+    "rewritten",
+    "evicted",
+    "routed_for_load",
+    "store_not_read",
+    "disabled",
 ]
 MissReason: TypeAlias = dict[str, Any]  # a reply's `cache`
 
@@ -26,6 +33,7 @@ class CacheLookup:
     block_size: int
     cached: int
     elsewhere: int  # the longest hit on any other replica
+    stored: int = 0  # the longest in the KV store
 
     @property
     def reusable(self) -> int:
@@ -45,7 +53,9 @@ def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
     block_size, reusable = lookup.block_size, lookup.reusable
     seen = min(recall.blocks * block_size, reusable)
     cached_anywhere = min(max(lookup.cached, lookup.elsewhere), reusable)
-    longest = max(seen, cached_anywhere)
+    # The store outlives the history, so it may hold a prefix that has not been seen.
+    kept = min(max(cached_anywhere, lookup.stored), reusable)
+    longest = max(seen, kept)
     block, unseen = range(longest, longest + block_size), reusable - longest
     # An edit costs nothing if the earlier prompt had no full block there.
     edited = recall.edited and (recall.diverges or not seen)
@@ -54,7 +64,8 @@ def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
     if longest > TEMPLATE_TOKENS or not unseen:
         losses = {
             "routed_for_load": cached_anywhere - lookup.cached,
-            "evicted": seen - cached_anywhere,
+            "store_not_read": kept - cached_anywhere,
+            "evicted": seen - kept,
         }
         # A smaller loss may be only rounding: summaries are exact to a sixteenth of the depth.
         losses = {reason: lost for reason, lost in losses.items() if lost > longest / 16}

@@ -8,6 +8,7 @@ const REASONS = {
   rewritten: "changed by the chat template",
   evicted: "seen, but no longer held",
   routed_for_load: "held by another replica",
+  store_not_read: "in the store, but not read",
   disabled: "reuse was off",
 };
 const KEY_ITEM = "warmroute-key";
@@ -17,6 +18,11 @@ const number = (value) => Math.round(value).toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 const percent = (share) => `${Math.round(100 * share)}%`;
 const secondsSince = (time) => (performance.now() - time) / 1000;
+
+function bytes(count) {
+  const power = Math.min(4, Math.floor(Math.log10(Math.max(1, count)) / 3));
+  return `${+(count / 1000 ** power).toFixed(1)}\u00a0${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
 
 function duration(s) {
   if (s < 1) return `${Math.round(1000 * s)}\u00a0ms`;

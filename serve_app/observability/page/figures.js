@@ -12,7 +12,7 @@ function describeSize({replicas: {length}, min_replicas: min, max_replicas: max}
   return length === min ? `${length} ready` : `${length} ready, ${min} wanted`;
 }
 
-function replicaCard({blocks, host_blocks: host, ...replica}, blockSize) {
+function replicaCard({blocks, host_blocks: host, store, ...replica}, blockSize) {
   const tokens = (count) => number(count * blockSize);
   const legend = (colour, text) => element("span", element(`span.key.${colour}`), text);
   return keyed(replica.id, element(
@@ -29,7 +29,24 @@ function replicaCard({blocks, host_blocks: host, ...replica}, blockSize) {
       element("span", `of ${tokens(blocks.total)} tokens`),
     ),
     element("p.faint", ...(host.total ? [`Host tier: ${tokens(host.cached)} of ${tokens(host.total)} tokens`] : [])),
+    element("p.faint", ...(store ? describeStoreUse(store, tokens) : [])),
   ));
+}
+
+function describeStoreUse({read_blocks: read, written_blocks: written, errors, failing}, tokens) {
+  return [
+    element("span", `Store: ${tokens(read)} tokens read, ${tokens(written)} written`),
+    ...(errors ? [element("span.notice", counted(errors, "error"))] : []),
+    ...(failing ? [element("strong.failing", "failing")] : []),
+  ];
+}
+
+function showStore(store) {
+  $("store").hidden = !store;
+  if (!store) return;
+  const {size_bytes: size, max_bytes: max} = store;
+  update($("store-size"), size === null ? `up to ${bytes(max)}` : `${bytes(size)} of ${bytes(max)}`);
+  update($("store-bar"), bar({warm: Math.min(1, (size ?? 0) / max)}));
 }
 
 function showReplicas(data) {
@@ -105,8 +122,9 @@ function showReasons(moments) {
 }
 
 function showPrefixes(prefixes) {
-  const rows = prefixes.map(({hash, tokens, uses, replicas}) => {
+  const rows = prefixes.map(({hash, tokens, uses, replicas, stored}) => {
     const holders = Object.entries(replicas).map(([id, tier]) => (tier === "host" ? `${id} (host)` : id));
+    if (stored) holders.push("the store");
     const cells = [element("code", hash), number(tokens), uses, holders.length ? element("code", holders.join(", ")) : "none"];
     return keyed(hash, element("tr", ...cells.map((cell) => element("td", cell))));
   });
@@ -117,6 +135,7 @@ function showPrefixes(prefixes) {
 function show(data) {
   update($("model"), data.model);
   showReplicas(data);
+  showStore(data.store);
   chart("reuse", data.moments, {part: "cached_tokens", whole: "prompt_tokens", colour: "warm", format: percent, ceiling: 1});
   chart("wait", data.moments, {part: "first_token_s", whole: "requests", colour: "cool", format: duration});
   showReasons(data.moments);

@@ -119,7 +119,7 @@ def _parse(name: str, session: Any, max_turns: int, max_prompt_tokens: int) -> S
                 think_s = delay_s
             else:
                 think_s = _seconds(request, "think_time", max(0.0, began_at - ended_at))
-            blocks = [shared.get(block, block) for block in ids[: length // block_size]]
+            blocks = [shared.get(block) or block for block in ids[: length // block_size]]
             output = max(1, _whole(request, "out", minimum=0))
             calls_tool = request.get("stop") == "tool_use"
             turns.append(Turn(after, think_s, length, output, blocks, calls_tool))

@@ -36,7 +36,7 @@ def _find_store(location: str | None, config: str | None) -> tuple[str, int | No
         if config is None:
             raise SetupError("name the store: a folder, an s3:// URL or --config FILE")
         given = read_settings(config)
-        ours = {name: given[name] for name in ("kv_store", "kv_store_gb") if name in given}
+        ours = {name: value for name, value in given.items() if name.startswith("kv_store")}
         settings = parse_settings({"model": "unused", **ours})
         if not settings.kv_store:
             raise SetupError(f"{config} does not set kv_store")

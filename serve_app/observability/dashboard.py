@@ -86,7 +86,7 @@ def page_data(
 def _describe_prefix(
     hot: HotPrefix, block_size: int, replicas: Mapping[str, EngineStats]
 ) -> dict[str, Any]:
-    key = summary_key(hot.summary_hash)
+    key, run_key = summary_key(hot.summary_hash), summary_key(hot.run_hash)
     tiers = {
         name: tier
         for name, stats in replicas.items()
@@ -98,7 +98,9 @@ def _describe_prefix(
         "tokens": hot.blocks * block_size,
         "uses": round(hot.uses, 1),
         "replicas": tiers,
-        "stored": any(s.store and _summary_has(s.store.summary, key) for s in replicas.values()),
+        "stored": any(
+            s.store and _summary_has(s.store.summary, run_key) for s in replicas.values()
+        ),
     }
 
 

@@ -24,10 +24,11 @@ def describe_store_use(store: StoreStats | None) -> dict[str, Any] | None:
     if store is None:
         return None
     seconds = store.read_s_per_token
+    measured = store.read_blocks and 0 < seconds < math.inf
     return {
         "read_blocks": store.read_blocks,
         "written_blocks": store.written_blocks,
         "errors": store.errors,
         "failing": seconds == math.inf,
-        "read_tokens_per_s": round(1 / seconds) if 0 < seconds < math.inf else None,
+        "read_tokens_per_s": round(1 / seconds) if measured else None,
     }

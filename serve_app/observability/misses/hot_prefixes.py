@@ -2,15 +2,18 @@
 
 from typing import NamedTuple
 
+from replica.kv_store.runs import run_length
 from replica.protocol.block_hashes import last_summary_depth
 
 _HALF_LIFE_S = 120
 _MAX_PREFIXES = 2048
+_LONGEST_RUN = run_length(block_bytes=1)  # which every other length divides
 
 
 class HotPrefix(NamedTuple):
     key: bytes  # of its last block
     summary_hash: bytes  # the key of its deepest block that replicas' summaries list
+    run_hash: bytes  # and of its deepest that ends a whole run, which the KV store's summary lists
     blocks: int
     uses: float  # decays exponentially, and is as of `used_at`
     used_at: float
@@ -27,10 +30,9 @@ class HotPrefixes:
     def add(self, keys: bytes, blocks: int, now: float) -> None:
         """Count a reuse of the first `blocks` of a prompt."""
         key = _key_at(keys, blocks)
-        summary_hash = _key_at(keys, last_summary_depth(blocks))
-        known = self._prefixes.get(key, HotPrefix(key, summary_hash, blocks, 0.0, now)).decayed_to(
-            now
-        )
+        depth = last_summary_depth(blocks)
+        listed = _key_at(keys, depth), _key_at(keys, depth - depth % _LONGEST_RUN or depth)
+        known = self._prefixes.get(key, HotPrefix(key, *listed, blocks, 0.0, now)).decayed_to(now)
         self._prefixes[key] = known._replace(uses=known.uses + 1)
         if len(self._prefixes) > _MAX_PREFIXES:
             self._prefixes = {hot.key: hot for hot in self.top(_MAX_PREFIXES // 2, now)}

@@ -41,8 +41,8 @@ def test_the_store_is_blamed_only_for_what_it_had(cached, elsewhere, stored, see
 
 def test_replicas_share_one_store_and_each_has_its_own_trouble(tmp_path):
     settings = Settings(model="m", kv_store=str(tmp_path), kv_store_gb=2)
-    well = StoreStats(b"", 0.001, 0.0, size_bytes=700)
-    failing = StoreStats(b"", math.inf, 0.0, errors=3, size_bytes=500)
+    well = StoreStats(b"", 0.001, 0.0, read_blocks=1, size_bytes=700)
+    failing = StoreStats(b"", math.inf, 0.0, read_blocks=1, size_bytes=500)
     replicas = {"a": SimpleNamespace(store=well), "b": SimpleNamespace(store=failing)}
     assert describe_store(settings, replicas) == {"size_bytes": 700, "max_bytes": 2e9}
     assert describe_store(settings, {})["size_bytes"] is None
@@ -54,7 +54,8 @@ def test_replicas_share_one_store_and_each_has_its_own_trouble(tmp_path):
 def test_a_prefix_is_followed_into_the_store_and_back_until_the_store_breaks(
     tiny_model, tmp_path, tool
 ):
-    folder, body = tmp_path / "a-private-name", {"prompt": prompt_of(900), "max_tokens": 1}
+    folder, body = tmp_path / "a-private-name", {"prompt": prompt_of(916), "max_tokens": 1}
+    # Its 57 blocks end neither a whole run nor at a depth that summaries list.
     flags = f"--kv-store={folder}", "--kv-cache-tokens=1024", "--cpu-threads=1"
     with standalone(tiny_model, *flags, "--eviction-policy=lru") as server:
 
@@ -69,15 +70,15 @@ def test_a_prefix_is_followed_into_the_store_and_back_until_the_store_breaks(
             return *(found[n] for n in ("cached_tokens", "tier", "store_tokens")), found["cache"]
 
         assert explain() == (0, None, 0, {"reason": "new"})
-        assert [complete(), complete()] == [(0, "new"), (896, "hit")]
-        eventually(lambda: server.metric("store_written_blocks_total") == 896 / 16)
+        assert [complete(), complete()] == [(0, "new"), (912, "hit")]
+        eventually(lambda: server.metric("store_written_blocks_total") == 912 / 16)
         assert server.metric("store_bytes") == sum(f.stat().st_size for f in folder.rglob("*.kv"))
-        assert explain() == (896, "device", 896, {"reason": "hit"})
+        assert explain() == (912, "device", 912, {"reason": "hit"})
 
         complete(prompt=prompt_of(1020, 1))  # which evicts all of it
-        assert explain() == (896, "store", 896, {"reason": "hit"})
-        assert complete() == (896, "hit")
-        eventually(lambda: server.metric("brought_blocks_total", source="store") == 896 / 16)
+        assert explain() == (912, "store", 912, {"reason": "hit"})
+        assert complete() == (912, "hit")
+        eventually(lambda: server.metric("brought_blocks_total", source="store") == 912 / 16)
         metrics = server.http.get("/metrics").content
         subprocess.run([tool("promtool"), "check", "metrics"], input=metrics, check=True)
 
@@ -88,11 +89,11 @@ def test_a_prefix_is_followed_into_the_store_and_back_until_the_store_breaks(
         assert complete() == (0, "store_not_read")
         eventually(lambda: server.metric("store_errors_total"))
         fleet = server.http.get("/fleet").json()
-        assert table(fleet).splitlines()[-1].split()[1:3] == ["56", "56"]
+        assert table(fleet).splitlines()[-1].split()[1:3] == ["57", "57"]
 
         with live_page(tool("chromium"), server.url) as page:
             assert page.inner_text("#store-size").endswith("of 100\xa0GB")
-            assert "Store: 896 tokens read, 896 written" in page.inner_text("#replicas")
+            assert "Store: 912 tokens read, 912 written" in page.inner_text("#replicas")
             assert "the store" in page.inner_text("#prefixes")
             seeds = iter(range(3, 1000))  # each new prompt tries the store again, if it may
 

@@ -95,10 +95,10 @@ def test_a_prefix_is_followed_into_the_store_and_back_until_the_store_breaks(
             assert page.inner_text("#store-size").endswith("of 100\xa0GB")
             assert "Store: 912 tokens read, 912 written" in page.inner_text("#replicas")
             assert "the store" in page.inner_text("#prefixes")
-            seeds = iter(range(3, 1000))  # each new prompt tries the store again, if it may
 
             def shows_failing():
-                complete(prompt=prompt_of(1020, next(seeds)))
+                complete(prompt=prompt_of(1020, 2))
+                complete()  # which tries the store again, once the pause after a failure is over
                 return page.locator("#replicas .failing").count()
 
             poll_until(page, shows_failing)

@@ -104,6 +104,8 @@ class AsyncEngine:
                 lease = buffer.request.lease
                 if lease and lease.number < renewal.sent and lease.number not in renewal.numbers:
                     self._drop(request_id)
+        for end in renewal.session_ends:
+            self.core.end_session(end)
 
     async def compute_warm_prompts(self) -> None:
         for request in pin_warm_prompts(self._spec, self.core.block_pool):

@@ -95,6 +95,9 @@ class Settings:
     queue_timeout_s: float = _setting(
         120.0, "How long a request waits for a replica to start it.", positive=True
     )
+    admission_timeout_s: float = _setting(
+        90.0, "How long a long prompt may be held back to keep agents' sessions cached. 0 is off."
+    )
     max_queued_requests: int | None = _setting(
         None, "The most requests that wait to start, at each gateway.", positive=True
     )
@@ -136,7 +139,8 @@ class Settings:
         if not 0 <= (drafts := self.speculative_tokens) <= MAX_SPECULATIVE_TOKENS:
             limit = MAX_SPECULATIVE_TOKENS
             raise SetupError(f"speculative_tokens must be 0 to {limit}, not {drafts}")
-        for name in "min_replicas", "host_cache_gb", "handover_timeout_s", "shutdown_timeout_s":
+        timeouts = "handover_timeout_s", "shutdown_timeout_s", "admission_timeout_s"
+        for name in "min_replicas", "host_cache_gb", *timeouts:
             if not 0 <= getattr(self, name) < float("inf"):
                 raise SetupError(f"{name} must be at least 0, not {getattr(self, name)}")
         if isinstance(self.warm_prompts, str) or not all(
@@ -185,6 +189,14 @@ class Settings:
     @property
     def effective_max_queued_requests(self) -> int:
         return self.max_queued_requests or max(64, self.max_num_seqs * self.effective_max_replicas)
+
+    @property
+    def effective_admission_timeout_s(self) -> float:
+        """It leaves a request that was held the time to start at a replica."""
+        routes_by_cache = self.enable_prefix_caching and self.routing_policy == "prefix"
+        return (
+            min(self.admission_timeout_s, 0.75 * self.queue_timeout_s) if routes_by_cache else 0.0
+        )
 
     def on_gpus(self, count: int) -> Self:
         """These settings for CUDA, with no more replicas than the GPUs can hold."""

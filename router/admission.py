@@ -7,6 +7,7 @@ prompts again. So most stay whole, and the few that do not fit wait.
 from replica.protocol.costs import prefill_work
 from router.ranking import Candidate, RoutingRequest, plan_fetch
 
+HOLD_POLL_S = 0.5  # how often a request that is held asks again
 # A request is held only if it must compute this part of its prompt, and of a replica's cache.
 _UNCACHED_SHARE, _CACHE_SHARE = 0.3, 0.02
 # Parts of a cache that would be left to spare. With plenty, a replica takes any request. With less,

@@ -33,7 +33,6 @@ class ReplicaEstimate(NamedTuple):
     on_host: int
     copied: int  # its hit after a copy from a peer, or 0 if it would make none
     cost_s: float
-    from_store: int = 0  # its hit after a read from the KV store, or 0 if it would make none
 
 
 class FleetView:
@@ -106,17 +105,16 @@ class FleetView:
         with self._lock:
             return self._store_hit(request)
 
-    def must_wait(self, request: GenerationRequest, waited_s: float) -> bool:
+    def must_hold(self, request: GenerationRequest, waited_s: float) -> bool:
         """Whether to hold a request back for now, since it would evict live sessions."""
         with self._lock:
             if not request.offers_tools and not any(
                 replica.load.session_blocks for replica in self._replicas.values()
             ):
                 return False
-            candidates = self._candidates(request)
-            return bool(candidates) and not admitting(
-                self._routing_request(request), candidates, waited_s
-            )
+            if not (candidates := self._candidates(request)):
+                return False
+            return not admitting(self._routing_request(request), candidates, waited_s)
 
     def dry_run(
         self, request: GenerationRequest, policy: str, copies: bool
@@ -142,7 +140,6 @@ class FleetView:
                     on_host=c.on_host,
                     copied=fetch.hit if fetch and not fetch.from_store else 0,
                     cost_s=seconds[c.id],
-                    from_store=fetch.hit if fetch and fetch.from_store else 0,
                 )
             )
         return estimates, _decision(ranked, policy)

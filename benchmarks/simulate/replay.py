@@ -18,6 +18,7 @@ from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.gateway import REPORT_S, Gateway
 from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.cluster.replica import Replica
+from benchmarks.simulate.cluster.store import Store
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.errors import RequestError
 from replica.kv_cache.connector import PeerCopy
@@ -28,6 +29,7 @@ from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
 from replica.protocol.token_ids import token_ids
 from replica.settings import Settings
+from router.admission import HOLD_POLL_S
 
 OURS = "prefix"
 TARGET_ATTAINMENT = 0.9  # the fraction of requests that must meet their SLO
@@ -59,6 +61,8 @@ class Replay:
         self._cached = self._met = self._missed = self._rejected = 0
         self._gateway = Gateway(self._events, self._spec.settings)
         self._baseline = None if setup.policy == OURS else baselines.policy(setup.policy)
+        block_gb = BLOCK * setup.hardware.token_bytes / 1e9
+        self._store = Store(int(self._spec.settings.kv_store_gb / block_gb))
         self._replicas_by_name: dict[str, Replica] = {}
         self._fleet = [self._new_replica() for _ in range(setup.replicas)]
         self._scaler = Autoscaler(
@@ -112,6 +116,7 @@ class Replay:
             self._setup.hardware,
             self._events,
             self._on_output,
+            self._store,
         )
         return self._replicas_by_name[name]
 
@@ -128,7 +133,7 @@ class Replay:
     def _admit(self, request: GenerationRequest) -> None:
         waited_s = self._events.now - self._sent_at[int(request.id)]
         if not self._baseline and self._gateway.holds(request, self._fleet, waited_s):
-            self._send_later(0.5, partial(self._admit, request))
+            self._send_later(HOLD_POLL_S, partial(self._admit, request))
         else:
             self._send(request)
 
@@ -144,6 +149,8 @@ class Replay:
         try:
             if isinstance(copy := replica.engine.add_request(request), PeerCopy):
                 replica.start_copy(copy, self._replicas_by_name[copy.replica])
+            elif copy and replica.store_link:
+                replica.store_link.start_read(copy)
         except RequestError:  # it does not fit in a replica's KV cache
             self._rejected += 1
             self._end(index, met=False)

@@ -185,26 +185,30 @@ class Engine:
         coming = max((depth for key, depth in keys.items() if key in pool.summary), default=0)
         cached = pool.match(hashes)
         blocks = max(coming, cached)
-        # The holder knows the blocks by the request's own hashes.
-        if request.holder and hashes is request.hashes and first.prompt_logprobs is None:
-            copy = self.kv_connector.plan_copy(request.holder, hashes, blocks, self.step_cost)
-        first.expected_hit = ExpectedHit(len(copy.hashes) if copy else blocks, cached)
-        if is_new_prefix(len(first.tokens), first.expected_hit.blocks * self._block_size):
+        planner, read = self.store_planner, None
+        if first.prompt_logprobs is None:
+            # The holder knows the blocks by the request's own hashes.
+            if request.holder and hashes is request.hashes:
+                copy = self.kv_connector.plan_copy(request.holder, hashes, blocks, self.step_cost)
+            if copy:
+                blocks = len(copy.hashes)
+            elif planner and (read := planner.plan_read(hashes, blocks, self.step_cost)):
+                blocks = max(blocks, planner.known_blocks(hashes, cached))
+        first.expected_hit = ExpectedHit(blocks, cached)
+        if is_new_prefix(len(first.tokens), blocks * self._block_size):
             self._last_new_prefix_at = first.arrival
-        if self.store_planner and not copy and first.prompt_logprobs is None:
-            return self.store_planner.plan_read(hashes, blocks, self.step_cost)
-        return copy
+        return copy or read
 
     def _finish(self, sequence: Sequence) -> None:
         self.scheduler.finish(sequence)
         self.version += 1
         request, hit_tokens = sequence.request, sequence.num_hit_tokens
         if hit_tokens is not None and (request.offers_tools or self.store_planner):
-            cached = self.kv_cache_manager.match(sequence)
-            if request.offers_tools and cached >= len(request.hashes):
-                self._sessions.add(request.hashes, cached)
+            cached = sequence.hashes[: self.kv_cache_manager.match(sequence)]
+            if request.offers_tools and len(cached) >= len(request.hashes):
+                self._sessions.add(cached, len(request.hashes))
             if self.store_planner:
-                self.store_planner.on_finish(request, sequence.hashes[:cached], hit_tokens)
+                self.store_planner.on_finish(request, cached, hit_tokens)
         if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
             self._remove_request(sequence.request.id)
 

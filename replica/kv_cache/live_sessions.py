@@ -12,8 +12,8 @@ LIVE_S = 40.0  # after a tool call. Five in six of the recorded results came soo
 
 class _Session(NamedTuple):
     expires_at: float
-    spans: dict[int, int]  # each summary key, with the number of blocks that it stands for
-    block: BlockHash  # the one that has the session's key
+    spans: dict[int, int]  # blocks, by the summary key that ends them. The rest are under ~key.
+    last_block: BlockHash
 
 
 class LiveSessions:
@@ -31,25 +31,23 @@ class LiveSessions:
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def add(self, prompt: Sequence[BlockHash], num_blocks: int) -> None:
-        """A turn that may have called a tool has ended. With its answer, it has `num_blocks`."""
+    def add(self, hashes: Sequence[BlockHash], prompt_blocks: int) -> None:
+        """A turn that may have called a tool has ended, and left these blocks cached."""
         # Not the last block: the next turn may not repeat the template's opening of the answer.
-        if not (depths := summary_keys(prompt[:-1])):
+        if not (depths := summary_keys(hashes[: max(0, prompt_blocks - 1)])):
             return
         key, depth = next(reversed(depths.items()))
         self.end([key])
-        ends = [0, *depths.values()][:-1] + [num_blocks]
-        spans = dict(zip(depths, (end - start for start, end in pairwise(ends)), strict=True))
-        # The last span is the session's own, though others may pass through its key.
-        spans[~key] = spans.pop(key)
-        self.num_blocks += sum(size for key, size in spans.items() if key not in self._holders)
+        sizes = (end - start for start, end in pairwise([0, *depths.values()]))
+        spans = dict(zip(depths, sizes, strict=True)) | {~key: len(hashes) - depth}
+        self.num_blocks += sum(size for span, size in spans.items() if span not in self._holders)
         self._holders.update(spans.keys())
-        self._sessions[key] = _Session(self._clock() + LIVE_S, spans, prompt[depth - 1])
+        self._sessions[key] = _Session(self._clock() + LIVE_S, spans, hashes[-1])
 
     def end(self, keys: Iterable[int]) -> list[BlockHash]:
         """Forget the sessions that a prompt with these summary keys is part of, or continues.
 
-        Return a block of each.
+        Return the last block of each.
         """
         return [self._remove(key) for key in keys if key in self._sessions]
 
@@ -67,4 +65,4 @@ class LiveSessions:
             if not holders[key]:
                 del holders[key]
                 self.num_blocks -= size
-        return session.block
+        return session.last_block

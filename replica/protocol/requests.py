@@ -49,6 +49,7 @@ class LeaseRenewal(NamedTuple):
     gateway: str
     sent: int
     numbers: frozenset[int]
+    session_ends: tuple[SessionEnd, ...] = ()  # since its last renewal at this replica
 
 
 @dataclass(frozen=True)

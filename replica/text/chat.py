@@ -47,9 +47,11 @@ class RenderedChat(NamedTuple):
         if self.stop_tokens and not options.get("ignore_eos"):
             stops = [*(options.get("stop_token_ids") or ()), *self.stop_tokens]
             options = {**options, "stop_token_ids": stops}
-        return make_request(
+        request = make_request(
             spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True, memo=memo
         )
+        may_call = self.parser_config and self.parser_config.tool_format
+        return replace(request, offers_tools=True) if may_call else request
 
 
 class ChatRenderer:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from replica.model_config.spec import ModelSpec
 from replica.protocol.outputs import EngineUpdate
 from replica.protocol.requests import GenerationRequest, Lease
+from router.admission import HOLD_POLL_S
 from serve_app.client.attempt_state import AttemptState
 from serve_app.client.engine_client import EngineClient, EngineLostError
 from serve_app.client.replica_monitor import ReplicaMonitor
@@ -88,6 +89,7 @@ class Dispatcher:
         """Make attempts until the prompt's choices have finished, or the request has failed."""
         state = attempt.request_state
         try:
+            await self._hold(attempt)
             while not (state.processors[attempt.index].finished or state.failure):
                 try:
                     with self._monitor.lease(attempt) as lease:
@@ -99,6 +101,16 @@ class Dispatcher:
                     await self._handle_loss(attempt)
         except Exception as error:
             state.fail(error)
+
+    async def _hold(self, attempt: AttemptState) -> None:
+        """Wait while the prompt would evict agents' sessions, as router/admission.py decides."""
+        state, timeout_s = attempt.request_state, self._spec.settings.effective_admission_timeout_s
+        request, waited_s = state.processors[attempt.index].request, 0.0
+        while (
+            waited_s < timeout_s and not state.failure and self._view.must_hold(request, waited_s)
+        ):
+            await asyncio.sleep(min(HOLD_POLL_S, timeout_s - waited_s))
+            waited_s = time.monotonic() - attempt.waiting_since
 
     async def _attempt(self, attempt: AttemptState, lease: Lease) -> None:
         """Send what is left of the prompt's answer to one replica, and take in its updates."""
@@ -130,6 +142,9 @@ class Dispatcher:
             self._view.drop_unaccepted(request.id)
             if running and attempt.replica:
                 self._view.record_abort(attempt.replica, len(running))
+            if request.offers_tools and attempt.replica:
+                calls_tool = any(choice.finish_reason == "tool_calls" for choice in choices)
+                self._monitor.tell(self._view.session_ends(request, attempt.replica, calls_tool))
 
     def _next_request(self, attempt: AttemptState, lease: Lease) -> GenerationRequest:
         settings, state = self._spec.settings, attempt.request_state

@@ -6,14 +6,14 @@ keeps telling the other that it is there.
 
 import asyncio
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context
 
 from replica.logger import logger
 from replica.protocol.outputs import GatewayLoad
-from replica.protocol.requests import Lease, LeaseRenewal
+from replica.protocol.requests import Lease, LeaseRenewal, SessionEnd
 from serve_app.client.attempt_state import AttemptState
 from serve_app.client.chunk_timer import ChunkTimer
 from serve_app.client.engine_client import EngineClient, EngineLostError
@@ -36,6 +36,7 @@ class ReplicaMonitor:
         self._present: set[str] = set()
         self._last_left_at = 0.0
         self._requests = Counter[str]()  # the attempts of each client's request
+        self._session_ends = defaultdict[str, list[SessionEnd]](list)  # for each one's next renewal
         self.chunk_timer = ChunkTimer()
 
     @property
@@ -56,6 +57,11 @@ class ReplicaMonitor:
             self._requests[request_id] -= 1
             if not self._requests[request_id]:
                 del self._requests[request_id]
+
+    def tell(self, ends: Iterable[tuple[str, SessionEnd]]) -> None:
+        """Pass these on to their replicas. One that is lost only makes a session count longer."""
+        for replica, end in ends:
+            self._session_ends[replica].append(end)
 
     def heard_from(self, replica: str) -> None:
         self._silence.pop(replica, None)
@@ -94,6 +100,7 @@ class ReplicaMonitor:
             self._renewals.pop(name).cancel()
             del self._told[name]
         renewal = LeaseRenewal(self._gateway, self._num_leases, frozenset(self._attempts))
+        ends, self._session_ends = self._session_ends, defaultdict(list)
         for name, load in loads.items():
             in_flight = name in self._renewals and not self._renewals[name].done()
             needed = (
@@ -102,7 +109,7 @@ class ReplicaMonitor:
             if needed and not in_flight:
                 self._told[name] = renewal
                 # In an empty context, Serve gives each call an id of its own.
-                renewing = self._renew(name, renewal)
+                renewing = self._renew(name, renewal._replace(session_ends=tuple(ends[name])))
                 self._renewals[name] = asyncio.create_task(renewing, context=Context())
 
     async def _renew(self, replica: str, renewal: LeaseRenewal) -> None:

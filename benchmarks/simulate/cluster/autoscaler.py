@@ -79,6 +79,8 @@ class Autoscaler:
 
     def _hand_over(self, leaving: Replica) -> None:
         """Copy the hot prefixes that only `leaving` has to the other replicas, round robin."""
+        if planner := leaving.engine.store_planner:
+            planner.start_drain()
         max_blocks = int(HANDOVER_SHARE * leaving.engine.block_pool.total * len(self._fleet))
         pools = [replica.engine.block_pool for replica in self._fleet]
         unique = [

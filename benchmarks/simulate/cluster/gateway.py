@@ -12,7 +12,6 @@ from replica.settings import Settings
 from router.view import FleetView
 
 REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
-HOLD = [90]
 _RENEWAL_S = 1.0  # until the lease renewal that carries a SessionEnd, at worst
 _ACCEPT_S = 0.15  # until a gateway hears that a request is accepted, at worst
 
@@ -33,12 +32,8 @@ class Gateway:
 
     def holds(self, request: GenerationRequest, fleet: Sequence[Replica], waited_s: float) -> bool:
         self.observe_streams(fleet)
-        may_wait = waited_s < HOLD[0]
-        return may_wait and self.view.must_wait(request, waited_s)
-
-    def _with_holder(self, request: GenerationRequest) -> GenerationRequest:
-        copies = self._settings.enable_peer_copies
-        return replace(request, holder=self.view.holder(request)) if copies else request
+        may_wait = waited_s < self._settings.effective_admission_timeout_s
+        return may_wait and self.view.must_hold(request, waited_s)
 
     def finished(
         self,
@@ -55,7 +50,8 @@ class Gateway:
         self, request: GenerationRequest, fleet: Sequence[Replica], prefer: str | None
     ) -> tuple[GenerationRequest, Replica]:
         by_name = {replica.name: replica for replica in fleet}
-        request = self._with_holder(request)
+        if self._settings.enable_peer_copies:
+            request = replace(request, holder=self.view.holder(request))
         # A real request's max_tokens would not reveal its output length.
         hidden = replace(request, sampling=SamplingParams())
         ranked = self.view.choose(hidden, {*by_name}, "prefix", prefer)

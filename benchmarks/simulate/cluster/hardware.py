@@ -16,6 +16,8 @@ class Hardware:
     context_s: float = 50e-9  # for each token that a decode attends to
     peer_bytes_per_s: float = 0.8e9  # copies through Ray were measured at 0.4 to 1.3 GB/s
     host_bytes_per_s: float = 25e9
+    store_bytes_per_s: float = 1e9  # as `benchmarks store` reads from a local disk
+    store_delay_s: float = 1e-3
     start_s: float = 60.0  # to start a new replica
 
     def prefill_s(self, start: int, tokens: int) -> float:

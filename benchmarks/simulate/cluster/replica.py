@@ -7,6 +7,7 @@ from functools import partial
 
 from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.hardware import Hardware
+from benchmarks.simulate.cluster.store import Store, StoreLink
 from benchmarks.simulate.cluster.worker import TimedWorker
 from benchmarks.simulate.traces import BLOCK
 from replica.engine.core import Engine
@@ -25,6 +26,7 @@ class Replica:
         hardware: Hardware,
         events: Events,
         on_output: Callable[[EngineOutput], None],
+        store: Store,
     ) -> None:
         self.name, self._events, self._on_output = name, events, on_output
         self._worker = TimedWorker(hardware, spec.settings.host_cache_gb)
@@ -33,6 +35,10 @@ class Replica:
         self._link_free_at = 0.0
         if spec.settings.enable_peer_copies:
             self.engine.kv_connector.assume_copy_speed(self._block_s / BLOCK)
+        self.store_link = None
+        if spec.settings.kv_store:
+            link = spec.settings, hardware, events, self.changed
+            self.store_link = StoreLink(store, self.engine, *link)
         self.has_streamed = False  # in its last step, so a gateway has had its load
         # The steps in flight, each with the value of `_changes` when it was scheduled.
         self._steps: deque[tuple[SchedulerOutput, int]] = deque()

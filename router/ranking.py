@@ -91,7 +91,7 @@ def cost(
         transfer += fetch.seconds / prefill_s_per_token + _DUPLICATE_WEIGHT * (fetch.hit - hit)
     added = length - hit + output_tokens
     if request.offers_tools or replica.session_tokens:
-        # A session needs its memory for many turns, and the one that it displaces is computed again.
+        # A session keeps its memory for many turns, and one that it displaces is computed again.
         transfer += _SESSION_MEMORY_WEIGHT * added * (1 - replica.room / replica.capacity)
         transfer += _SESSION_EVICTION_WEIGHT * max(0, min(added, added - replica.room))
     overflow = replica.stored_tokens + added - replica.capacity
@@ -111,7 +111,7 @@ def cost(
 def plan_fetch(
     request: RoutingRequest, replica: Candidate, prefill_s_per_token: float | None = None
 ) -> Fetch | None:
-    """The copy that the replica would make, if one is quicker than computing. A peer's goes first."""
+    """The copy that the replica would make, if that beats computing. A peer's goes first."""
     token_s = prefill_s_per_token or replica.prefill_s_per_token
     for hit, delay_s, s_per_token, from_store in (
         (request.peer_hit, COPY_DELAY_S, replica.copy_s_per_token, False),

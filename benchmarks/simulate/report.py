@@ -15,6 +15,7 @@ _COLUMNS = {
     "mean_replicas": ("Mean replicas", ".1f"),
     "refused": ("Too long", "d"),
     "capacity": ("Capacity", ".2f"),
+    "sessions_per_hour": ("Sessions an hour", ".0f"),
     "replicas_needed": ("Replicas needed", "d"),
 }
 

@@ -76,10 +76,8 @@ def tenants(hot_share: float) -> list[Arrival]:
     return arrivals
 
 
-def of_sessions(
-    sessions: Sequence[Session], per_hour: float, hours: float, seed: int = 0
-) -> list[Arrival]:
-    """Start sessions at random, at this rate and for this long. A longer trace extends a shorter.
+def of_sessions(sessions: Sequence[Session], hours: float, seed: int = 0) -> list[Arrival]:
+    """Start sessions at random, as many in an hour as there are. A longer trace extends a shorter.
 
     When all have been used they are used again, with new text after their tools and system prompt.
     """
@@ -102,7 +100,7 @@ def of_sessions(
                     calls_tool=turn.calls_tool,
                 )
             )
-        now += rng.expovariate(per_hour / 3600)
+        now += rng.expovariate(len(sessions) / 3600)
     return arrivals
 
 

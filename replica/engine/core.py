@@ -56,7 +56,7 @@ class Engine:
         self._arithmetic = worker.arithmetic
         eviction = LeastRecentlyUsed()
         if settings.eviction_policy == "reuse":
-            eviction = ReturnTimeEviction(size, spec.architecture.attention_crossover, clock)
+            eviction = ReturnTimeEviction(size, clock)
         self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size, clock)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)

@@ -5,8 +5,8 @@ import math
 from replica.protocol.costs import prefill_work
 
 _MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
-# A step that streams wait for takes this part of the time, which by default keeps them at a reader's
-# pace through a long prefill. That is only so on a device that still gets _EFFICIENT_WORK to do.
+# A step with decodes takes only this part of the time, which by default keeps streams at a reader's
+# pace through a long prefill. It is not cut below _EFFICIENT_WORK, so a CPU's steps stay whole.
 _STREAMING_SHARE, _EFFICIENT_WORK = 0.45, 512
 _DECAY = 0.8  # the weight that earlier steps keep at each new one
 

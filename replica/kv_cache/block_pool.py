@@ -258,6 +258,7 @@ class BlockPool:
 
     def _remove(self, block: Block) -> None:
         del self.tree[block.hash or b""]
+        self.eviction.on_evict(block)
         if block.retained_s:
             self.retention.release(block)
         if block.parent:

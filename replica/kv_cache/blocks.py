@@ -15,7 +15,7 @@ class BlockRun:
 
     reuse_class: int
     freed_at: float
-    cost: float  # of computing one of its tokens again, as in `prefill_work`
+    num_blocks: int
     wanted_until: float = -math.inf  # a waiting request would hit it
     rank: float = 0.0
     epoch: int = -1  # of the policy, in which `rank` was computed

@@ -1,21 +1,21 @@
 """Eviction policies: which of the cached blocks that no sequence uses is the first to go."""
 
 import math
-from collections import OrderedDict
+from bisect import bisect
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from replica.kv_cache.blocks import Block, BlockRun
-from replica.kv_cache.return_times import MAX_AGE_S, ReturnTimes
+from replica.kv_cache.return_times import ReturnTimes, Wait
 from replica.protocol.block_hashes import BlockHash
 
 # A run's reuse class. All blocks of a turn that may have called a tool are one run, so that a
 # session is evicted whole. Others are classed by how often they were hit, or if never, by origin.
 _TOOL_CALL, _TURN_END, _MOVED, _OUTPUT = range(4)
-_USES, _NEW_PROMPT = 4, 8  # the first classes of 4 buckets of uses, and of 2 x 4 of new prompts
+_HIT, _USES = 4, (2, 4, 16)  # the first class of hit blocks, and the bounds between those classes
+_NEW_PROMPT, _NEW_TOKENS = 8, (1024, 4096, 16384)  # each size: with or without a longer hit
 _NUM_CLASSES = 16
 _PRIOR_ODDS = {_TOOL_CALL: 4.0, _TURN_END: 0.25}  # of a return, against the average class
-_MAX_RUNS = 1 << 12  # whose return is watched for, evicted or not
 _WANTED_S = 30.0  # for which blocks that a waiting request needs are evicted last
 _WANTED_RANK = 1e9
 _RERANK_S = 0.5
@@ -41,6 +41,9 @@ class LeastRecentlyUsed:
         for block in blocks:
             block.last_used = self._now
 
+    def on_evict(self, block: Block) -> None:
+        """A block has left the last tier."""
+
     def on_session_end(self, block: Block, moved: bool) -> None:
         """The turn that last used this block called no tool, or the next has `moved` away."""
 
@@ -54,25 +57,25 @@ class LeastRecentlyUsed:
 
 
 class ReturnTimeEviction(LeastRecentlyUsed):
-    """Evicts the blocks that would save the least prefill for each second that they are kept.
+    """Evicts the blocks that are expected to get the fewest hits for each second that they are kept.
 
     That follows from when blocks of their class and age have been hit again, which it learns.
     With nothing learned, older blocks are worth less, as in LRU.
     """
 
-    def __init__(self, block_size: int, crossover: float, clock: Callable[[], float]) -> None:
+    def __init__(self, block_size: int, clock: Callable[[], float]) -> None:
         super().__init__()
-        self._block_size, self._crossover, self._clock = block_size, crossover, clock
+        self._block_size, self._clock = block_size, clock
         self._returns = ReturnTimes([_PRIOR_ODDS.get(n, 1.0) for n in range(_NUM_CLASSES)])
-        # The runs that have not been hit again, by the hash of their middle block. Oldest first.
-        self._runs: OrderedDict[BlockHash, BlockRun] = OrderedDict()
+        # The runs that have not been hit again, each by the block that a hit must reach.
+        self._runs: dict[BlockHash, BlockRun] = {}
         self._ranked_at, self._epoch, self._new_runs = clock(), 0, 0
 
     def on_arrival(self, hashes: Sequence[BlockHash]) -> None:
         now, runs = self._clock(), self._runs
         for block_hash in filter(runs.__contains__, hashes):
             run = runs.pop(block_hash)
-            self._returns.observe(run.reuse_class, now - run.freed_at, returned=True)
+            self._returns.observe(_wait_of(run, now, returned=True))
             run.wanted_until, run.epoch = now + _WANTED_S, -1
 
     def on_admit(self, found: Sequence[Block]) -> None:
@@ -83,25 +86,27 @@ class ReturnTimeEviction(LeastRecentlyUsed):
     def on_free(self, blocks: Sequence[Block], prompt_blocks: int, offers_tools: bool) -> None:
         super().on_free(blocks, prompt_blocks, offers_tools)
         idle = [block for block in blocks if block.ref_count == 1]
-        if not idle:
-            return
+        if offers_tools and idle:
+            # An agent's next turn has all but the end of this one's prompt.
+            return self._add_run(_TOOL_CALL, idle, max(0, prompt_blocks - 1 - idle[0].depth))
         new_blocks = sum(not block.uses for block in idle if block.depth <= prompt_blocks)
         # A short addition to a cached prefix suggests a conversation, and a long one a document.
-        size_bucket = min((new_blocks * self._block_size // 1024).bit_length() + 1 >> 1, 3)
+        size_bucket = bisect(_NEW_TOKENS, new_blocks * self._block_size)
         new_prompt = _NEW_PROMPT + 2 * size_bucket + (2 * new_blocks < prompt_blocks)
 
         def class_of(block: Block) -> int:
-            if uses := block.uses:
-                return _USES + (uses > 1) + (uses > 3) + (uses > 15)
+            if block.uses:
+                return _HIT + bisect(_USES, block.uses)
             return new_prompt if block.depth <= prompt_blocks else _OUTPUT
 
-        # Attention makes a long prefix dearer to compute again, token for token.
-        cost = 1 + idle[-1].depth * self._block_size / 2 / self._crossover
-        for reuse_class, group in [(_TOOL_CALL, idle)] if offers_tools else groupby(idle, class_of):
-            run, members = BlockRun(reuse_class, self._clock(), cost), list(group)
-            for block in members:
-                block.run = run
-            self._watch(members[(len(members) - 1) // 2].hash or b"", run)
+        for reuse_class, group in groupby(idle, class_of):
+            members = list(group)
+            self._add_run(reuse_class, members, (len(members) - 1) // 2)
+
+    def on_evict(self, block: Block) -> None:
+        """A request for it would go to any replica now, so its wait is not known beyond this."""
+        if run := self._runs.pop(block.hash or b"", None):
+            self._returns.observe(_wait_of(run, self._clock()))
 
     def on_session_end(self, block: Block, moved: bool) -> None:
         if (run := block.run) and run.reuse_class == _TOOL_CALL:
@@ -112,7 +117,7 @@ class ReturnTimeEviction(LeastRecentlyUsed):
             return 0.0
         if run.epoch != self._epoch:
             age_s = max(0.0, self._ranked_at - run.freed_at)
-            run.rank = run.cost * self._returns.hits_per_second(run.reuse_class, age_s)
+            run.rank = self._returns.hits_per_second(run.reuse_class, age_s)
             run.rank += _WANTED_RANK * (self._ranked_at < run.wanted_until)
             run.epoch = self._epoch
         return run.rank
@@ -122,16 +127,18 @@ class ReturnTimeEviction(LeastRecentlyUsed):
             return False
         self._ranked_at, self._epoch = now, self._epoch + 1
         if self._new_runs > len(self._runs) // 32:  # since this visits every run
-            self._returns.update([(r.reuse_class, now - r.freed_at) for r in self._runs.values()])
+            self._returns.update([_wait_of(run, now) for run in self._runs.values()])
             self._new_runs = 0
         return True
 
-    def _watch(self, key: BlockHash, run: BlockRun) -> None:
-        runs, self._new_runs = self._runs, self._new_runs + 1
-        runs.pop(key, None)
-        runs[key] = run
-        while (
-            len(runs) > _MAX_RUNS or run.freed_at - next(iter(runs.values())).freed_at > MAX_AGE_S
-        ):
-            _, old = runs.popitem(last=False)
-            self._returns.observe(old.reuse_class, run.freed_at - old.freed_at, returned=False)
+    def _add_run(self, reuse_class: int, blocks: Sequence[Block], watched: int) -> None:
+        """A prompt counts as a hit on the run if it has the block at the index `watched`."""
+        run = BlockRun(reuse_class, self._clock(), len(blocks))
+        for block in blocks:
+            block.run = run
+        self._runs[blocks[min(watched, len(blocks) - 1)].hash or b""] = run
+        self._new_runs += 1
+
+
+def _wait_of(run: BlockRun, now: float, returned: bool = False) -> Wait:
+    return run.reuse_class, now - run.freed_at, run.num_blocks, returned

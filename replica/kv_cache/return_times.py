@@ -2,19 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+# A prefix's class, its age in seconds, its size, and whether it was hit at that age.
+Wait: TypeAlias = tuple[int, float, int, bool]
+_Table: TypeAlias = NDArray[np.float64]
 
 # Ages fall into buckets that end at 1, 2, 4 and so on seconds.
 _NUM_BUCKETS = 13
 _ENDS = 2.0 ** np.arange(_NUM_BUCKETS)
 _STARTS = np.append(0.0, _ENDS[:-1])
 _WIDTHS = _ENDS - _STARTS
-MAX_AGE_S = float(_ENDS[-1])
-_PRIOR_SHARE = 0.1  # of the prefixes that reach a bucket, that are hit in it
-_PRIOR_WEIGHT = 8  # in prefixes
-_HALF_LIFE = 4000  # in observations
+_PRIOR_HAZARD, _PRIOR_DECAY = 0.02, 0.7  # hits a second at first, and its fall with each bucket
+_PRIOR_HITS, _CLASS_HITS = 3, 10  # the weights of the priors
+_HALF_LIFE = 4000  # in waits
 
 
 class ReturnTimes:
@@ -22,58 +26,61 @@ class ReturnTimes:
 
     def __init__(self, prior_odds: Sequence[float]) -> None:
         """A class is taken to be hit `prior_odds` times as often as the average, at first."""
-        self._prior_odds = np.array(prior_odds)[:, None]
-        self._hits = np.zeros((len(prior_odds), _NUM_BUCKETS))
-        self._waited_s = np.zeros_like(self._hits)
-        self._observed: list[tuple[int, float, bool]] = []
-        self._worth: list[list[float]] = []
+        self._prior_odds = np.array(prior_odds)
+        self._totals = self._tabulate([])
+        self._ended: list[Wait] = []
         self.update([])
 
-    def observe(self, reuse_class: int, age_s: float, returned: bool) -> None:
-        """A prefix has been hit at this age, or is no longer watched."""
-        self._observed.append((reuse_class, age_s, returned))
-        if len(self._observed) >= _HALF_LIFE // 4:
-            self._take_observations()
+    def observe(self, wait: Wait) -> None:
+        """A prefix has been hit, or evicted."""
+        self._ended.append(wait)
+        if len(self._ended) >= _HALF_LIFE // 4:
+            self._add_ended()
 
-    def update(self, waiting: Sequence[tuple[int, float]]) -> None:
-        """Estimate anew. `waiting` has the class and age of each prefix that is still watched."""
-        self._take_observations()
-        table = np.array(waiting).reshape(-1, 2)
-        waited_s = self._waited_s + self._exposure(table[:, 0].astype(int), table[:, 1])
-        prior_s = _PRIOR_WEIGHT * _WIDTHS
-        average = (self._hits.sum(0) + _PRIOR_SHARE * _PRIOR_WEIGHT) / (waited_s.sum(0) + prior_s)
-        hazard = (self._hits + self._prior_odds * average * prior_s) / (waited_s + prior_s)
-        self._worth = _gittins_index(hazard).tolist()
+    def update(self, waiting: Sequence[Wait]) -> None:
+        """Estimate anew, counting the prefixes that are still `waiting` too."""
+        self._add_ended()
+        hits, seconds, counts, sizes = self._totals + self._tabulate(waiting)
+        # Each class counts by its size, or a short prefix that all share would outweigh the rest.
+        weights = (sizes.sum(1) + 1) / (counts.sum(1) + 1)
+        weights /= (sizes.sum() + 1) / (counts.sum() + 1)
+        # Where data is thin, an age is like the one before it, and a class is in proportion to all.
+        average, expected = np.zeros(_NUM_BUCKETS), _PRIOR_HAZARD
+        for bucket, (hit, waited) in enumerate(zip(weights @ hits, weights @ seconds, strict=True)):
+            average[bucket] = (hit + _PRIOR_HITS) / (waited + _PRIOR_HITS / expected)
+            expected = _PRIOR_DECAY * average[bucket]
+        odds = (hits.sum(1) + _PRIOR_HITS) / (seconds @ average + _PRIOR_HITS / self._prior_odds)
+        hazard = (hits + _CLASS_HITS) / (seconds + _CLASS_HITS / np.outer(odds, average))
+        self._worth: list[list[float]] = _gittins_index(hazard).tolist()
 
     def hits_per_second(self, reuse_class: int, age_s: float) -> float:
         """The most that keeping such a prefix can yield, if it is given up at the best time."""
         worth = self._worth[reuse_class]
-        if age_s >= _STARTS[-1]:
-            return worth[-1] * MAX_AGE_S / 2 / age_s
         bucket, part = divmod(age_s if age_s < 1 else 1 + math.log2(age_s), 1)
+        if bucket >= _NUM_BUCKETS - 1:
+            return worth[-1] * float(_STARTS[-1]) / age_s
         return worth[int(bucket)] * (1 - part) + worth[int(bucket) + 1] * part
 
-    def _take_observations(self) -> None:
-        table, self._observed = np.array(self._observed).reshape(-1, 3), []
-        classes, ages = table[:, 0].astype(int), table[:, 1]
-        decay = 0.5 ** (len(table) / _HALF_LIFE)
-        self._waited_s = decay * self._waited_s + self._exposure(classes, ages)
-        self._hits *= decay
-        np.add.at(self._hits, (classes, _ENDS[:-1].searchsorted(ages, "right")), table[:, 2])
+    def _add_ended(self) -> None:
+        decay = 0.5 ** (len(self._ended) / _HALF_LIFE)
+        self._totals, self._ended = decay * self._totals + self._tabulate(self._ended), []
 
-    def _exposure(
-        self, classes: NDArray[np.int64], ages: NDArray[np.float64]
-    ) -> NDArray[np.float64]:
-        """The seconds that prefixes of these classes and ages have spent in each bucket."""
-        seconds = np.zeros_like(self._hits)
-        np.add.at(seconds, classes, np.clip(ages[:, None] - _STARTS, 0, _WIDTHS))
-        return seconds
+    def _tabulate(self, waits: Sequence[Wait]) -> _Table:
+        """By class and bucket: the hits, the seconds spent, and the waits that end, with sizes."""
+        classes, ages, sizes, returned = np.array(waits).reshape(-1, 4).T
+        table = np.zeros((4, len(self._prior_odds), _NUM_BUCKETS))
+        rows, buckets = classes.astype(int), _ENDS[:-1].searchsorted(ages, "right")
+        np.add.at(table[0], (rows, buckets), returned)
+        np.add.at(table[1], rows, np.clip(ages[:, None] - _STARTS, 0, _WIDTHS))
+        np.add.at(table[2], (rows, buckets), 1)
+        np.add.at(table[3], (rows, buckets), sizes)
+        return table
 
 
-def _gittins_index(hazard: NDArray[np.float64]) -> NDArray[np.float64]:
+def _gittins_index(hazard: _Table) -> _Table:
     """At each bucket's start, the best ratio of expected hits to expected seconds in the cache."""
     survival = np.exp(-hazard * _WIDTHS)
-    best, hits, seconds = np.zeros((3, *hazard.shape))
+    best, hits, seconds = (np.zeros_like(hazard) for _ in range(3))
     alive = np.ones_like(hazard)
     for ahead in range(_NUM_BUCKETS):  # buckets for which it is kept, less one
         starts = slice(_NUM_BUCKETS - ahead)

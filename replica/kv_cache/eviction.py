@@ -57,7 +57,7 @@ class LeastRecentlyUsed:
 
 
 class ReturnTimeEviction(LeastRecentlyUsed):
-    """Evicts the blocks that are expected to get the fewest hits for each second that they are kept.
+    """Evicts the blocks that should get the fewest hits for each second that they are kept.
 
     That follows from when blocks of their class and age have been hit again, which it learns.
     With nothing learned, older blocks are worth less, as in LRU.

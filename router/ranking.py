@@ -92,8 +92,10 @@ def cost(
     added = length - hit + output_tokens
     if request.offers_tools or replica.session_tokens:
         # A session keeps its memory for many turns, and one that it displaces is computed again.
-        transfer += _SESSION_MEMORY_WEIGHT * added * (1 - replica.room / replica.capacity)
-        transfer += _SESSION_EVICTION_WEIGHT * max(0, min(added, added - replica.room))
+        active, live = replica.active_tokens, replica.session_tokens
+        needed = live + (active if request.offers_tools else min(active, live))
+        transfer += _SESSION_MEMORY_WEIGHT * added * needed / replica.capacity
+        transfer += _SESSION_EVICTION_WEIGHT * max(0, min(added, live, added - replica.room))
     overflow = replica.stored_tokens + added - replica.capacity
     # Conditionals, not min and max, which are slower: this runs for each replica and request.
     evicted = added if overflow > added else overflow if overflow > 0 else 0

@@ -28,20 +28,20 @@ class Pressure(NamedTuple):
     compute: float = 0.0  # seconds of compute in each second
     sequences: float = 0.0
     queued: float = 0.0  # requests at the gateways that no replica has taken
-    session_memory: float = 0.0  # the share of both tiers that requests and live sessions need
-    sessions: float = 0.0  # live, between two turns
+    session_memory: float = 0.0  # the share of both tiers that running turns and `sessions` need
+    sessions: float = 0.0  # live between two turns, or held back at a gateway
 
 
 def pressure_of(load: EngineLoad, compute: float) -> Pressure:
     memory = load.used_blocks / load.total_blocks
-    needed = load.used_blocks + load.session_blocks
+    needed = load.used_blocks + load.session_blocks + load.held_blocks
     return Pressure(
         prefill_s=load.backlog_s,
         memory=memory,
         compute=compute,
         sequences=load.running + load.waiting,
         session_memory=needed / (load.total_blocks + load.host_blocks),
-        sessions=load.sessions,
+        sessions=load.sessions + load.held_requests,
     )
 
 

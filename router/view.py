@@ -106,15 +106,18 @@ class FleetView:
             return self._store_hit(request)
 
     def must_hold(self, request: GenerationRequest, waited_s: float) -> bool:
-        """Whether to hold a request back for now, since it would evict live sessions."""
+        """Whether to hold a request back for now, since it would evict live sessions.
+
+        If not, its room is reserved until `choose`, or a whole burst would pass at once.
+        """
         with self._lock:
-            if not request.offers_tools and not any(
-                replica.load.session_blocks for replica in self._replicas.values()
-            ):
+            has_sessions = any(replica.load.session_blocks for replica in self._replicas.values())
+            if not (has_sessions and (candidates := self._candidates(request))):
                 return False
-            if not (candidates := self._candidates(request)):
-                return False
-            return not admitting(self._routing_request(request), candidates, waited_s)
+            routing_request = self._routing_request(request)
+            if with_room := admitting(routing_request, candidates, waited_s):
+                self._assign(request, rank(routing_request, with_room)[0], "load", keys=[])
+            return not with_room
 
     def dry_run(
         self, request: GenerationRequest, policy: str, copies: bool
@@ -150,7 +153,6 @@ class FleetView:
         """Rank the replicas that can serve a request, and assign it to the first."""
         self.drop_unaccepted(request.id)  # Serve asks again when its first choice was full
         with self._lock:
-            depths, length = self._index().find(request.hashes).summary_keys, _num_tokens(request)
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
@@ -158,22 +160,11 @@ class FleetView:
             self._turn += 1
             if prefer:
                 ranked.sort(key=lambda candidate: candidate.id != prefer)
-            best, hit = self._replicas[ranked[0].id], ranked[0].hit
-            now = self._clock()
-            decision = _decision(ranked, policy)
-            work = prefill_work(hit, length, best.stats.crossover)
-            best.assignments[request.id] = Assignment(
-                time=now,
-                keys=list(depths),
-                uncached_tokens=length - hit,
-                work=work,
-                streams=len(request.outputs),
-                decision=decision,
-            )
-            best.assigned_keys.update(depths.keys())
-            self._sessions.record(request, ranked[0].id)
-            if is_new_prefix(length, hit):
-                best.last_new_prefix_at = now
+            best, keys = ranked[0], list(self._index().find(request.hashes).summary_keys)
+            self._assign(request, best, _decision(ranked, policy), keys)
+            self._sessions.record(request, best.id)
+            if is_new_prefix(_num_tokens(request), best.hit):
+                self._replicas[best.id].last_new_prefix_at = self._clock()
         return [candidate.id for candidate in ranked]
 
     def idle_replica(
@@ -238,9 +229,9 @@ class FleetView:
                 for name, blocks in zip(self._replicas, hits.blocks, strict=True)
                 if name != served_by and 2 * blocks > len(request.hashes)
             ]
-        keys = tuple(hits.summary_keys)
-        ends = [(name, SessionEnd(keys, moved=True)) for name in left]
-        return ends if calls_tool else [*ends, (served_by, SessionEnd(keys, moved=False))]
+        hashes = request.hashes
+        ends = [(name, SessionEnd(hashes[len(hashes) // 3 :], moved=True)) for name in left]
+        return ends if calls_tool else [*ends, (served_by, SessionEnd(hashes[-2:], moved=False))]
 
     def record_abort(self, name: str, streams: int) -> None:
         """Stop counting streams that this gateway has aborted, as at the end of a tool call.
@@ -284,6 +275,20 @@ class FleetView:
         """Send these replicas nothing, and leave them out of `names` and `snapshot`."""
         with self._lock:
             self._silent = names
+
+    def _assign(
+        self, request: GenerationRequest, to: Candidate, decision: RoutingDecision, keys: list[int]
+    ) -> None:
+        replica, length = self._replicas[to.id], _num_tokens(request)
+        replica.assignments[request.id] = Assignment(
+            time=self._clock(),
+            keys=keys,
+            uncached_tokens=length - to.hit,
+            work=prefill_work(to.hit, length, to.crossover),
+            streams=len(request.outputs),
+            decision=decision,
+        )
+        replica.assigned_keys.update(keys)
 
     def _index(self) -> PrefixIndex:
         self._cached_index = self._cached_index or PrefixIndex(
@@ -334,7 +339,7 @@ class FleetView:
     ) -> list[Candidate]:
         if policy != "round_robin":
             ranked = rank(routing_request, candidates)
-            if routing_request.offers_tools:
+            if any(candidate.session_tokens for candidate in candidates):
                 with_room = {c.id for c in admitting(routing_request, candidates, 0.0)}
                 ranked.sort(key=lambda candidate: candidate.id not in with_room)
             return ranked

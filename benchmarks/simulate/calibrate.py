@@ -1,15 +1,17 @@
 """Compares the simulator with a real run on two CPU replicas.
 
-The cost model is fitted to one worker's steps before the server starts, so it never sees the run.
+The cost model is fitted to a few probes of the same server, and so never sees the run. They keep
+both replicas busy, since the workers share their cores with Ray and the gateway.
 """
 
 import argparse
 import asyncio
 import json
 import time
+from itertools import count, islice
 from random import Random
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 import numpy as np
@@ -19,12 +21,10 @@ from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.replay import Replay, Setup
 from benchmarks.simulate.traces import BLOCK, Arrival
 from replica.model_config.spec import resolve
-from replica.protocol.sampling_params import SamplingParams
-from replica.protocol.steps import NewRequestData, SchedulerOutput
 from replica.settings import Settings
-from replica.worker.model_runner import ModelRunner
 
 _KV_TOKENS, _TENANTS = 12 * BLOCK, 8
+_PROBES, _PROBE_OUTPUT = 3, 24
 _SETTINGS: dict[str, Any] = {"cpu_threads": 1, "speculative_tokens": 0, "block_size": BLOCK}
 
 
@@ -35,12 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    trace, hardware = _trace(arguments.requests, arguments.rate), _fit(arguments.model)
-    simulated = Replay(trace, Setup(replicas=2, hardware=hardware)).run(lambda: None)
+    trace = _trace(arguments.requests, arguments.rate)
     settings = _SETTINGS | {"device": "cpu", "kv_cache_tokens": _KV_TOKENS, "min_replicas": 2}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     with serving(warmroute(arguments.model, *flags)) as server:
-        ttft_s, cached = zip(*asyncio.run(_send(server.url, trace)), strict=True)
+        ttft_s, _, cached = zip(*asyncio.run(_send(server.url, trace)), strict=True)
+        hardware = _fit(server.url, arguments.model)
+    simulated = Replay(trace, Setup(replicas=2, hardware=hardware)).run(lambda: None)
     real = {
         "hit_rate": sum(cached) / sum(arrival.prompt_tokens for arrival in trace),
         "ttft_mean_s": float(np.mean(ttft_s)),
@@ -61,49 +62,46 @@ def _trace(requests: int, rate: float) -> list[Arrival]:
     return trace
 
 
-def _fit(model: str) -> Hardware:
-    """Fit the cost model to prefill and decode steps, at positions 0 and 1024."""
-    worker = ModelRunner(
-        resolve(Settings(model=model, device="cpu", kv_cache_tokens=2048, **_SETTINGS))
-    )
+def _fit(url: str, model: str) -> Hardware:
+    """Fit the cost model to pairs of uncached requests, with short prompts and with long ones."""
+    fresh = count(2 * _TENANTS)
 
-    def step_s(position: int, tokens: int) -> float:
-        length = position + tokens
-        request = NewRequestData(
-            slot=0,
-            tokens=[9] * length,
-            prompt_length=length,
-            num_computed_tokens=position,
-            num_shared_tokens=0,
-            choice=0,
-            sampling=SamplingParams(temperature=0),
-        )
-        step = SchedulerOutput(
-            new_requests=[request],
-            block_table_updates=[(0, 0, range(4))],
-            scheduled_tokens=[(0, tokens)],
-        )
-        return median(worker.execute(step).seconds for _ in range(9))
+    def probe(length: int) -> tuple[float, float]:
+        """The time to the first token, and to each later one."""
+        replies = []
+        for _ in range(_PROBES):
+            pair = [Arrival(0, length, _PROBE_OUTPUT, [*islice(fresh, 4)]) for _ in range(2)]
+            replies += asyncio.run(_send(url, pair))
+        decode_s = median(reply.decode_s for reply in replies)
+        return median(reply.ttft_s for reply in replies), decode_s / (_PROBE_OUTPUT - 1)
 
-    step_s(0, 64)  # warm-up
-    early, late, short, long = step_s(0, 64), step_s(1024, 64), step_s(0, 1), step_s(1024, 1)
+    short, long = BLOCK // 2, 3 * BLOCK
+    (short_s, early_step_s), (long_s, late_step_s) = probe(short), probe(long)
+    pair_s = max(1e-12, (long_s / long - short_s / short) / ((long - short) / 2))
+    context_s = max(0.0, (late_step_s - early_step_s) / (long - short))
+    shape = resolve(Settings(model=model, device="cpu")).architecture
     return Hardware(
         kv_tokens=_KV_TOKENS,
-        token_bytes=worker.info.block_bytes // BLOCK,
-        least_step_s=short,
-        token_s=early / 64,
-        pair_s=max(1e-12, (late - early) / 64 / 1024),
-        context_s=max(0.0, (long - short) / 1024),
+        token_bytes=4 * len(shape.windows) * shape.kv_heads * shape.head_size,  # in float16
+        least_step_s=early_step_s - context_s * short,
+        token_s=long_s / long - pair_s * long / 2,
+        pair_s=pair_s,
+        context_s=context_s,
         peer_bytes_per_s=4e8,
     )
 
 
-async def _send(url: str, trace: list[Arrival]) -> list[tuple[float, int]]:
-    """Send the trace. Return each request's time to first token and its cached tokens."""
+class _Reply(NamedTuple):
+    ttft_s: float
+    decode_s: float
+    cached_tokens: int
 
-    async def send_one(number: int, arrival: Arrival) -> tuple[float, int]:
+
+async def _send(url: str, trace: list[Arrival]) -> list[_Reply]:
+    async def send_one(number: int, arrival: Arrival) -> _Reply:
         prompt = [t for b in arrival.blocks for t in Random(b).choices(range(100, 9000), k=BLOCK)]
         prompt += Random(number).choices(range(100, 9000), k=arrival.prompt_tokens - len(prompt))
+        del prompt[arrival.prompt_tokens :]
         body = {"prompt": prompt, "max_tokens": arrival.output_tokens, "ignore_eos": True}
         options = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
         await asyncio.sleep(arrival.time)
@@ -112,7 +110,8 @@ async def _send(url: str, trace: list[Arrival]) -> list[tuple[float, int]]:
             lines = response.raise_for_status().aiter_lines()
             chunks = [(time.monotonic(), line[6:]) async for line in lines if "{" in line]
         usage = json.loads(chunks[-1][1])["usage"]
-        return chunks[0][0] - began, usage["prompt_tokens_details"]["cached_tokens"]
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return _Reply(chunks[0][0] - began, chunks[-1][0] - chunks[0][0], cached)
 
     async with httpx.AsyncClient(base_url=url, timeout=600, trust_env=False) as client:
         while len((await client.get("/fleet")).json()["replicas"]) < 2:

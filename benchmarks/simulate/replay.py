@@ -76,7 +76,8 @@ class Replay:
         attainment that was still possible.
         """
         events, total, self._progress = self._events, len(self._trace), progress
-        self._gateway.view.update({r.name: r.engine.stats() for r in self._fleet})
+        if not self._baseline:
+            self._gateway.view.update({r.name: r.engine.stats() for r in self._fleet})
         for index in self._followers[None]:
             self._send_later(
                 self._trace[index].time / self._setup.speed, partial(self._arrive, index)
@@ -86,6 +87,7 @@ class Replay:
         while self._due or self._served_by:
             events.run_until(tick * REPORT_S)
             if self._setup.autoscale and tick % 2:
+                self._gateway.report_held(self._fleet)
                 self._scaler.decide()
                 if events.now <= last_start:  # a few sessions go on for hours after that
                     mean_replicas = self._scaler.mean_replicas()
@@ -169,9 +171,10 @@ class Replay:
 
     def _end(self, index: int, met: bool) -> None:
         request, replica = self._served_by.pop(index)
-        if not self._baseline:
-            calls_tool = self._trace[index].calls_tool
-            self._gateway.finished(request, replica, calls_tool, self._replicas_by_name)
+        # A baseline's view is empty, so its engines hear of a turn's end, but of no move.
+        self._gateway.finished(
+            request, replica, self._trace[index].calls_tool, self._replicas_by_name
+        )
         self._met, self._missed = self._met + met, self._missed + (not met)
         for follower in self._followers[index]:
             self._send_later(self._trace[follower].time, partial(self._arrive, follower))
@@ -190,7 +193,7 @@ def _request(index: int, arrival: Arrival) -> GenerationRequest:
         sampling=SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1),
         hashes=hashes,
         session=b"" if arrival.session is None else arrival.session.to_bytes(8),
-        offers_tools=arrival.session is not None,
+        offers_tools=arrival.has_tool_results,
     )
 
 

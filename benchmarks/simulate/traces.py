@@ -23,7 +23,8 @@ class Arrival(NamedTuple):
     output_tokens: int
     blocks: Sequence[int]  # equal ids mean an equal prefix
     after: int | None = None  # an index in the trace
-    session: int | None = None  # an agent's, whose requests offer tools
+    session: int | None = None
+    has_tool_results: bool = False  # an earlier answer of its conversation has called a tool
     calls_tool: bool = False  # the answer ends in a tool call
 
 
@@ -89,6 +90,7 @@ def of_sessions(sessions: Sequence[Session], hours: float, seed: int = 0) -> lis
         order = order or rng.sample(range(len(sessions)), len(sessions))
         first, index = len(arrivals), order.pop()
         for turn, ids in zip(sessions[index].turns, converted[index], strict=True):
+            last = None if turn.after is None else arrivals[first + turn.after]
             arrivals.append(
                 Arrival(
                     time=turn.think_s + (now if turn.after is None else 0),
@@ -97,6 +99,7 @@ def of_sessions(sessions: Sequence[Session], hours: float, seed: int = 0) -> lis
                     blocks=[block if block < 0 else block << 32 | number for block in ids],
                     after=None if turn.after is None else first + turn.after,
                     session=number,
+                    has_tool_results=bool(last and (last.calls_tool or last.has_tool_results)),
                     calls_tool=turn.calls_tool,
                 )
             )

@@ -60,7 +60,7 @@ class Engine:
         self.block_pool = BlockPool(worker.blocks, eviction, worker.host_blocks, size, clock)
         self.kv_cache_manager = kv = KVCacheManager(settings, self.block_pool)
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
-        self._sessions = LiveSessions(clock)
+        self.sessions = LiveSessions(clock)
         self.store_planner = None
         if settings.kv_store:
             self.store_planner = StorePlanner(self.kv_connector, kv.pending_blocks, spec, clock)
@@ -116,7 +116,7 @@ class Engine:
         copy = self._estimate_prefill(sequences[0], hashes, keys)
         self.block_pool.summary.add(keys)
         self.block_pool.eviction.on_arrival(hashes)
-        self._sessions.end(keys)
+        self.sessions.end(hashes)
         self._requests[request.id] = _SequenceGroup(sequences, [*keys])
         if searches:
             self._beam_search.start(sequences[0])
@@ -135,7 +135,7 @@ class Engine:
 
     def end_session(self, end: SessionEnd) -> None:
         """Stop counting a session as live, and let its blocks be evicted sooner."""
-        for block_hash in self._sessions.end(end.keys):
+        for block_hash in self.sessions.end(end.hashes):
             self.version += 1
             if block := self.block_pool.tree.get(block_hash):
                 self.block_pool.eviction.on_session_end(block, end.moved)
@@ -206,7 +206,7 @@ class Engine:
         if hit_tokens is not None and (request.offers_tools or self.store_planner):
             cached = sequence.hashes[: self.kv_cache_manager.match(sequence)]
             if request.offers_tools and len(cached) >= len(request.hashes):
-                self._sessions.add(cached, len(request.hashes))
+                self.sessions.add(cached, len(request.hashes))
             if self.store_planner:
                 self.store_planner.on_finish(request, cached, hit_tokens)
         if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
@@ -245,7 +245,7 @@ class Engine:
 
     def _expire(self) -> None:
         pool = self.block_pool
-        self.version += self._sessions.expire()
+        self.version += self.sessions.expire()
         if retained := pool.retention.num_blocks:
             pool.expire_retention()
             self.version += pool.retention.num_blocks < retained
@@ -351,7 +351,7 @@ class Engine:
 
     def load(self) -> EngineLoad:
         in_flight = [chunk for batch in self._in_flight for chunk in batch.prefills]
-        pool, kv = self.block_pool, self.kv_cache_manager
+        pool, kv, held = self.block_pool, self.kv_cache_manager, self.sessions.held()
         backlog = measure_backlog(self.scheduler, kv, in_flight, self.step_cost, self._clock())
         return EngineLoad(
             version=self.version,
@@ -365,8 +365,10 @@ class Engine:
             used_blocks=pool.total - pool.available,
             cached_blocks=pool.cached,
             retained_blocks=pool.retention.num_blocks,
-            sessions=len(self._sessions),
-            session_blocks=self._sessions.num_blocks,
+            sessions=len(self.sessions),
+            session_blocks=self.sessions.num_blocks,
+            held_requests=held.requests,
+            held_blocks=held.blocks,
             host_blocks=pool.host_total,
             host_cached_blocks=pool.on_host,
             prefill_s_per_token=self.step_cost.prefill_s_per_token,

@@ -13,6 +13,8 @@ from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.transfers import TransferQueue
 from replica.protocol.block_hashes import BlockHash, is_summary_depth, summary_key
 
+_RERANK_BATCH = 256  # leaves
+
 
 class BlockPool:
     """The block allocator and the prefix tree, over a device tier and a host tier.
@@ -39,7 +41,8 @@ class BlockPool:
         self.transfers = TransferQueue(total, block_size)
         self._free, self._host_free = deque(range(total)), deque(range(total, total + host))
         self._leaves, self._host_leaves = EvictionQueue(), EvictionQueue()
-        self._rerank_in = 0  # evictions
+        self._stale: list[Block] = []  # leaves that are yet to be ranked again
+        self._rerank_after = 0  # evictions
 
     @property
     def available(self) -> int:
@@ -134,9 +137,7 @@ class BlockPool:
         Retained blocks are the last to be lost while they fit their share. Beyond it they compete
         as any others do, so the share goes to those that the policy ranks highest.
         """
-        if self._rerank_in <= 0:
-            self._rerank()
-        self._rerank_in -= 1
+        self._rerank()
         spare = self.retention.num_blocks > 0 and self._retained_blocks_fit()
         # A move to the host loses nothing, unless it would push a retained block out of there.
         must_drop = spare and not self._host_has_ordinary_room()
@@ -153,13 +154,6 @@ class BlockPool:
         block.id = target
         self.host_summary.add(_summary_keys(block))
         self._mark_evictable(block)
-
-    def _rerank(self) -> None:
-        """Ranks change with age. This visits every leaf, so with many it is done less often."""
-        self._rerank_in = (len(self._leaves.ranks) + len(self._host_leaves.ranks)) // 16
-        if self.eviction.advance():
-            self._leaves.rerank(self._rank)
-            self._host_leaves.rerank(self._rank)
 
     def expire_retention(self) -> None:
         """Blocks whose time is up stay cached, at the rank that they would have had anyway."""
@@ -201,6 +195,19 @@ class BlockPool:
         on_host = {block for block in unused if block.id >= self.total and not block.num_children}
         assert set(self._host_leaves.ranks) == on_host
         self.retention.check(stored)
+
+    def _rerank(self) -> None:
+        """Ranks change with age. Many leaves are ranked a batch at a time, and less often."""
+        if self._rerank_after:
+            self._rerank_after -= 1
+            return
+        if not self._stale and self.eviction.advance():
+            self._stale = [*self._leaves.ranks, *self._host_leaves.ranks]
+        for block in self._stale[-_RERANK_BATCH:]:
+            if block in self._leaves.ranks or block in self._host_leaves.ranks:
+                self._mark_evictable(block)
+        self._rerank_after = min(len(self._stale), _RERANK_BATCH) // 8
+        del self._stale[-_RERANK_BATCH:]
 
     def _retained_blocks_fit(self) -> bool:
         unpinned = self.total + self.host_total - len(self.pinned)

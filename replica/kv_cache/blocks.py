@@ -2,7 +2,6 @@
 
 import heapq
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -61,16 +60,9 @@ class EvictionQueue:
         heap = self._retained if block.retained_s else self._ordinary
         heapq.heappush(heap, (rank, self._pushes, block))
         if len(heap) > 2 * len(self.ranks) + 64:
-            self._rebuild()
-
-    def rerank(self, rank: Callable[[Block], float]) -> None:
-        self.ranks = {block: rank(block) for block in self.ranks}
-        self._rebuild()
-
-    def _rebuild(self) -> None:
-        live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
-        self._ordinary = [entry for entry in live if not entry[2].retained_s]
-        self._retained = [entry for entry in live if entry[2].retained_s]
+            live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
+            self._ordinary = [entry for entry in live if not entry[2].retained_s]
+            self._retained = [entry for entry in live if entry[2].retained_s]
 
     def discard(self, block: Block) -> None:
         self.ranks.pop(block, None)

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 
 from replica.kv_cache.blocks import Block, BlockRun
 from replica.kv_cache.return_times import ReturnTimes, Wait
@@ -13,12 +13,13 @@ from replica.protocol.block_hashes import BlockHash
 # session is evicted whole. Others are classed by how often they were hit, or if never, by origin.
 _TOOL_CALL, _TURN_END, _MOVED, _OUTPUT = range(4)
 _HIT, _USES = 4, (2, 4, 16)  # the first class of hit blocks, and the bounds between those classes
-_NEW_PROMPT, _NEW_TOKENS = 8, (1024, 4096, 16384)  # each size: with or without a longer hit
+_NEW_PROMPT, _NEW_TOKENS = 8, (512, 2048, 8192)  # each size: with or without a longer hit
 _NUM_CLASSES = 16
 _PRIOR_ODDS = {_TOOL_CALL: 4.0, _TURN_END: 0.25}  # of a return, against the average class
 _WANTED_S = 30.0  # for which blocks that a waiting request needs are evicted last
 _WANTED_RANK = 1e9
 _RERANK_S = 0.5
+_MAX_SAMPLE = 1024  # of the runs that wait, for an estimate
 
 
 class LeastRecentlyUsed:
@@ -126,8 +127,10 @@ class ReturnTimeEviction(LeastRecentlyUsed):
         if 0 <= (now := self._clock()) - self._ranked_at < _RERANK_S:
             return False
         self._ranked_at, self._epoch = now, self._epoch + 1
-        if self._new_runs > len(self._runs) // 32:  # since this visits every run
-            self._returns.update([_wait_of(run, now) for run in self._runs.values()])
+        if self._new_runs > min(len(self._runs), _MAX_SAMPLE) // 32:
+            stride = 1 + len(self._runs) // _MAX_SAMPLE
+            sample = islice(self._runs.values(), 0, None, stride)
+            self._returns.update([_wait_of(run, now) for run in sample], stride)
             self._new_runs = 0
         return True
 

@@ -1,4 +1,4 @@
-"""Counts the memory of the agents' sessions that are between two turns, waiting for a tool."""
+"""Counts the memory that agents' sessions need besides that of their running turns."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
@@ -6,18 +6,21 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from replica.protocol.block_hashes import BlockHash, summary_keys
+from replica.protocol.requests import HeldRequests
 
 LIVE_S = 40.0  # after a tool call. Five in six of the recorded results came sooner.
+_HELD_S = 5.0  # for which a gateway's count holds, if it sends no other
 
 
 class _Session(NamedTuple):
     expires_at: float
-    spans: dict[int, int]  # blocks, by the summary key that ends them. The rest are under ~key.
+    spans: dict[int | BlockHash, int]  # its blocks, by the summary key or the hash that ends them
     last_block: BlockHash
 
 
 class LiveSessions:
-    """A session is known by its last prompt's last summary key, which its next prompt has too.
+    """A session is live while it waits for a tool's result. It is known by a block near the end
+    of its last prompt, which its next prompt has too.
 
     Blocks that sessions share count once, and count whether they are still cached or not.
     """
@@ -25,8 +28,9 @@ class LiveSessions:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.num_blocks = 0
         self._clock = clock
-        self._sessions: OrderedDict[int, _Session] = OrderedDict()  # the first to expire first
-        self._holders = Counter[int]()  # sessions, by summary key
+        self._sessions = OrderedDict[BlockHash, _Session]()  # the first to expire is first
+        self._holders = Counter[int | BlockHash]()  # sessions, by span
+        self._held: dict[str, tuple[float, HeldRequests]] = {}  # by gateway, with when it expires
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -36,20 +40,17 @@ class LiveSessions:
         # Not the last block: the next turn may not repeat the template's opening of the answer.
         if not (depths := summary_keys(hashes[: max(0, prompt_blocks - 1)])):
             return
-        key, depth = next(reversed(depths.items()))
-        self.end([key])
-        sizes = (end - start for start, end in pairwise([0, *depths.values()]))
-        spans = dict(zip(depths, sizes, strict=True)) | {~key: len(hashes) - depth}
+        self.end([key := hashes[prompt_blocks - 2]])
+        sizes = (end - start for start, end in pairwise([0, *depths.values(), len(hashes)]))
+        spans: dict[int | BlockHash, int] = dict(zip([*depths, key], sizes, strict=True))
         self.num_blocks += sum(size for span, size in spans.items() if span not in self._holders)
         self._holders.update(spans.keys())
         self._sessions[key] = _Session(self._clock() + LIVE_S, spans, hashes[-1])
 
-    def end(self, keys: Iterable[int]) -> list[BlockHash]:
-        """Forget the sessions that a prompt with these summary keys is part of, or continues.
-
-        Return the last block of each.
-        """
-        return [self._remove(key) for key in keys if key in self._sessions]
+    def end(self, hashes: Iterable[BlockHash]) -> list[BlockHash]:
+        """Forget the sessions that a prompt repeats or continues. Return each one's last block."""
+        sessions = self._sessions
+        return [*map(self._remove, filter(sessions.__contains__, hashes))] if sessions else []
 
     def expire(self) -> bool:
         """Forget those whose tool has taken too long. Return whether there were any."""
@@ -58,11 +59,24 @@ class LiveSessions:
             self._remove(key)
         return len(sessions) < before
 
-    def _remove(self, session_key: int) -> BlockHash:
-        session, holders = self._sessions.pop(session_key), self._holders
-        for key, size in session.spans.items():
-            holders[key] -= 1
-            if not holders[key]:
-                del holders[key]
+    def set_held(self, gateway: str, held: HeldRequests) -> None:
+        """Take this replica's share of the requests that a gateway holds for lack of room."""
+        self._held.pop(gateway, None)
+        if held.requests:
+            self._held[gateway] = self._clock() + _HELD_S, held
+
+    def held(self) -> HeldRequests:
+        self._held = {name: kept for name, kept in self._held.items() if kept[0] > self._clock()}
+        shares = [held for _, held in self._held.values()]
+        return HeldRequests(
+            sum(held.requests for held in shares), sum(held.blocks for held in shares)
+        )
+
+    def _remove(self, key: BlockHash) -> BlockHash:
+        session, holders = self._sessions.pop(key), self._holders
+        for span, size in session.spans.items():
+            holders[span] -= 1
+            if not holders[span]:
+                del holders[span]
                 self.num_blocks -= size
         return session.last_block

@@ -18,6 +18,9 @@ _STARTS = np.append(0.0, _ENDS[:-1])
 _WIDTHS = _ENDS - _STARTS
 _PRIOR_HAZARD, _PRIOR_DECAY = 0.02, 0.7  # hits a second at first, and its fall with each bucket
 _PRIOR_HITS, _CLASS_HITS = 3, 10  # the weights of the priors
+# The share that is expected to be hit at an age that none has reached. If it were 0, a cache that
+# evicts each prefix just before its return would never find out.
+_OPTIMISM = 0.1
 _HALF_LIFE = 4000  # in waits
 
 
@@ -37,10 +40,10 @@ class ReturnTimes:
         if len(self._ended) >= _HALF_LIFE // 4:
             self._add_ended()
 
-    def update(self, waiting: Sequence[Wait]) -> None:
-        """Estimate anew, counting the prefixes that are still `waiting` too."""
+    def update(self, waiting: Sequence[Wait], stride: int = 1) -> None:
+        """Estimate anew, with one in every `stride` of the prefixes that are still `waiting`."""
         self._add_ended()
-        hits, seconds, counts, sizes = self._totals + self._tabulate(waiting)
+        hits, seconds, counts, sizes = self._totals + stride * self._tabulate(waiting)
         # Each class counts by its size, or a short prefix that all share would outweigh the rest.
         weights = (sizes.sum(1) + 1) / (counts.sum(1) + 1)
         weights /= (sizes.sum() + 1) / (counts.sum() + 1)
@@ -48,7 +51,7 @@ class ReturnTimes:
         average, expected = np.zeros(_NUM_BUCKETS), _PRIOR_HAZARD
         for bucket, (hit, waited) in enumerate(zip(weights @ hits, weights @ seconds, strict=True)):
             average[bucket] = (hit + _PRIOR_HITS) / (waited + _PRIOR_HITS / expected)
-            expected = _PRIOR_DECAY * average[bucket]
+            expected = max(_PRIOR_DECAY * average[bucket], _OPTIMISM / _ENDS[bucket])
         odds = (hits.sum(1) + _PRIOR_HITS) / (seconds @ average + _PRIOR_HITS / self._prior_odds)
         hazard = (hits + _CLASS_HITS) / (seconds + _CLASS_HITS / np.outer(odds, average))
         self._worth: list[list[float]] = _gittins_index(hazard).tolist()

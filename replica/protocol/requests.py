@@ -39,8 +39,15 @@ class Lease(NamedTuple):
 class SessionEnd(NamedTuple):
     """Tells a replica not to expect a session's next turn soon. Only the gateway can know."""
 
-    keys: tuple[int, ...]  # the summary keys of the session's latest prompt
+    hashes: Sequence[BlockHash]  # of the session's latest prompt. The early ones may be left out.
     moved: bool  # another replica has taken it over. Otherwise its turn called no tool.
+
+
+class HeldRequests(NamedTuple):
+    """One replica's share of the requests that a gateway holds back, for the autoscaler."""
+
+    requests: float = 0.0
+    blocks: float = 0.0  # of their prompts
 
 
 class LeaseRenewal(NamedTuple):
@@ -50,6 +57,7 @@ class LeaseRenewal(NamedTuple):
     sent: int
     numbers: frozenset[int]
     session_ends: tuple[SessionEnd, ...] = ()  # since its last renewal at this replica
+    held: HeldRequests = HeldRequests()
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,8 @@ class GenerationRequest:
     lease: Lease | None = None  # None: it runs until it ends or is aborted
     retention: tuple[RetainedPrefix, ...] = ()
     session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
-    offers_tools: bool = False  # so its answer is taken to end in a call, until a SessionEnd
+    # It has tools, and results of earlier calls. Until a SessionEnd, it is taken to call another.
+    offers_tools: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would take longer for a prompt's thousands of hashes than for all of its ids."""

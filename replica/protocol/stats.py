@@ -26,6 +26,8 @@ class EngineLoad(NamedTuple):
     retained_blocks: int = 0  # under a client's cache control: in use or cached, in either tier
     sessions: int = 0  # agents' sessions that wait for a tool's result
     session_blocks: int = 0  # that those need
+    held_requests: float = 0.0  # its share of those that gateways hold back for lack of room
+    held_blocks: float = 0.0
 
     @property
     def backlog_s(self) -> float:

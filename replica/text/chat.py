@@ -29,6 +29,7 @@ class RenderedChat(NamedTuple):
     banned_tokens: tuple[int, ...] = ()  # tokens that must not be sampled
     stop_tokens: tuple[int, ...] = ()
     kept: list[int] | None = None  # the indices of the messages in the prompt. None: all
+    has_tool_results: bool = False
 
     def to_request(
         self,
@@ -51,7 +52,9 @@ class RenderedChat(NamedTuple):
             spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True, memo=memo
         )
         may_call = self.parser_config and self.parser_config.tool_format
-        return replace(request, offers_tools=True) if may_call else request
+        return (
+            replace(request, offers_tools=True) if may_call and self.has_tool_results else request
+        )
 
 
 class ChatRenderer:
@@ -73,7 +76,8 @@ class ChatRenderer:
         if chat.continue_final_message:
             _check_continuable(chat, wanted)
         kept, tokens = self._prompt(chat, max_tokens, memo)
-        return RenderedChat(tokens, *self._planner.plan(chat, wanted, tokens), kept)
+        has_results = any(message.get("role") == "tool" for message in chat.messages)
+        return RenderedChat(tokens, *self._planner.plan(chat, wanted, tokens), kept, has_results)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
         """The grammar for a completion of a raw prompt, or "" if it is unconstrained."""

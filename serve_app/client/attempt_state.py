@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from dataclasses import dataclass, field
 
 from serve_app.client.request_state import RequestState
@@ -15,6 +16,7 @@ class AttemptState:
     index: int  # of the prompt
     failures: int = 0
     waiting_since: float = field(default_factory=time.monotonic)
+    next_id: str = field(default_factory=lambda: uuid.uuid4().hex)  # of the next attempt's request
     prefer: str | None = None  # an idle replica for the next attempt
     # Of the attempt under way:
     replica: str | None = None  # None until a replica has accepted it

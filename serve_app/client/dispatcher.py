@@ -105,12 +105,19 @@ class Dispatcher:
     async def _hold(self, attempt: AttemptState) -> None:
         """Wait while the prompt would evict agents' sessions, as router/admission.py decides."""
         state, timeout_s = attempt.request_state, self._spec.settings.effective_admission_timeout_s
-        request, waited_s = state.processors[attempt.index].request, 0.0
-        while (
-            waited_s < timeout_s and not state.failure and self._view.must_hold(request, waited_s)
-        ):
-            await asyncio.sleep(min(HOLD_POLL_S, timeout_s - waited_s))
-            waited_s = time.monotonic() - attempt.waiting_since
+        request, waited_s = (
+            replace(state.processors[attempt.index].request, id=attempt.next_id),
+            0.0,
+        )
+        with self._monitor.holding(request):
+            while (
+                waited_s < timeout_s
+                and not state.failure
+                and self._view.must_hold(request, waited_s)
+            ):
+                await asyncio.sleep(pause_s := min(HOLD_POLL_S, timeout_s - waited_s))
+                state.observer.on_held(pause_s)
+                waited_s = time.monotonic() - attempt.waiting_since
 
     async def _attempt(self, attempt: AttemptState, lease: Lease) -> None:
         """Send what is left of the prompt's answer to one replica, and take in its updates."""
@@ -148,7 +155,8 @@ class Dispatcher:
 
     def _next_request(self, attempt: AttemptState, lease: Lease) -> GenerationRequest:
         settings, state = self._spec.settings, attempt.request_state
-        request = state.processors[attempt.index].remaining_request(uuid.uuid4().hex)
+        request = state.processors[attempt.index].remaining_request(attempt.next_id)
+        attempt.next_id = uuid.uuid4().hex
         suspect = attempt.failures >= _SUSPECT_AFTER
         request = replace(request, suspect=suspect, parent_id=state.id, lease=lease)
         if settings.has_peers and settings.routing_policy == "prefix":

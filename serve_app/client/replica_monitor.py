@@ -13,7 +13,13 @@ from contextvars import Context
 
 from replica.logger import logger
 from replica.protocol.outputs import GatewayLoad
-from replica.protocol.requests import Lease, LeaseRenewal, SessionEnd
+from replica.protocol.requests import (
+    GenerationRequest,
+    HeldRequests,
+    Lease,
+    LeaseRenewal,
+    SessionEnd,
+)
 from serve_app.client.attempt_state import AttemptState
 from serve_app.client.chunk_timer import ChunkTimer
 from serve_app.client.engine_client import EngineClient, EngineLostError
@@ -37,6 +43,7 @@ class ReplicaMonitor:
         self._last_left_at = 0.0
         self._requests = Counter[str]()  # the attempts of each client's request
         self._session_ends = defaultdict[str, list[SessionEnd]](list)  # for each one's next renewal
+        self._held_blocks: dict[str, int] = {}  # by request
         self.chunk_timer = ChunkTimer()
 
     @property
@@ -57,6 +64,15 @@ class ReplicaMonitor:
             self._requests[request_id] -= 1
             if not self._requests[request_id]:
                 del self._requests[request_id]
+
+    @contextmanager
+    def holding(self, request: GenerationRequest) -> Iterator[None]:
+        """Count a request as held back. Replicas pass that on to the autoscaler."""
+        self._held_blocks[request.id] = len(request.hashes)
+        try:
+            yield
+        finally:
+            del self._held_blocks[request.id]
 
     def tell(self, ends: Iterable[tuple[str, SessionEnd]]) -> None:
         """Pass these on to their replicas. One that is lost only makes a session count longer."""
@@ -99,7 +115,11 @@ class ReplicaMonitor:
         for name in self._renewals.keys() - loads.keys():
             self._renewals.pop(name).cancel()
             del self._told[name]
-        renewal = LeaseRenewal(self._gateway, self._num_leases, frozenset(self._attempts))
+        blocks, replicas = self._held_blocks.values(), max(1, len(loads))
+        held = HeldRequests(len(blocks) / replicas, sum(blocks) / replicas)
+        renewal = LeaseRenewal(
+            self._gateway, self._num_leases, frozenset(self._attempts), held=held
+        )
         ends, self._session_ends = self._session_ends, defaultdict(list)
         for name, load in loads.items():
             in_flight = name in self._renewals and not self._renewals[name].done()

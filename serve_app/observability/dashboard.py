@@ -57,6 +57,7 @@ def describe_fleet(spec: ModelSpec, replicas: Mapping[str, EngineStats]) -> dict
                 "cached": stats.load.cached_blocks,
             },
             "retained_blocks": stats.load.retained_blocks,
+            "sessions": {"live": stats.load.sessions, "blocks": stats.load.session_blocks},
             "host_blocks": {
                 "total": stats.load.host_blocks,
                 "cached": stats.load.host_cached_blocks,

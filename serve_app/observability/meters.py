@@ -50,6 +50,7 @@ class Meters:
         self.cached = counter("cached_tokens", "Prompt tokens that were reused.")
         self.generated = counter("generated_tokens", "Tokens in answers.")
         self.resumed = counter("resumed_streams", "Answers sent on after their replica failed.")
+        self.held = counter("held_seconds", "Time that prompts were held to keep sessions cached.")
         self.routed = counter("routing_decisions", "Why replicas were chosen.", "decision")
         self.reasons = counter("cache_reasons", "Why prompts were or were not reused.", "reason")
         self.queue = seconds("queue_time", "From arrival until a replica starts.", _WAIT_S)

@@ -100,6 +100,8 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
     speculated = _counter("speculated_tokens", "Drafted tokens that proved right.")
     host = _gauge("host_blocks", "Blocks of the host tier.", "state")
     brought = _counter("brought_blocks", "Blocks that were copied in, and not computed.", "source")
+    sessions = _gauge("live_sessions", "Agents' sessions that wait for a tool's result.")
+    session_blocks = _gauge("session_blocks", "Blocks that those sessions need.")
     phases = _counter("step_seconds", "Time in steps.", "phase")
     for name, stats in replicas.items():
         load, counters = stats.load, stats.counters
@@ -109,6 +111,8 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
         sequences.add_metric([name, "running"], load.running)
         sequences.add_metric([name, "waiting"], load.waiting)
         backlog.add_metric([name], load.backlog_s)
+        sessions.add_metric([name], load.sessions)
+        session_blocks.add_metric([name], load.session_blocks)
         evictions.add_metric([name], counters.evictions)
         preemptions.add_metric([name], counters.preemptions)
         steps.add_metric([name], counters.steps)
@@ -122,7 +126,7 @@ def _replica_families(settings: Settings, replicas: Mapping[str, EngineStats]) -
         for phase in "forward", "logits", "sample":
             phases.add_metric([name, phase], getattr(counters, f"{phase}_s"))
     yield from (blocks, sequences, backlog, evictions, preemptions, steps, speculated, phases)
-    yield from (host, brought)
+    yield from (host, brought, sessions, session_blocks)
 
 
 def _store_families(settings: Settings, replicas: Mapping[str, EngineStats]) -> Iterator[Metric]:

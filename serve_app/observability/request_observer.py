@@ -60,6 +60,10 @@ class RequestObserver:
             self._stored[index] = self._view.store_hit(request)
 
     @_never_raises
+    def on_held(self, seconds: float) -> None:
+        self._meters.held.inc(seconds)
+
+    @_never_raises
     def on_routed(self, decision: RoutingDecision) -> None:
         self._meters.routed.labels(decision).inc()
 

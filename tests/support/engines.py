@@ -184,11 +184,11 @@ class Harness:
         self.queue = deque()  # steps that are scheduled but not yet executed
         self.names = count()
 
-    def add(self, prompt, retention=(), **options):
+    def add(self, prompt, retention=(), offers_tools=False, **options):
         options = {"ignore_eos": True, "temperature": 0} | options
         request = make_request(self.spec, str(next(self.names)), prompt, options)
         retention = tuple(RetainedPrefix(*prefix) for prefix in retention)
-        self.engine.add_request(replace(request, retention=retention))
+        self.engine.add_request(replace(request, retention=retention, offers_tools=offers_tools))
         return request.id
 
     def schedule(self):

@@ -6,7 +6,7 @@ from functools import partial
 
 from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.replica import Replica
-from replica.protocol.requests import GenerationRequest
+from replica.protocol.requests import GenerationRequest, HeldRequests
 from replica.protocol.sampling_params import SamplingParams
 from replica.settings import Settings
 from router.view import FleetView
@@ -19,6 +19,7 @@ _ACCEPT_S = 0.15  # until a gateway hears that a request is accepted, at worst
 class Gateway:
     def __init__(self, events: Events, settings: Settings) -> None:
         self._events, self._settings = events, settings
+        self._held_blocks: dict[str, int] = {}  # by request
         self.view = FleetView(events.clock)
 
     def report(self, fleet: Sequence[Replica], next_arrival: float) -> None:
@@ -32,8 +33,17 @@ class Gateway:
 
     def holds(self, request: GenerationRequest, fleet: Sequence[Replica], waited_s: float) -> bool:
         self.observe_streams(fleet)
+        self._held_blocks.pop(request.id, None)
         may_wait = waited_s < self._settings.effective_admission_timeout_s
-        return may_wait and self.view.must_hold(request, waited_s)
+        if may_wait and self.view.must_hold(request, waited_s):
+            self._held_blocks[request.id] = len(request.hashes)
+        return request.id in self._held_blocks
+
+    def report_held(self, fleet: Sequence[Replica]) -> None:
+        blocks = self._held_blocks.values()
+        held = HeldRequests(len(blocks) / len(fleet), sum(blocks) / len(fleet))
+        for replica in fleet:
+            replica.engine.sessions.set_held("gateway", held)
 
     def finished(
         self,
@@ -42,7 +52,6 @@ class Gateway:
         calls_tool: bool,
         replicas: Mapping[str, Replica],
     ) -> None:
-        self.view.observe(replica.name, replica.engine.load())
         for name, end in self.view.session_ends(request, replica.name, calls_tool):
             self._events.after(_RENEWAL_S, partial(replicas[name].engine.end_session, end))
 

@@ -6,7 +6,9 @@ import sys
 
 import pytest
 
+from benchmarks.sessions import Session, Turn
 from benchmarks.simulate import baselines, search, traces
+from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.cluster.replica import Replica
 from benchmarks.simulate.replay import Replay, Setup
 from benchmarks.simulate.traces import Arrival, TraceError
@@ -154,3 +156,54 @@ def test_the_command(tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
     ended = simulate(tmp_path / "none")
     assert (ended.returncode, len(ended.stderr.splitlines())) == (1, 1)
+
+
+def session_of(*turns, shared=8):
+    """Turns are (think time, blocks of 512 tokens). The leading `shared` are in every session."""
+    ids = [*range(-1, -1 - shared, -1), *range(1000)]
+    return Session(
+        "",
+        512,
+        [
+            Turn(
+                n - 1 if n else None, think_s, 512 * blocks + 1, 100, ids[:blocks], calls_tool=True
+            )
+            for n, (think_s, blocks) in enumerate(turns)
+        ],
+    )
+
+
+def test_a_turn_starts_when_the_last_has_ended_and_its_think_time_has_passed(monkeypatch):
+    trace = traces.of_sessions([session_of((0, 20), (7, 21))], hours=1e-9)
+    result, (first, second) = finish_times(trace, monkeypatch)
+    prefill_s, decode_s = 513 * (33e-6 + 10_496 * 1.09e-9), 99 * (6.2e-3 + 10_800 * 50e-9)
+    assert second - first == pytest.approx(7 + prefill_s + decode_s, rel=1e-3)
+    assert result["hit_rate"] == 20 * 512 / (41 * 512 + 2)
+
+
+def test_sessions_share_their_system_prompt_and_nothing_else_even_when_used_again():
+    trace = traces.of_sessions([session_of((0, 20))], hours=6)
+    assert len(trace) > 3
+    assert trace == traces.of_sessions([session_of((0, 20))], hours=12)[: len(trace)]
+    hits = replay(trace, replicas=1)["hit_rate"] * len(trace) * (20 * 512 + 1)
+    assert hits == pytest.approx((len(trace) - 1) * 8 * 512)
+
+
+@pytest.mark.parametrize(("store_bytes_per_s", "reused"), [(1e10, 60), (1e8, 8)])
+def test_an_evicted_session_comes_back_from_the_store_if_that_is_quick(store_bytes_per_s, reused):
+    ours = traces.of_sessions([session_of((0, 60), (600, 61))], hours=1e-9)
+    other = Arrival(300, 69 * 512 + 1, 1, [*ours[0].blocks[:8], *range(5000, 5062)])
+    hardware = Hardware(kv_tokens=70 * 512 + 1, store_bytes_per_s=store_bytes_per_s)
+    setup = Setup(replicas=1, hardware=hardware, settings={"kv_store": "simulated"})
+    hits = Replay([*ours, other], setup).run(lambda: None)["hit_rate"] * (190 * 512 + 3)
+    assert hits == pytest.approx((8 + reused) * 512)
+
+
+def test_the_command_reads_sessions(tmp_path):
+    request = {"t": 0, "in": 640, "out": 1, "hash_ids": [*range(10)], "think_time": 1}
+    (tmp_path / "s.json").write_text(json.dumps({"block_size": 64, "requests": [request] * 2}))
+    flags = "--policy", "prefix", "--json", "--capacity", "--hours", 0.01, "--speed", 500
+    result = json.loads(simulate(tmp_path, *flags).stdout)["prefix"]
+    assert (result["hit_rate"], result["sessions_per_hour"]) == (0.4, result["capacity"])
+    (tmp_path / "s.json").write_text("{")
+    assert simulate(tmp_path).stderr.startswith("simulate: s.json, line 1: not JSON")

@@ -94,6 +94,14 @@ def test_blocks_in_use_are_load_and_cached_blocks_are_not():
     assert settled(pressure_of(idle._replace(used_blocks=95), 0.1)) == 2
 
 
+def test_live_sessions_are_load_while_their_tools_run():
+    idle = EngineLoad(0, 0, 0, 0, 100, 0, 100, 1e-3, 0.0)
+    full = idle._replace(sessions=5, session_blocks=95)
+    assert settled(pressure_of(full, 0.1)) == 2
+    assert settled(pressure_of(full._replace(host_blocks=100), 0.1)) == 1
+    assert settled(pressure_of(full._replace(sessions=1), 0.1)) == 1  # it cannot be split
+
+
 def test_many_cheap_requests_add_nothing_but_few_costly_ones_do():
     assert settled(Pressure(prefill_s=0.1, sequences=150)) == 1
     assert settled(Pressure(prefill_s=5.0, sequences=3)) == 3

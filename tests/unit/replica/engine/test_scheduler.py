@@ -1,15 +1,17 @@
 """The scheduler and cache, on a worker that checks every read of the cache."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
 import pytest
 
 from replica.engine.scheduling_policy import MAX_OVERTAKE_S
+from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
 from replica.input_processor import make_request
 from replica.kv_cache.block_pool import BlockPool
-from replica.kv_cache.eviction import LeastRecentlyUsed, PrefixMatch
+from replica.kv_cache.eviction import LeastRecentlyUsed
 from replica.protocol.steps import decode_step
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
@@ -180,6 +182,13 @@ def test_a_long_prefill_is_cut_to_the_step_time_and_holds_up_nobody(start):
     assert max(sum(n for _, n in decode_step(step).scheduled_tokens) for step in h.sent) <= 1.5 * 50
 
 
+def test_on_a_fast_device_streams_keep_a_readers_pace_through_a_long_prefill():
+    gpu, cpu = StepCostModel(33e-6, math.inf, 0.1), StepCostModel(1e-3, math.inf, 0.1)
+    assert gpu.prefill_budget(decode_work=0) * 33e-6 == pytest.approx(0.1)
+    assert 0.04 < (4 + gpu.prefill_budget(decode_work=4)) * 33e-6 < 0.05
+    assert 4 + cpu.prefill_budget(decode_work=4) == pytest.approx(100)
+
+
 def test_a_refused_request_changes_nothing(start):
     h = start(blocks=4)
     good = make_request(h.spec, "x", prompt_of(10), {"max_tokens": 1})
@@ -212,7 +221,7 @@ def test_leaves_are_evicted_before_parents_in_the_policys_order(policy, order):
         [a, pool.cache_block(pool.allocate(), b"b", a)],
         [pool.cache_block(pool.allocate(), b"c", None)],
     ):
-        pool.eviction.on_free(blocks, PrefixMatch(), 0)
+        pool.eviction.on_free(blocks, 0, offers_tools=False)
         pool.free(blocks)
     for name in order:
         assert pool.match([name.encode()]) == 1

@@ -137,7 +137,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 assert self.peer.tokens(name) == continuation(prompt, 1)
             source.engine.kv_connector.read(
                 hashes,
-                lambda data: target.engine.kv_connector.write(CachedPrefix(hashes, 1), 0, data),
+                lambda data: target.engine.kv_connector.write_from_peer(
+                    CachedPrefix(hashes, 1), 0, data
+                ),
             )
             self.peer.drain()
 

@@ -11,10 +11,12 @@ import pytest
 from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.cluster.replica import Replica
+from benchmarks.simulate.cluster.store import Store
 from benchmarks.simulate.replay import Setup, _spec
 from benchmarks.simulate.traces import BLOCK
 from replica.protocol.requests import GenerationRequest, RetainedPrefix
 from replica.protocol.sampling_params import SamplingParams
+from replica.protocol.token_ids import token_ids
 
 SESSIONS, TURNS, SPAN_S = 40, 40, 1800
 # The seconds of each session's marks.
@@ -50,14 +52,14 @@ def reuse(turns, seconds_of):
     def on_output(output):
         cached[output.request_id] = output.cached_tokens
 
-    replica = Replica("", _spec(Setup(hardware=hardware)), hardware, events, on_output, False)
+    replica = Replica("", _spec(Setup(hardware=hardware)), hardware, events, on_output, Store(0))
     for number, (time, session, output, hashes) in enumerate(turns, 1):
         length, seconds = BLOCK * len(hashes) + 1, seconds_of(session)
         request = GenerationRequest(
             id=str(number),
             tokenizer_fingerprint="",
             fingerprint="",
-            prompt=[0] * length,
+            prompt=token_ids(bytes(4 * length)),
             sampling=SamplingParams(max_tokens=output, seed=number),
             hashes=hashes,
             retention=(RetainedPrefix(length, seconds),) if seconds else (),

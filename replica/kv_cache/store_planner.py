@@ -8,18 +8,18 @@ Whoever does the I/O makes these calls:
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from replica.engine.step_cost import StepCostModel
 from replica.kv_cache.blocks import Block
 from replica.kv_cache.connector import KVConnector
-from replica.kv_cache.summary import CacheSummary
+from replica.kv_store.known_runs import KnownRuns
 from replica.kv_store.pacing import Backoff, Estimate, RateLimit
 from replica.kv_store.runs import Run, run_ending_at, run_length, runs_holding, runs_of
 from replica.model_config.spec import ModelSpec
-from replica.protocol.block_hashes import BlockHash, is_summary_depth, summary_key
+from replica.protocol.block_hashes import BlockHash
 from replica.protocol.costs import TEMPLATE_TOKENS
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.store_stats import StoreStats
@@ -30,9 +30,10 @@ _INITIAL_DELAY_S = 1e-3
 _LOOKUP_SHARE = 0.05  # of a prefill's time, that may go on looking for what is not known to exist
 _MAX_QUEUED_PREFIXES = 256  # beyond that, the oldest is not written
 _MAX_RECENT_ENDS = 2048
-_MAX_KNOWN_RUNS = 1 << 17
+_MAX_MARKS = 256  # at the end of a drain
 _MARK_PERIOD_S = 600.0  # a prefix that is in use is marked so this often
-_MAX_PREFIX_SHARE = 0.5  # of the store, that one prefix may take
+_MAX_PREFIX_SHARE = 0.5  # of the store, for one prefix, or for what all replicas keep at a drain
+_DRAIN = b""  # the key of a drain's writes in the queue
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,7 @@ class StorePlanner:
         self._pending_blocks, self._clock = pending_blocks, clock
         self._block_size, self.run_length = settings.block_size, run_length(block_bytes)
         self._max_prefix_blocks = int(_MAX_PREFIX_SHARE * settings.kv_store_gb * 1e9 / block_bytes)
+        self._max_drain_blocks = self._max_prefix_blocks // settings.effective_max_replicas
         self.assume_speeds(
             block_bytes / self._block_size / _INITIAL_BYTES_PER_S,
             _INITIAL_DELAY_S,
@@ -73,16 +75,15 @@ class StorePlanner:
         self.read_blocks = self.written_blocks = self.errors = self.size_bytes = 0
         # Apart, since a store that is full can still be read.
         self._read_backoff, self._write_backoff = Backoff(clock), Backoff(clock)
-        self._known: dict[Run, float] = {}  # each with when it was last used. The latest is last.
-        self._summary = CacheSummary()
+        self._known = KnownRuns()
         # Reads may share blocks, which stay pending until the last of them gives up.
         self._claims, self._claimed_ends = Counter[BlockHash](), dict[StoreRead, int]()
         self._damaged: dict[Run, None] = {}
-        # Where recent prompts and answers ended. The latest is last.
-        self._recent_ends: dict[BlockHash, None] = {}
+        # Where recent prompts and answers ended, and whether in a session. The latest is last.
+        self._recent_ends: dict[BlockHash, bool] = {}
         self._queue: dict[BlockHash, Iterator[StoreWrite]] = {}  # by a prefix's last block
         self._writing: set[Run] = set()
-        self._draining = False
+        self._draining, self._drain_ends = False, list[BlockHash]()  # the most valuable is first
 
     def assume_speeds(
         self, read_s_per_token: float, read_delay_s: float, write_blocks_per_s: float
@@ -105,29 +106,15 @@ class StorePlanner:
             start = end
         return start
 
-    def on_listing(self, runs: Mapping[Run, float], size_bytes: int) -> None:
-        """Replace what is known. Each run has the time of its last use, and the latest is first."""
-        self._known = dict(reversed([*runs.items()][:_MAX_KNOWN_RUNS]))
-        self._summary, self.size_bytes = CacheSummary(), size_bytes
-        self._summary.add(_summary_keys(self._known))
+    def on_listing(self, known: KnownRuns, size_bytes: int) -> None:
+        self._known, self.size_bytes = known, size_bytes
 
     def on_damage(self, run: Run) -> None:
         """An object was damaged, and is gone. It is written again once it has been computed."""
         self.errors += 1
-        self._forget(run)
+        self._known.discard(run)
         self._damaged[run] = None
         _keep_latest(self._damaged, _MAX_QUEUED_PREFIXES)
-
-    def _remember(self, run: Run, used: float) -> None:
-        self._forget(run)
-        self._known[run] = used
-        self._summary.add(_summary_keys([run]))
-        if len(self._known) > _MAX_KNOWN_RUNS:
-            self._forget(next(iter(self._known)))
-
-    def _forget(self, run: Run) -> None:
-        if self._known.pop(run, None) is not None:
-            self._summary.remove(_summary_keys([run]))
 
     # Reads
 
@@ -174,10 +161,10 @@ class StorePlanner:
         self._release(read, end)
         length = self.run_length
         for run in runs_holding(read.hashes, end, length) + runs_of(read.hashes, end, length):
-            self._forget(run)
+            self._known.discard(run)
         if end > read.start:
             for run in runs_of(read.hashes[:end], read.start, length):
-                self._remember(run, self._known.get(run, -math.inf))
+                self._known.add(run, self._known.used.get(run, -math.inf))
         return end > read.start and self._read_s(read, end) < self.compute_s(read, end)
 
     def on_slow_lookup(self, seconds: float) -> None:
@@ -230,7 +217,8 @@ class StorePlanner:
         ends += self._take_damaged(hashes)
         if not continues:
             ends.append(hit)
-        if request.session or (continues and hit * size > TEMPLATE_TOKENS):
+        is_live = bool(request.session or request.offers_tools)
+        if is_live := is_live or (continues and hit * size > TEMPLATE_TOKENS):
             # Of its answer only whole runs, since the next turn supersedes a partial one.
             ends += prompt, max(prompt, len(hashes) - len(hashes) % self.run_length)
         for end in sorted({*ends}):
@@ -239,27 +227,32 @@ class StorePlanner:
         for end in len(hashes), prompt:
             if end:
                 self._recent_ends.pop(hashes[end - 1], None)
-                self._recent_ends[hashes[end - 1]] = None
+                self._recent_ends[hashes[end - 1]] = is_live
         _keep_latest(self._recent_ends, _MAX_RECENT_ENDS)
 
     def start_drain(self) -> None:
-        """Queue what is worth keeping, with no limit on the rate: reused prefixes, and then
-        recent prompts and answers, the latest first."""
-        self._draining, pool = True, self._pool
-        self._write_backoff = Backoff(
-            self._clock
-        )  # the store may be back, and this is the last try
-        for prefix in self._connector.hot_prefixes(pool.total + pool.host_total):
-            self._enqueue(prefix.hashes)
-        for last in reversed(self._recent_ends):
-            if last not in self._queue:
-                self._queue[last] = self._writes_up_to(last)
+        """Queue what is worth keeping, with no limit on the rate: reused prefixes, sessions, and
+        then other prompts and answers, the latest first."""
+        self._draining, pool, recent = True, self._pool, self._recent_ends
+        self._write_backoff = Backoff(self._clock)  # the store may be back, and it is now or never
+        ends = [p.hashes[-1] for p in self._connector.hot_prefixes(pool.total + pool.host_total)]
+        ends += sorted(recent, key=recent.__getitem__)[::-1]
+        self._drain_ends = [last for last in dict.fromkeys(ends) if last in pool.tree]
+        self._queue[_DRAIN] = self._drain_writes()
+        self.on_queued()
+
+    def rank_drained(self) -> None:
+        """Queue marks in place of the drain's remaining writes, the most valuable last.
+
+        It was written first, so it would be the last to warm a replica and the first to be deleted.
+        """
+        self._queue.pop(_DRAIN, None)
+        self._queue = {_DRAIN: self._drain_marks()} | self._queue
         self.on_queued()
 
     def end_drain(self) -> None:
         self._draining = False
-        while len(self._queue) > _MAX_QUEUED_PREFIXES:
-            self._queue.popitem()
+        self._queue.pop(_DRAIN, None)
 
     def write_wait_s(self) -> float:
         """How long until `next_write` may give something. Infinite if nothing is queued."""
@@ -284,7 +277,7 @@ class StorePlanner:
         """`stored` with no `written_bytes` means that another replica had written it."""
         self._writing.discard(write.run)
         if stored:
-            self._remember(write.run, self._clock())
+            self._known.add(write.run, self._clock())
         if written_bytes:
             self.written_blocks += len(write.hashes)
             self.size_bytes += written_bytes
@@ -296,7 +289,7 @@ class StorePlanner:
             # So that the runs after it are not left without their parent.
             if write.hashes:
                 self._queue.pop(last := write.run.last, None)
-                self._queue = {last: self._writes_up_to(last)} | self._queue
+                self._queue = {last: self._writes_of(self._cached_prefix(last))} | self._queue
         elif written_bytes:
             self._write_backoff.record(failed=False)
 
@@ -316,9 +309,27 @@ class StorePlanner:
             self._queue[hashes[-1]] = self._writes_of(hashes)
             self.on_queued()
 
-    def _writes_up_to(self, last: BlockHash) -> Iterator[StoreWrite]:
-        if block := self._pool.tree.get(last):
-            yield from self._writes_of(hashes_up_to(block, block.depth))
+    def _drain_writes(self) -> Iterator[StoreWrite]:
+        """Bounded, or the last and least of them would push the first out of a small store."""
+        kept = set[BlockHash]()
+        for hashes in map(self._cached_prefix, self._drain_ends):
+            kept.update(hashes)
+            if (excess := len(kept) - self._max_drain_blocks) > 0:
+                yield from self._writes_of(hashes[:-excess])
+                return
+            yield from self._writes_of(hashes)
+
+    def _drain_marks(self) -> Iterator[StoreWrite]:
+        for hashes in map(self._cached_prefix, reversed(self._drain_ends[:_MAX_MARKS])):
+            if (
+                hashes
+                and (run := run_ending_at(hashes, len(hashes), self.run_length)) in self._known
+            ):
+                yield StoreWrite(run, ())
+
+    def _cached_prefix(self, last: BlockHash) -> list[BlockHash]:
+        block = self._pool.tree.get(last)
+        return hashes_up_to(block, block.depth) if block else []
 
     def _writes_of(self, hashes: Sequence[BlockHash]) -> Iterator[StoreWrite]:
         """Lazy, so that each run is judged when its turn comes."""
@@ -331,13 +342,13 @@ class StorePlanner:
                     return
                 yield StoreWrite(run, hashes[run.start : run.end])
         # Marking a prefix's last run marks all of it.
-        used = self._known.get(runs[-1], math.inf) if runs else math.inf
+        used = self._known.used.get(runs[-1], math.inf) if runs else math.inf
         if used < self._clock() - _MARK_PERIOD_S and runs[-1] not in self._writing:
             yield StoreWrite(runs[-1], ())
 
     def stats(self, max_summary_bytes: int) -> StoreStats:
         return StoreStats(
-            summary=self._summary.encode(max_summary_bytes),
+            summary=self._known.summary.encode(max_summary_bytes),
             read_s_per_token=math.inf if self.reads_are_failing else self._token_s.value,
             read_delay_s=self.read_delay_s,
             read_blocks=self.read_blocks,
@@ -353,10 +364,6 @@ def hashes_up_to(last: Block, count: int) -> list[BlockHash]:
     while len(blocks) < count and (parent := blocks[-1].parent):
         blocks.append(parent)
     return [block.hash or b"" for block in reversed(blocks)]
-
-
-def _summary_keys(runs: Iterable[Run]) -> list[int]:
-    return [summary_key(run.last) for run in runs if is_summary_depth(run.end)]
 
 
 def _keep_latest(entries: dict[Any, Any], count: float) -> None:

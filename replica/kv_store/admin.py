@@ -3,9 +3,8 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from replica.kv_store.backends import Backend, open_backend
+from replica.kv_store.backends import open_backend
 from replica.kv_store.inventory import Inventory, StoredObject, take_inventory
-from replica.kv_store.object_format import TOP_FOLDER
 
 
 class NamespaceSummary(NamedTuple):
@@ -22,7 +21,7 @@ class StoreSummary(NamedTuple):
     namespaces: list[NamespaceSummary]  # the most recently written is first
     leftovers: int  # unfinished writes, and markers whose objects are gone
     leftover_bytes: int
-    foreign: int  # files that are not the store's. A folder beside the store's own counts as one.
+    foreign: int  # files among the store's own that it did not write
 
     @property
     def objects(self) -> int:
@@ -39,8 +38,7 @@ class StoreSummary(NamedTuple):
 
 
 def summarize_store(location: str) -> StoreSummary:
-    backend = open_backend(location)
-    return _summarize(backend, take_inventory(backend))
+    return _summarize(take_inventory(open_backend(location)))
 
 
 def clear_store(location: str) -> StoreSummary:
@@ -50,13 +48,12 @@ def clear_store(location: str) -> StoreSummary:
     """
     backend = open_backend(location)
     inventory = take_inventory(backend)
-    summary = _summarize(backend, inventory)
     entries = [entry for o in reversed(inventory.objects) for entry in (o.entry, o.marker) if entry]
     backend.delete([entry.path for entry in entries + inventory.leftovers])
-    return summary
+    return _summarize(inventory)
 
 
-def _summarize(backend: Backend, inventory: Inventory) -> StoreSummary:
+def _summarize(inventory: Inventory) -> StoreSummary:
     groups = defaultdict[tuple[int, str], list[StoredObject]](list)
     for stored in inventory.objects:
         groups[stored.version, stored.namespace].append(stored)
@@ -76,5 +73,5 @@ def _summarize(backend: Backend, inventory: Inventory) -> StoreSummary:
         namespaces=sorted(namespaces, key=lambda namespace: -namespace.newest),
         leftovers=len(inventory.leftovers),
         leftover_bytes=sum(entry.size for entry in inventory.leftovers),
-        foreign=len(inventory.foreign) + len({*backend.top_names()} - {TOP_FOLDER}),
+        foreign=len(inventory.foreign),
     )

@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,16 +51,12 @@ class Backend(ABC):
         """Everything under TOP_FOLDER."""
 
     @abstractmethod
-    def top_names(self) -> list[str]:
-        """The files and folders at the store's root."""
-
-    @abstractmethod
     def delete(self, paths: Sequence[str]) -> None:
         """Delete in the order given. What is already gone is no error."""
 
     @abstractmethod
     def get(self, path: str, max_bytes: int) -> memoryview | None:
-        """The start of an object, or None if there is none."""
+        """An object, or None if there is none. Of one that is too long, only some or nothing."""
 
     def put(self, path: str, data: memoryview, overwrite: bool = False) -> bool:
         """Write an object whole or not at all. Return False if it was there, and is left alone."""
@@ -80,7 +75,7 @@ class Folder(Backend):
     def __init__(self, root: str) -> None:
         self._root = Path(root)
 
-    @cached_property
+    @property
     def _store(self) -> LocalStore:
         return LocalStore(self._root)
 
@@ -91,10 +86,6 @@ class Folder(Backend):
     def entries(self) -> list[Entry]:
         with _as_store_error():
             return [*self._walk(TOP_FOLDER)]
-
-    def top_names(self) -> list[str]:
-        with _as_store_error():
-            return os.listdir(self._root)
 
     def delete(self, paths: Sequence[str]) -> None:
         with _as_store_error():
@@ -181,18 +172,14 @@ class Bucket(Backend):
 
     def get(self, path: str, max_bytes: int) -> memoryview | None:
         with _as_store_error(), suppress(FileNotFoundError):
-            return memoryview(obstore.get_range(self._s3, path, start=0, length=max_bytes))
+            found = obstore.get(self._s3, path)  # not by a range, which an empty object refuses
+            return memoryview(found.bytes() if found.meta["size"] <= max_bytes else b"")
         return None
 
     def entries(self) -> list[Entry]:
         with _as_store_error():
             listed = obstore.list(self._s3, TOP_FOLDER).collect()
         return [Entry(o["path"], o["size"], o["last_modified"].timestamp()) for o in listed]
-
-    def top_names(self) -> list[str]:
-        with _as_store_error():
-            listed = obstore.list_with_delimiter(self._s3)
-        return [*listed["common_prefixes"], *(found["path"] for found in listed["objects"])]
 
     def delete(self, paths: Sequence[str]) -> None:
         with _as_store_error():
@@ -213,6 +200,10 @@ def _as_store_error() -> Iterator[None]:
         yield
     except (BaseError, OSError, ValueError) as error:
         raise StoreError(_reason(error)) from None
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # which cannot be imported
+            raise
+        raise StoreError("obstore has panicked: check the AWS_* variables") from None
 
 
 def _reason(error: Exception) -> str:

@@ -16,6 +16,15 @@ _CREDENTIALS = (
     ("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",),
     ("AWS_METADATA_ENDPOINT",),
 )
+# obstore accepts any value for these, and then panics at each call if it cannot be sent.
+_WORD = r"[!-~]*", "be ASCII, with no space or line break"
+_URL = r"https?://(?!/)[!-~]+", "be a URL that starts with http:// or https://"
+_VARIABLES = {
+    "AWS_ACCESS_KEY_ID": _WORD,
+    "AWS_SESSION_TOKEN": _WORD,
+    "AWS_REGION": _WORD,
+    "AWS_ENDPOINT_URL": _URL,
+}
 
 
 def parse_bucket(location: str) -> tuple[str, str] | None:
@@ -49,9 +58,14 @@ def resolve_location(location: str) -> str:
 
 
 def check_credentials(location: str) -> None:
-    """Refuse a bucket if this process has nothing to sign in with."""
-    if parse_bucket(location) and not any(all(map(os.getenv, way)) for way in _CREDENTIALS):
+    """Refuse a bucket if this process has nothing to sign in with, or a malformed variable."""
+    if not parse_bucket(location):
+        return
+    if not any(all(map(os.getenv, way)) for way in _CREDENTIALS):
         raise SetupError(
             "kv_store is an s3:// URL, so set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
             "or a role's variables"
         )
+    for name, (pattern, rule) in _VARIABLES.items():
+        if name in os.environ and not re.fullmatch(pattern, os.environ[name]):
+            raise SetupError(f"for kv_store, {name} must {rule}")

@@ -23,13 +23,14 @@ from replica.protocol.block_hashes import BlockHash, CachedPrefix
 
 _MAX_READS = 4  # prefixes at once
 _GETS_AHEAD = 4  # objects, in each read
-_MAX_UNSENT_BYTES = 128 << 20  # that have been read, and wait for the worker
+_MAX_UNSENT_BYTES = 64 << 20  # that have been read, and wait for a step to take them
 _WRITERS = 4
 _GRACE_S = 1.0  # a read times out this long after computing its blocks would have finished
 # A lookup times out after this long, and a few times its usual delay.
 _LOOKUP_GRACE_S, _SLOW_LOOKUP = 0.25, 4
 _FOUND_SHARE = 0.25  # of the prefill time, that it may add once there is something to read
 _COUNT_TIMEOUT_S = 1.0
+_WRITING_SHARE = 0.9  # of the time for a save. The rest is for its marks.
 
 
 class StoreConnector:
@@ -54,7 +55,7 @@ class StoreConnector:
         self._size_limit = SizeLimit(self._store, settings, self._threads, planner.on_listing)
         self._first_listing: asyncio.Future[Sequence[Run]] = self._loop.create_future()
         self._reads = asyncio.Semaphore(_MAX_READS)
-        self._unsent = deque[tuple[int, int]]()  # of each transfer: its number, and its bytes
+        self._unsent_bytes = 0
         self._stepped, self._queued, self._wrote = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._saving = asyncio.Lock()
         planner.on_queued = self._queued.set
@@ -68,9 +69,7 @@ class StoreConnector:
 
     def on_step(self) -> None:
         """The worker has ended a step."""
-        while self._unsent and self._unsent[0][0] <= self._pool.transfers.num_done:
-            self._unsent.popleft()
-            self._stepped.set()
+        self._stepped.set()
 
     # Reads
 
@@ -161,14 +160,16 @@ class StoreConnector:
             runs = runs[1:]
         async with aclosing(self._get_in_order(runs)) as objects:
             async for run, contents in objects:
-                while sum(size for _, size in self._unsent) > _MAX_UNSENT_BYTES:
+                while pool.transfers and self._unsent_bytes > _MAX_UNSENT_BYTES:
                     self._stepped.clear()
                     await self._stepped.wait()
+                if not pool.transfers:
+                    self._unsent_bytes = 0
                 hashes += contents.hashes
                 before = pool.match(hashes, run.start)
                 after = self._connector.write(CachedPrefix(hashes, 0), run.start, contents.data)
                 if after > before:
-                    self._unsent.append((pool.transfers.num_queued, len(contents.data)))
+                    self._unsent_bytes += len(contents.data)
                     on_blocks(after - before)
                     self._submit()
                 if after < run.end:
@@ -202,20 +203,30 @@ class StoreConnector:
 
     async def save(self, timeout_s: float) -> None:
         """Write what is worth keeping, because this replica is about to stop."""
-        planner, before = self._planner, self._planner.written_blocks
-        try:
+        planner, before, is_whole = self._planner, self._planner.written_blocks, False
+        writes_end = self._loop.time() + _WRITING_SHARE * timeout_s
+        with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s), self._saving:
                 planner.start_drain()
                 try:
-                    while planner.is_writing:
-                        self._wrote.clear()
-                        await self._wrote.wait()
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout_at(writes_end):
+                            await self._until_written()
+                            is_whole = True
+                    if planner.written_blocks > before:
+                        planner.rank_drained()
+                        await self._until_written()
                 finally:
                     planner.end_drain()
-        except TimeoutError:
+        if not is_whole:
             self._faults.add("save_cut_short", "past handover_timeout_s")
         if blocks := planner.written_blocks - before:
             logger.info(f"kv_store event=saved tokens={blocks * self._settings.block_size}")
+
+    async def _until_written(self) -> None:
+        while self._planner.is_writing:
+            self._wrote.clear()
+            await self._wrote.wait()
 
     async def _write_forever(self) -> None:
         while True:
@@ -256,12 +267,12 @@ class StoreConnector:
 
     async def _trim_forever(self) -> None:
         while True:
-            runs: dict[Run, float] = {}
+            runs: list[Run] = []
             try:
                 runs = await self._size_limit.trim()
             except StoreError as error:
                 self._planner.errors += 1
                 self._faults.add("listing_failed", error)
             if not self._first_listing.done():
-                self._first_listing.set_result([*runs])
+                self._first_listing.set_result(runs)
             await asyncio.sleep(self._size_limit.period_s)

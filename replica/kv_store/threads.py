@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from replica.kv_store.backends import StoreError
@@ -21,26 +21,30 @@ class Threads:
 
     async def run(self, function: Callable[..., T], *arguments: Any) -> T:
         """Any failure is a StoreError. If this is cancelled, the call goes on unheard."""
-        result = Future[T]()
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Future[T | StoreError] = loop.create_future()
+
+        def end(outcome: T | StoreError) -> None:
+            self._room.release()
+            if not ended.cancelled():
+                ended.set_result(outcome)
 
         def call() -> None:
+            outcome: T | StoreError
             try:
-                result.set_result(function(*arguments))
+                outcome = function(*arguments)
             except StoreError as error:
-                result.set_exception(error)
-            except (
-                BaseException
-            ) as error:  # as a panic in obstore is. Its text could hold a secret.
-                result.set_exception(StoreError(type(error).__name__))
-
-        def on_end(ended: "asyncio.Future[T]") -> None:
-            self._room.release()
-            ended.exception()  # or asyncio logs one that its caller no longer waited for
+                outcome = error
+            except BaseException as error:  # its text could hold a secret
+                outcome = StoreError(type(error).__name__)
+            with suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(end, outcome)
 
         await self._room.acquire()
-        (ending := asyncio.wrap_future(result)).add_done_callback(on_end)
         try:
             threading.Thread(target=call, name="kv_store", daemon=True).start()
         except RuntimeError as error:  # the system has no thread to give
-            result.set_exception(StoreError(str(error)))
-        return await asyncio.shield(ending)
+            end(StoreError(str(error)))
+        if isinstance(result := await ended, StoreError):
+            raise result
+        return result

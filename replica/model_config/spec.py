@@ -98,6 +98,11 @@ class ModelSpec:
                 f"the config, weights or code of {settings.model!r} differ from those that "
                 "the server was started with: give every node the same files, and start it again"
             )
+        if settings.kv_store:  # it would give these weights the KV of any that were here before
+            raise SetupError(
+                "kv_store needs block hashes that cover the weights: "
+                f"put those of {settings.model!r} on the head node too, and start it again"
+            )
         logger.warning("The head node lacks the weights, so block hashes do not cover them.")
 
 

@@ -51,7 +51,7 @@ def test_stats_counts_what_is_on_disk_and_clear_removes_only_that(cache, store):
     before = files(store)
     stats = json.loads(cache("stats", store, "--json"))
     assert stats["size_bytes"] == sum(before.values()) - 2 * len("not ours")
-    assert [stats[key] for key in ("objects", "leftovers", "foreign")] == [3, 1, 2]
+    assert [stats[key] for key in ("objects", "leftovers", "foreign")] == [3, 1, 1]
     assert [(n["tokens"], n["newest"]) for n in stats["namespaces"]] == [
         (64, "1970-01-02T00:00:00Z"),
         (320, "1970-01-01T00:00:00Z"),
@@ -65,7 +65,7 @@ def test_stats_counts_what_is_on_disk_and_clear_removes_only_that(cache, store):
 
     assert cache("clear", store) == (
         f"Removed 3 objects and 1 leftover, 24.6 kB, from {store}. "
-        "Left alone: 2 items that warmroute did not write.\n"
+        "Left alone: 1 item that warmroute did not write.\n"
     )
     assert files(store).keys() == {"notes.txt", "mine.kv"}
     assert cache("stats", store).startswith(f"{store}: 0 objects, 0 B\n")

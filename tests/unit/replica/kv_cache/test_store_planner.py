@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from replica.input_processor import make_request
+from replica.kv_store.known_runs import KnownRuns
 from replica.kv_store.runs import runs_of
 from replica.protocol.requests import RetainedPrefix
 from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
@@ -25,10 +26,11 @@ def h(spec):
     return harness
 
 
-def add(h, prompt, session=b"", retention=(), **options):
+def add(h, prompt, session=b"", retention=(), offers_tools=False, **options):
     options = {"ignore_eos": True, "max_tokens": 2} | options
     request = make_request(h.spec, str(next(h.names)), prompt, options)
-    return request, h.engine.add_request(replace(request, session=session, retention=retention))
+    request = replace(request, session=session, retention=retention, offers_tools=offers_tools)
+    return request, h.engine.add_request(request)
 
 
 def run(h, prompt, **options):
@@ -75,8 +77,9 @@ def test_a_conversation_that_continues_is_written_with_no_session(h):
     assert writes(h) == [(0, 16), (16, 26)]
 
 
-def test_a_session_is_written_with_its_answer_and_a_retained_prefix_up_to_its_mark(h):
-    run(h, PROMPT, session=b"s", max_tokens=220)
+@pytest.mark.parametrize("live", [{"session": b"s"}, {"offers_tools": True}])
+def test_a_session_is_written_with_its_answer_and_a_retained_prefix_up_to_its_mark(h, live):
+    run(h, PROMPT, max_tokens=220, **live)
     assert writes(h) == [(0, 16), (16, 20), (16, 32)]
     run(h, prompt_of(330, 1), retention=(RetainedPrefix(100, 300),))
     assert writes(h) == [(0, 6)]
@@ -105,7 +108,7 @@ def test_writes_keep_to_the_rate_except_at_a_drain(h):
 def test_the_queue_is_bounded_and_skips_what_has_been_evicted(h):
     request = run(h, PROMPT, session=b"s")
     for number in range(300):
-        h.planner.on_finish(replace(request, session=b"s"), [b"%d" % number] * 20, 0)
+        h.planner.on_finish(request, [b"%d" % number] * 20, 0)
     assert writes(h) == []
     assert h.planner.write_wait_s() == math.inf
 
@@ -123,7 +126,7 @@ def test_the_queue_is_bounded_and_skips_what_has_been_evicted(h):
 def test_it_reads_only_when_that_is_quicker(h, token_s, delay_s, known, reads):
     h.planner.assume_speeds(token_s, delay_s, 1)
     hashes = make_request(h.spec, "", PROMPT, {}).hashes
-    h.planner.on_listing(dict.fromkeys(runs_of(hashes, 0, 16) * known, 0.0), 0)
+    h.planner.on_listing(KnownRuns((run, 0.0) for run in runs_of(hashes, 0, 16) * known), 0)
     assert bool(add(h, PROMPT)[1]) == reads
     assert h.step() != reads  # a request waits for its read
 

@@ -73,21 +73,29 @@ def test_a_put_never_replaces_and_only_its_own_objects_are_deleted(tiny_model, u
     for path in foreign:
         obstore.put(bucket, path, b"mine")
     summary = summarize_store(url)
-    assert (summary.objects, summary.tokens, summary.foreign) == (3, 640, 2)
+    assert (summary.objects, summary.tokens, summary.foreign) == (3, 640, 1)
     trim(backend, summary.size_bytes - 1)
     assert summarize_store(url).tokens == 512
     assert clear_store(url).objects == 2
     assert sorted(paths(bucket)) == foreign
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[::-1], lambda data: b""])
-def test_a_damaged_object_is_replaced(tiny_model, url, bucket, caplog, damage):
+@pytest.mark.parametrize("damage", [lambda d: d[::-1], lambda d: b"", lambda d: d + d])
+@pytest.mark.parametrize("warm_up_s", [0, 30])
+def test_a_damaged_object_is_replaced(tiny_model, url, bucket, caplog, damage, warm_up_s):
     spec = spec_of(tiny_model, kv_store=url)
     asyncio.run(reused_by_new_replica(spec, PROMPT, session=b"s"))
     second = paths(bucket)[1]
     obstore.put(bucket, second, damage(bytes(obstore.get(bucket, second).bytes())))
-    assert [asyncio.run(reused_by_new_replica(spec, PROMPT)) for _ in range(2)] == [256, 640]
-    assert len(fault_lines(caplog)) == 1
+
+    async def reused_after_start():
+        async with replica(spec) as engine:
+            await engine.warm_up_from_store(warm_up_s)
+            return await reused(engine, PROMPT)
+
+    assert [asyncio.run(reused_after_start()) for _ in range(2)] == [256, 640]
+    (line,) = fault_lines(caplog)
+    assert "event=damaged" in line
 
 
 def test_reads_stop_while_the_server_is_frozen_and_then_go_on(tiny_model, url, server, caplog):

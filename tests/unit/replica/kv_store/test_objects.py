@@ -25,7 +25,7 @@ from replica.protocol.block_hashes import hash_blocks, root_hash
 from serve_app.config import parse_settings
 from tests.support.children import ROOT
 from tests.support.engines import spec_of
-from tests.support.kv_store import objects_in, use_only
+from tests.support.kv_store import aws_variables, objects_in, use_only
 
 FIXTURE = Path(__file__).with_name("format_v1")  # never write it again: users' stores are like it
 NAMESPACE = Namespace.of("model", "arithmetic", 16, 8)
@@ -127,7 +127,7 @@ def test_only_its_own_files_are_deleted(tmp_path, empty):
     summary = summarize_store(str(folder))
     by_version = sorted((n.version, n.objects, n.size_bytes, n.tokens) for n in summary.namespaces)
     assert by_version == [(1, 2, 2 * RUN_BYTES, 512), (2, 1, 18, None)]
-    assert summary.foreign == 6
+    assert summary.foreign == 5  # it does not look beside its own folder
     assert store_at(folder).get(theirs) is None
     empty(str(folder))
     assert {p for p in folder.rglob("*") if p.is_symlink() or p.is_file()} == {*foreign, *links}
@@ -199,6 +199,39 @@ def test_a_bucket_needs_keys(monkeypatch):
     use_only(monkeypatch, {"AWS_ENDPOINT_URL": "http://127.0.0.1:9"})
     with pytest.raises(SetupError, match="AWS_ACCESS_KEY_ID"):
         open_backend("s3://bucket")
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("AWS_ACCESS_KEY_ID", "hunter2\n"),  # as a secret that is made from a file has
+        ("AWS_SESSION_TOKEN", "hunter2\n"),
+        ("AWS_REGION", "us-east-1\n"),
+        ("AWS_ENDPOINT_URL", "me:hunter2@127.0.0.1:9"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:9\n"),
+    ],
+)
+def test_a_malformed_variable_is_named_and_not_quoted(monkeypatch, name, value):
+    use_only(monkeypatch, aws_variables(9) | {name: value})
+    with pytest.raises(SetupError, match=f"{name} must be") as refusal:
+        open_backend("s3://bucket")
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_a_panic_in_obstore_is_a_fault_like_any_other(monkeypatch):
+    use_only(monkeypatch, aws_variables(9) | {"AWS_ENDPOINT_URL": "http://127.0.0.1:9/<"})
+    with pytest.raises(StoreError, match="AWS_"):
+        summarize_store("s3://bucket")
+
+
+def test_weights_that_the_hashes_do_not_cover_are_refused_a_store(tiny_model, tmp_path):
+    """Or new weights in the same folder would be given the old ones' KV."""
+    model = shutil.copytree(tiny_model, tmp_path / "model", ignore=lambda *_: ["model.safetensors"])
+    plain, stored = spec_of(model), spec_of(model, kv_store=str(tmp_path))
+    shutil.copy(tiny_model / "model.safetensors", model)
+    plain.check_files()
+    with pytest.raises(SetupError, match="on the head node too"):
+        stored.check_files()
 
 
 def test_a_folder_is_made_absolute_and_a_tilde_is_the_users_home(tiny_model, tmp_path, monkeypatch):

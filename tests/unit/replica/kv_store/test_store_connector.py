@@ -4,6 +4,8 @@ import asyncio
 import resource
 import socket
 import struct
+import threading
+import time
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,10 @@ import xxhash
 
 from replica.kv_store import pacing, store_connector, threads
 from replica.kv_store.admin import clear_store, summarize_store
+from replica.kv_store.backends import Folder
 from replica.protocol.block_hashes import hash_blocks, root_hash, summary_key
 from replica.worker.model_runner import ModelRunner
-from tests.support.engines import prompt_of, spec_of
+from tests.support.engines import FakeWorker, prompt_of, spec_of
 from tests.support.kv_store import (
     answer,
     aws_variables,
@@ -104,11 +107,36 @@ def test_replicas_that_race_to_write_make_one_object(spec):
     asyncio.run(main())
 
 
-def test_a_read_waits_for_the_worker_and_takes_only_the_room_that_there_is(spec, monkeypatch):
-    monkeypatch.setattr(store_connector, "_MAX_UNSENT_BYTES", 0)
+def test_a_read_takes_only_the_room_that_there_is(spec):
     small = replace(spec, settings=replace(spec.settings, kv_cache_tokens=656))
     asyncio.run(reused_by_new_replica(spec, PROMPT, session=b"s"))
     assert asyncio.run(reused_by_new_replica(small, PROMPT)) == 512
+
+
+def test_a_read_keeps_pace_with_a_worker_whose_copies_outlast_their_steps(spec, monkeypatch):
+    """As a GPU's do. An idle engine runs no further step, so it never hears that they ended."""
+    monkeypatch.setattr(store_connector, "_MAX_UNSENT_BYTES", 0)
+    prompt, sent = prompt_of(1000), []
+
+    async def main():
+        await reused_by_new_replica(spec, prompt, session=b"s")
+        async with replica(spec, FakeWorker(spec)) as engine:
+            receive = engine._worker.receive
+
+            async def slowly():
+                result = await receive()
+                await asyncio.sleep(0.02)
+                return result._replace(unfinished_transfers=1)
+
+            engine._worker.receive = slowly
+            send = engine._worker.send
+            engine._worker.send = lambda step: (sent.append(len(step.transfers)), send(step))
+            await engine.warm_up_from_store(5)
+            assert len(engine.core.block_pool.tree) == 62
+            await until(lambda: sum(sent) == 4)
+        assert sent == [1, 1, 1, 1]
+
+    asyncio.run(main())
 
 
 def test_no_other_model_arithmetic_or_salt_matches(spec, tmp_path):
@@ -218,20 +246,22 @@ def test_clearing_the_folder_under_a_replica_is_a_miss(spec, tmp_path, caplog):
     assert not fault_lines(caplog)
 
 
-def test_two_replicas_keep_to_the_limit_and_lose_the_oldest(spec, tmp_path):
+@pytest.mark.parametrize("one_server", [True, False])  # or else two, of different models
+def test_two_replicas_keep_to_the_limit_and_lose_the_oldest(spec, tmp_path, one_server):
     limit = 30_000  # a run takes 2,384 bytes
-    spec = with_store(spec, tmp_path, kv_store_gb=limit / 1e9, max_replicas=2)
+    spec = with_store(spec, tmp_path, kv_store_gb=limit / 1e9, max_replicas=1 + one_server)
+    other = spec if one_server else replace(spec, fingerprint="other")
     prompts = [prompt_of(520, seed) for seed in range(12)]
 
     async def main():
-        async with replica(spec) as a, replica(spec) as b:
+        async with replica(spec) as a, replica(other) as b:
             for first, second in zip(prompts[::2], prompts[1::2], strict=True):
                 await asyncio.gather(
                     reused(a, first, session=b"a"), reused(b, second, session=b"b")
                 )
                 assert sum(file.stat().st_size for file in objects_in(tmp_path)) <= limit
-            found = [await a.peer_connector.in_store(hashes_of(spec, p)) for p in prompts]
-        assert found[:4] + found[-4:] == [0] * 4 + [32] * 4
+            found = [await a.peer_connector.in_store(hashes_of(spec, p)) for p in prompts[::2]]
+        assert found[:2] + found[-2:] == [0, 0, 32, 32]
 
     asyncio.run(main())
 
@@ -247,11 +277,59 @@ def test_a_warm_up_takes_the_latest_prefixes_that_fit_in_half_of_the_cache(spec)
             replace(spec, settings=replace(spec.settings, kv_cache_tokens=2400))
         ) as new:
             await new.warm_up_from_store(30)
-            assert [new.core.block_pool.match(hashes_of(spec, p)) for p in prompts] == [
-                18,
-                18,
-                40,
-                40,
-            ]
+            assert cached_of(new, prompts) == [18, 18, 40, 40]
 
     asyncio.run(main())
+
+
+def cached_of(engine, prompts):
+    return [engine.core.block_pool.match(hashes_of(engine._spec, prompt)) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("store_bytes", "cache_tokens"),
+    [(1e9, 1100), (14_500, 4096)],  # the next cache is small, or else the store
+)
+def test_a_stop_favours_sessions_and_then_the_latest_prompts(
+    spec, monkeypatch, store_bytes, cache_tokens
+):
+    def put_slowly(*arguments, put=Folder.put, **keywords):
+        time.sleep(0.012)  # a file's time is only as fine as the kernel's tick
+        return put(*arguments, **keywords)
+
+    monkeypatch.setattr(Folder, "put", put_slowly)
+    monkeypatch.setattr(store_connector, "_WRITERS", 1)
+    spec = with_store(spec, spec.settings.kv_store, kv_store_gb=store_bytes / 1e9)
+    prompts = [prompt_of(260, seed) for seed in range(8)]  # a run each
+
+    async def main():
+        async with replica(spec) as old:
+            for prompt in prompts:
+                await reused(old, prompt, session=b"s" * (prompt is prompts[0]))
+            for _ in range(2):  # as a replica does: when it is drained, and at its end
+                await old.save_to_store(30)
+        settings = replace(spec.settings, kv_cache_tokens=cache_tokens)
+        async with replica(replace(spec, settings=settings)) as new:
+            await new.warm_up_from_store(30)
+            cached = cached_of(new, prompts)
+        assert (cached[0], cached[1:4], cached[-1]) == (16, [0] * 3, 16)
+
+    asyncio.run(main())
+
+
+def test_a_call_that_outlasts_its_event_loop_ends_quietly(caplog):
+    released, callers = threading.Event(), []
+
+    def hang():
+        callers.append(threading.current_thread())
+        released.wait(30)
+
+    async def main():
+        calling = asyncio.create_task(threads.Threads().run(hang))
+        await until(lambda: callers)
+        calling.cancel()
+
+    asyncio.run(main())
+    released.set()
+    callers[0].join()
+    assert not caplog.records

@@ -1,0 +1,65 @@
+"""Today's engine answers from the KV that the first release with a store saved."""
+
+import asyncio
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from replica.worker.model_runner import ModelRunner
+from tests.support.engines import spec_of
+from tests.support.kv_store import answer, replica
+
+pytestmark = pytest.mark.slow
+SAVED = Path(__file__).with_name("saved_by_v1")
+PROMPT = [7 * position % 32 for position in range(50)]
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 32,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+    "tie_word_embeddings": True,
+}
+
+
+def spec_on(folder, store):
+    """Of a model that no library has written, so that its files are the same for ever."""
+    matrices = [f"self_attn.{letter}_proj" for letter in "qkvo"]
+    matrices += [f"mlp.{word}_proj" for word in ("gate", "up", "down")]
+    layer = dict.fromkeys(matrices, (32, 32))
+    layer |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], (32,))
+    shapes = {f"layers.{n}.{name}": shape for n in (0, 1) for name, shape in layer.items()}
+    header, data = {}, b""
+    for name, shape in (shapes | {"embed_tokens": (32, 32), "norm": (32,)}).items():
+        numbers = len(data) + np.arange(np.prod(shape))
+        values = ((numbers**2 % 251 - 125) / 256 + (len(shape) == 1)).astype("<f4").tobytes()
+        offsets = [len(data), len(data := data + values)]
+        header[f"model.{name}.weight"] = {"dtype": "F32", "shape": shape, "data_offsets": offsets}
+    text = json.dumps(header).encode().ljust(4096)
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    return spec_of(folder, kv_store=str(store), kv_cache_dtype="float16")
+
+
+def test_an_upgrade_reuses_what_was_saved_and_it_means_the_same(tmp_path):
+    """If nothing is reused, the fingerprint has changed, and every user's store would go cold.
+    If the logprobs differ, a cached page has: raise PAGE_FORMAT, and save this store anew."""
+    spec = spec_on(tmp_path, shutil.copytree(SAVED, tmp_path / "kv"))
+
+    async def main():
+        async with replica(spec, ModelRunner(spec)) as engine:
+            await engine.warm_up_from_store(30)
+            options = {"max_tokens": 1, "temperature": 0, "logprobs": 5}
+            return [(await answer(engine, PROMPT, cache_salt=s, **options))[0] for s in ("", "new")]
+
+    stored, computed = asyncio.run(main())
+    assert (stored.cached_tokens, computed.cached_tokens) == (48, 0)
+    expected = computed.logprobs[0].top_logprobs
+    assert stored.logprobs[0].top_logprobs == pytest.approx(expected, abs=0.01)

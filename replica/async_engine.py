@@ -106,6 +106,7 @@ class AsyncEngine:
                     self._drop(request_id)
         for end in renewal.session_ends:
             self.core.end_session(end)
+        self.core.sessions.set_held(renewal.gateway, renewal.held)
 
     async def compute_warm_prompts(self) -> None:
         for request in pin_warm_prompts(self._spec, self.core.block_pool):

@@ -13,7 +13,7 @@ _UNCACHED_SHARE, _CACHE_SHARE = 0.3, 0.02
 # Parts of a cache that would be left to spare. With plenty, a replica takes any request. With less,
 # it takes one long prefill at a time, and a request that is late anyway leaves a margin to others.
 _PLENTY, _LATE_MARGIN = 0.5, 0.15
-_PLENTY_SESSIONS = 4  # times what its live sessions need is plenty too
+_PLENTY_SESSIONS = 4  # times what its agents need is plenty too
 # These are multiples of the request's own prefill time.
 _LATE, _MAX_WAIT, _MAX_BACKLOG = 2.0, 50.0, 0.1
 
@@ -32,13 +32,13 @@ def admitting(
 
     def admits(replica: Candidate) -> bool:
         # A session that waits for its tool is no reason to leave a device idle.
-        if not (replica.session_tokens and replica.active_tokens):
+        if not (replica.agent_tokens and replica.active_tokens):
             return True
         spare = replica.room - (length - replica.hit)
-        if spare >= min(_PLENTY * replica.capacity, _PLENTY_SESSIONS * replica.session_tokens):
+        if spare >= min(_PLENTY * replica.capacity, _PLENTY_SESSIONS * replica.agent_tokens):
             return True
         is_late = waited_s > _LATE * prefill_s
-        margin = min(_LATE_MARGIN * replica.capacity, replica.session_tokens) if is_late else 0
+        margin = min(_LATE_MARGIN * replica.capacity, replica.agent_tokens) if is_late else 0
         return spare >= margin and replica.pending_prefill_work <= _MAX_BACKLOG * work
 
     return [*filter(admits, replicas)]

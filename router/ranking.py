@@ -38,7 +38,7 @@ class RoutingRequest:
     peer_hit: int = 0  # leading tokens that could be copied from some replica
     affinity: Affinity | None = None
     store_hit: int = 0  # leading tokens that the KV store has
-    offers_tools: bool = False  # so it is an agent's turn, and more will follow
+    is_agent_turn: bool = False  # so more will follow
 
 
 @dataclass(slots=True)
@@ -62,6 +62,7 @@ class Candidate:
     store_delay_s: float = 0.0
     active_tokens: int = 0  # of the running and waiting sequences
     session_tokens: int = 0  # of agents' sessions that will be back when their tool has run
+    agent_tokens: int = 0  # of those sessions, and of the agents' turns that it has now
 
     @property
     def room(self) -> int:
@@ -90,10 +91,10 @@ def cost(
         work = prefill_work(fetch.hit, length, replica.crossover)
         transfer += fetch.seconds / prefill_s_per_token + _DUPLICATE_WEIGHT * (fetch.hit - hit)
     added = length - hit + output_tokens
-    if request.offers_tools or replica.session_tokens:
+    if request.is_agent_turn or replica.session_tokens:
         # A session keeps its memory for many turns, and one that it displaces is computed again.
         active, live = replica.active_tokens, replica.session_tokens
-        needed = live + (active if request.offers_tools else min(active, live))
+        needed = live + (active if request.is_agent_turn else min(active, live))
         transfer += _SESSION_MEMORY_WEIGHT * added * needed / replica.capacity
         transfer += _SESSION_EVICTION_WEIGHT * max(0, min(added, live, added - replica.room))
     overflow = replica.stored_tokens + added - replica.capacity

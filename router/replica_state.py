@@ -86,4 +86,5 @@ class ReplicaState:
             store_delay_s=stats.store.read_delay_s if stats.store else 0.0,
             active_tokens=(load.used_blocks + load.waiting_blocks) * size + incoming_tokens,
             session_tokens=load.session_blocks * size,
+            agent_tokens=(load.session_blocks + load.agent_turn_blocks) * size,
         )

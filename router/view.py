@@ -111,7 +111,9 @@ class FleetView:
         If not, its room is reserved until `choose`, or a whole burst would pass at once.
         """
         with self._lock:
-            has_sessions = any(replica.load.session_blocks for replica in self._replicas.values())
+            has_sessions = any(
+                r.load.session_blocks or r.load.agent_turn_blocks for r in self._replicas.values()
+            )
             if not (has_sessions and (candidates := self._candidates(request))):
                 return False
             routing_request = self._routing_request(request)
@@ -219,7 +221,7 @@ class FleetView:
         self, request: GenerationRequest, served_by: str, calls_tool: bool
     ) -> list[tuple[str, SessionEnd]]:
         """What to tell which replicas of a turn that has ended, since they cannot see it."""
-        if not (request.offers_tools and request.hashes):
+        if not (request.is_agent_turn and request.hashes):
             return []
         with self._lock:
             hits = self._index().find(request.hashes)
@@ -327,7 +329,7 @@ class FleetView:
             peer_hit=peer_hit,
             affinity=self._sessions.affinity(request),
             store_hit=self._store_hit(request),
-            offers_tools=request.offers_tools,
+            is_agent_turn=request.is_agent_turn,
         )
 
     def _store_hit(self, request: GenerationRequest) -> int:
@@ -339,7 +341,7 @@ class FleetView:
     ) -> list[Candidate]:
         if policy != "round_robin":
             ranked = rank(routing_request, candidates)
-            if any(candidate.session_tokens for candidate in candidates):
+            if any(candidate.agent_tokens for candidate in candidates):
                 with_room = {c.id for c in admitting(routing_request, candidates, 0.0)}
                 ranked.sort(key=lambda candidate: candidate.id not in with_room)
             return ranked

@@ -193,7 +193,7 @@ def _request(index: int, arrival: Arrival) -> GenerationRequest:
         sampling=SamplingParams(max_tokens=arrival.output_tokens, seed=index + 1),
         hashes=hashes,
         session=b"" if arrival.session is None else arrival.session.to_bytes(8),
-        offers_tools=arrival.has_tool_results,
+        is_agent_turn=arrival.has_tool_results,
     )
 
 

@@ -40,6 +40,7 @@ class _SequenceGroup:
 
     sequences: list[Sequence]
     summary_keys: list[int]  # of its prompt. Routers see them before the blocks are computed.
+    agent_turn_blocks: int  # its prompt's, if it is an agent's turn
 
 
 class Engine:
@@ -76,7 +77,7 @@ class Engine:
         self._in_flight: deque[ScheduledBatch] = deque()
         self._order = count()
         self._counters = EngineCounters()
-        self._last_new_prefix_at = -math.inf
+        self._last_new_prefix_at, self._agent_turn_blocks = -math.inf, 0
         self.version = 0  # rises with every change of the load
 
     # Requests
@@ -117,7 +118,9 @@ class Engine:
         self.block_pool.summary.add(keys)
         self.block_pool.eviction.on_arrival(hashes)
         self.sessions.end(hashes)
-        self._requests[request.id] = _SequenceGroup(sequences, [*keys])
+        group = _SequenceGroup(sequences, [*keys], request.is_agent_turn * len(hashes))
+        self._requests[request.id] = group
+        self._agent_turn_blocks += group.agent_turn_blocks
         if searches:
             self._beam_search.start(sequences[0])
         self.version += 1
@@ -203,9 +206,9 @@ class Engine:
         self.scheduler.finish(sequence)
         self.version += 1
         request, hit_tokens = sequence.request, sequence.num_hit_tokens
-        if hit_tokens is not None and (request.offers_tools or self.store_planner):
+        if hit_tokens is not None and (request.is_agent_turn or self.store_planner):
             cached = sequence.hashes[: self.kv_cache_manager.match(sequence)]
-            if request.offers_tools and len(cached) >= len(request.hashes):
+            if request.is_agent_turn and len(cached) >= len(request.hashes):
                 self.sessions.add(cached, len(request.hashes))
             if self.store_planner:
                 self.store_planner.on_finish(request, cached, hit_tokens)
@@ -216,6 +219,7 @@ class Engine:
         group = self._requests.pop(request_id)
         self.version += 1
         self.block_pool.summary.remove(group.summary_keys)
+        self._agent_turn_blocks -= group.agent_turn_blocks
         if not self._spec.settings.enable_prefix_caching:
             for sequence in group.sequences:
                 self.block_pool.discard(sequence.hashes)
@@ -367,6 +371,7 @@ class Engine:
             retained_blocks=pool.retention.num_blocks,
             sessions=len(self.sessions),
             session_blocks=self.sessions.num_blocks,
+            agent_turn_blocks=self._agent_turn_blocks,
             held_requests=held.requests,
             held_blocks=held.blocks,
             host_blocks=pool.host_total,

@@ -117,7 +117,7 @@ class KVCacheManager:
         sequence.expected_hit = ExpectedHit()
         cached = allocation.block_table[: allocation.num_cached_blocks]
         prompt_blocks = len(sequence.request.prompt) // self.block_size
-        self.pool.eviction.on_free(cached, prompt_blocks, sequence.request.offers_tools)
+        self.pool.eviction.on_free(cached, prompt_blocks, sequence.request.is_agent_turn)
         self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
         self._forks.pop(allocation.slot, None)

@@ -38,6 +38,14 @@ class Block:
     retained_s: float = 0.0  # how long it is retained after each use, or 0 if it is not
 
 
+def hashes_up_to(last: Block, count: int) -> list[BlockHash]:
+    """The hashes of a cached prefix's last `count` blocks."""
+    blocks = [last]
+    while len(blocks) < count and (parent := blocks[-1].parent):
+        blocks.append(parent)
+    return [block.hash or b"" for block in reversed(blocks)]
+
+
 _Entry: TypeAlias = tuple[float, int, Block]
 
 

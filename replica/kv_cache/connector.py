@@ -8,7 +8,8 @@ from itertools import takewhile
 
 from replica.engine.step_cost import StepCostModel
 from replica.kv_cache.block_pool import BlockPool
-from replica.kv_cache.blocks import Block
+from replica.kv_cache.blocks import Block, hashes_up_to
+from replica.kv_store.pacing import Estimate
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import BlockHash, CachedPrefix
 from replica.protocol.costs import COPY_DELAY_S
@@ -16,12 +17,7 @@ from replica.protocol.requests import PrefixHolder
 
 HANDOVER_SHARE = 0.5  # of a replica's device blocks, that a warm-up or a hand-over may fill
 _RESERVED_SHARE = 0.05  # of the device's blocks, that a copy leaves for running sequences
-# Copy speed is a moving average. It starts optimistic, since only making a copy measures it.
-_INITIAL_BYTES_PER_S = 5e9
-_SMOOTHING = 0.3
-_MAX_OUTLIER = 8  # one measurement counts as at most this many times the estimate
-# The estimate decays to its initial value. Otherwise one slow spell would stop copies for good.
-_DECAY_S = 120.0
+_INITIAL_BYTES_PER_S = 5e9  # optimistic, since only making a copy measures it
 _BACKOFF_S = 10.0  # before asking a peer again that has sent nothing
 
 
@@ -58,15 +54,12 @@ class KVConnector:
 
     def assume_copy_speed(self, copy_s_per_token: float) -> None:
         """Set the initial estimate of the time to copy one token's KV."""
-        self._initial_token_s = copy_s_per_token
-        self._excess_token_s = 0.0  # of the moving average over the initial value
-        self._measured_at = self._clock()
+        self._token_s = Estimate(copy_s_per_token, self._clock)
 
     @property
     def copy_s_per_token(self) -> float:
         """The estimated time to copy one token's KV."""
-        age_s = self._clock() - self._measured_at
-        return self._initial_token_s + self._excess_token_s * math.exp(-max(0.0, age_s) / _DECAY_S)
+        return self._token_s.value
 
     def plan_copy(
         self,
@@ -104,11 +97,9 @@ class KVConnector:
             if self._pending_blocks.get(block_hash) is copy:
                 del self._pending_blocks[block_hash]
         if blocks:
-            measured_s = max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
-            measured_s = min(measured_s, _MAX_OUTLIER * self.copy_s_per_token)
-            old_s = self.copy_s_per_token
-            self._excess_token_s = old_s + _SMOOTHING * (measured_s - old_s) - self._initial_token_s
-            self._measured_at = self._clock()
+            self._token_s.observe(
+                max(seconds - COPY_DELAY_S, seconds / 2) / (blocks * self._block_size)
+            )
         elif seconds > copy.compute_s:
             self._failed_at[copy.replica] = self._clock()
 
@@ -155,7 +146,7 @@ class KVConnector:
         for block, block_hash in zip(new, hashes[num_cached:end], strict=True):
             block.uses = prefix.uses
             blocks.append(pool.cache_block(block, block_hash, blocks[-1] if blocks else None))
-        pool.eviction.on_free(new, end, offers_tools=False)
+        pool.eviction.on_free(new, end, is_agent_turn=False)
         pool.free(blocks)
         return end
 
@@ -182,18 +173,10 @@ class KVConnector:
         for leaf in sorted((b for b in reused if b not in inner), key=score, reverse=True):
             if leaf.depth <= max_blocks:
                 max_blocks -= leaf.depth
-                prefixes.append(CachedPrefix(_prefix_hashes(leaf), leaf.uses))
+                prefixes.append(CachedPrefix(hashes_up_to(leaf, leaf.depth), leaf.uses))
         return prefixes
 
 
 def _continues_parent(block: Block, parent: Block) -> bool:
     """Whether most of the parent's uses go on to `block`, so that no hot prefix ends between."""
     return 2 * block.uses > parent.uses or not parent.uses
-
-
-def _prefix_hashes(leaf: Block) -> list[BlockHash]:
-    """The hashes from the first block to `leaf`."""
-    blocks = [leaf]
-    while parent := blocks[-1].parent:
-        blocks.append(parent)
-    return [block.hash or b"" for block in reversed(blocks)]

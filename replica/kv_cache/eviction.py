@@ -36,7 +36,7 @@ class LeastRecentlyUsed:
         for block in found:
             block.uses += 1
 
-    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, offers_tools: bool) -> None:
+    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, is_agent_turn: bool) -> None:
         """A sequence is about to free its blocks. `blocks` are those in the prefix tree."""
         self._now += len(blocks)
         for block in blocks:
@@ -84,10 +84,10 @@ class ReturnTimeEviction(LeastRecentlyUsed):
         if found and (run := found[-1].run):  # the prompt does not want the rest of it
             run.wanted_until, run.epoch = -math.inf, -1
 
-    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, offers_tools: bool) -> None:
-        super().on_free(blocks, prompt_blocks, offers_tools)
+    def on_free(self, blocks: Sequence[Block], prompt_blocks: int, is_agent_turn: bool) -> None:
+        super().on_free(blocks, prompt_blocks, is_agent_turn)
         idle = [block for block in blocks if block.ref_count == 1]
-        if offers_tools and idle:
+        if is_agent_turn and idle:
             # An agent's next turn has all but the end of this one's prompt.
             return self._add_run(_TOOL_CALL, idle, max(0, prompt_blocks - 1 - idle[0].depth))
         new_blocks = sum(not block.uses for block in idle if block.depth <= prompt_blocks)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from replica.engine.step_cost import StepCostModel
-from replica.kv_cache.blocks import Block
+from replica.kv_cache.blocks import hashes_up_to
 from replica.kv_cache.connector import KVConnector
 from replica.kv_store.known_runs import KnownRuns
 from replica.kv_store.pacing import Backoff, Estimate, RateLimit
@@ -217,7 +217,7 @@ class StorePlanner:
         ends += self._take_damaged(hashes)
         if not continues:
             ends.append(hit)
-        is_live = bool(request.session or request.offers_tools)
+        is_live = bool(request.session or request.is_agent_turn)
         if is_live := is_live or (continues and hit * size > TEMPLATE_TOKENS):
             # Of its answer only whole runs, since the next turn supersedes a partial one.
             ends += prompt, max(prompt, len(hashes) - len(hashes) % self.run_length)
@@ -356,14 +356,6 @@ class StorePlanner:
             errors=self.errors,
             size_bytes=self.size_bytes,
         )
-
-
-def hashes_up_to(last: Block, count: int) -> list[BlockHash]:
-    """The hashes of a cached prefix's last `count` blocks."""
-    blocks = [last]
-    while len(blocks) < count and (parent := blocks[-1].parent):
-        blocks.append(parent)
-    return [block.hash or b"" for block in reversed(blocks)]
 
 
 def _keep_latest(entries: dict[Any, Any], count: float) -> None:

@@ -8,8 +8,9 @@ from collections import deque
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing, suppress
 
+from replica.kv_cache.blocks import hashes_up_to
 from replica.kv_cache.connector import HANDOVER_SHARE, KVConnector
-from replica.kv_cache.store_planner import StorePlanner, StoreRead, StoreWrite, hashes_up_to
+from replica.kv_cache.store_planner import StorePlanner, StoreRead, StoreWrite
 from replica.kv_store.backends import StoreError, open_backend
 from replica.kv_store.fault_log import FaultLog
 from replica.kv_store.object_format import Contents, Namespace

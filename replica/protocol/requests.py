@@ -84,7 +84,7 @@ class GenerationRequest:
     retention: tuple[RetainedPrefix, ...] = ()
     session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
     # It has tools, and results of earlier calls. Until a SessionEnd, it is taken to call another.
-    offers_tools: bool = False
+    is_agent_turn: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would take longer for a prompt's thousands of hashes than for all of its ids."""

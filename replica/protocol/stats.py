@@ -26,6 +26,7 @@ class EngineLoad(NamedTuple):
     retained_blocks: int = 0  # under a client's cache control: in use or cached, in either tier
     sessions: int = 0  # agents' sessions that wait for a tool's result
     session_blocks: int = 0  # that those need
+    agent_turn_blocks: int = 0  # of the prompts of agents' turns that run or wait here
     held_requests: float = 0.0  # its share of those that gateways hold back for lack of room
     held_blocks: float = 0.0
 

@@ -53,7 +53,7 @@ class RenderedChat(NamedTuple):
         )
         may_call = self.parser_config and self.parser_config.tool_format
         return (
-            replace(request, offers_tools=True) if may_call and self.has_tool_results else request
+            replace(request, is_agent_turn=True) if may_call and self.has_tool_results else request
         )
 
 

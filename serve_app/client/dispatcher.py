@@ -149,7 +149,7 @@ class Dispatcher:
             self._view.drop_unaccepted(request.id)
             if running and attempt.replica:
                 self._view.record_abort(attempt.replica, len(running))
-            if request.offers_tools and attempt.replica:
+            if request.is_agent_turn and attempt.replica:
                 calls_tool = any(choice.finish_reason == "tool_calls" for choice in choices)
                 self._monitor.tell(self._view.session_ends(request, attempt.replica, calls_tool))
 

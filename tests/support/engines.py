@@ -184,11 +184,11 @@ class Harness:
         self.queue = deque()  # steps that are scheduled but not yet executed
         self.names = count()
 
-    def add(self, prompt, retention=(), offers_tools=False, **options):
+    def add(self, prompt, retention=(), is_agent_turn=False, **options):
         options = {"ignore_eos": True, "temperature": 0} | options
         request = make_request(self.spec, str(next(self.names)), prompt, options)
         retention = tuple(RetainedPrefix(*prefix) for prefix in retention)
-        self.engine.add_request(replace(request, retention=retention, offers_tools=offers_tools))
+        self.engine.add_request(replace(request, retention=retention, is_agent_turn=is_agent_turn))
         return request.id
 
     def schedule(self):

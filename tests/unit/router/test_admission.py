@@ -14,13 +14,14 @@ from serve_app.client import replica_monitor
 from tests.support.engines import prompt_of, spec_of
 from tests.support.serving.lossy import answer, gateway, new_state, until
 
-TURN = RoutingRequest(80_000, None, 0, offers_tools=True)  # 8 s of prefill
+TURN = RoutingRequest(80_000, None, 0, is_agent_turn=True)  # 8 s of prefill
 
 
 def replica(name="a", **state):
     """By default it has room for half of TURN."""
     full = Candidate(name, 0, 0.0, 1, 400_000, 400_000, "", 1e-4, -math.inf)
-    return replace(full, **{"active_tokens": 100_000, "session_tokens": 260_000} | state)
+    state = {"active_tokens": 100_000, "session_tokens": 260_000} | state
+    return replace(full, **{"agent_tokens": state["session_tokens"]} | state)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,9 @@ def replica(name="a", **state):
         ({"session_tokens": 200_000, "pending_prefill_work": 30_000}, 0, False),
         ({"capacity": 1_000_000, "pending_prefill_work": 30_000}, 20, True),
         ({"active_tokens": 0, "session_tokens": 400_000}, 0, True),  # an idle device
+        ({"active_tokens": 390_000, "session_tokens": 0}, 0, True),  # no session is at stake
+        ({"active_tokens": 390_000, "session_tokens": 0, "agent_tokens": 390_000}, 0, False),
+        ({"session_tokens": 1000, "pending_prefill_work": 30_000}, 20, True),
         ({"hit": 70_000, "session_tokens": 300_000}, 0, True),  # a session that is cached
         ({"prefill_s_per_token": 1e-6}, 5, True),  # too cheap to wait for any longer
     ],
@@ -76,7 +80,7 @@ EMPTY = {"active_tokens": 0, "session_tokens": 0, "stored_tokens": 0, "streams":
 
 def agent_turn(spec, prompt, calls_tool=False, **options):
     state = new_state(spec, prompt, **options)
-    state.processors[0] = Agent(replace(state.processors[0].request, offers_tools=True), None)
+    state.processors[0] = Agent(replace(state.processors[0].request, is_agent_turn=True), None)
     state.processors[0].calls_tool = calls_tool
     return state
 

@@ -221,7 +221,7 @@ def test_leaves_are_evicted_before_parents_in_the_policys_order(policy, order):
         [a, pool.cache_block(pool.allocate(), b"b", a)],
         [pool.cache_block(pool.allocate(), b"c", None)],
     ):
-        pool.eviction.on_free(blocks, 0, offers_tools=False)
+        pool.eviction.on_free(blocks, 0, is_agent_turn=False)
         pool.free(blocks)
     for name in order:
         assert pool.match([name.encode()]) == 1

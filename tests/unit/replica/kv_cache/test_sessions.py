@@ -25,10 +25,10 @@ class Agents(Harness):
     def prompt(self, session):
         return SYSTEM + prompt_of(10 * B + 1, session)
 
-    def turn(self, session, after_s=1.0, offers_tools=True):
+    def turn(self, session, after_s=1.0, is_agent_turn=True):
         """Return how many of its own blocks were reused."""
         self.now += after_s
-        name = self.add(self.prompt(session), max_tokens=1, offers_tools=offers_tools)
+        name = self.add(self.prompt(session), max_tokens=1, is_agent_turn=is_agent_turn)
         self.drain()
         return self.cached(name) // B - 4
 
@@ -43,14 +43,14 @@ class Agents(Harness):
 
 def test_live_sessions_count_what_they_share_once_and_stop_counting(tiny_model):
     agents = Agents(tiny_model, 64)
-    agents.turn(0, offers_tools=False)
+    agents.turn(0, is_agent_turn=False)
     assert agents.live() == (0, 0)
     for session in 1, 2, 3, 1:
         agents.turn(session)
     assert agents.live() == (3, 4 + 3 * 10)
     agents.end(2)
     assert agents.live() == (2, 4 + 2 * 10)
-    agents.add(agents.prompt(3) + prompt_of(50), max_tokens=1, offers_tools=True)
+    agents.add(agents.prompt(3) + prompt_of(50), max_tokens=1, is_agent_turn=True)
     assert agents.live() == (1, 4 + 10)  # its blocks now count as a request's
     agents.drain()
     assert agents.live() == (2, 4 + 10 + 13)

@@ -26,10 +26,10 @@ def h(spec):
     return harness
 
 
-def add(h, prompt, session=b"", retention=(), offers_tools=False, **options):
+def add(h, prompt, session=b"", retention=(), is_agent_turn=False, **options):
     options = {"ignore_eos": True, "max_tokens": 2} | options
     request = make_request(h.spec, str(next(h.names)), prompt, options)
-    request = replace(request, session=session, retention=retention, offers_tools=offers_tools)
+    request = replace(request, session=session, retention=retention, is_agent_turn=is_agent_turn)
     return request, h.engine.add_request(request)
 
 
@@ -77,7 +77,7 @@ def test_a_conversation_that_continues_is_written_with_no_session(h):
     assert writes(h) == [(0, 16), (16, 26)]
 
 
-@pytest.mark.parametrize("live", [{"session": b"s"}, {"offers_tools": True}])
+@pytest.mark.parametrize("live", [{"session": b"s"}, {"is_agent_turn": True}])
 def test_a_session_is_written_with_its_answer_and_a_retained_prefix_up_to_its_mark(h, live):
     run(h, PROMPT, max_tokens=220, **live)
     assert writes(h) == [(0, 16), (16, 20), (16, 32)]

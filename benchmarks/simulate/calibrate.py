@@ -24,7 +24,8 @@ from replica.model_config.spec import resolve
 from replica.settings import Settings
 
 _KV_TOKENS, _TENANTS = 12 * BLOCK, 8
-_PROBES, _PROBE_OUTPUT = 3, 24
+_PROBES, _PROBE_OUTPUT, _SHORT, _LONG = 3, 24, BLOCK // 2, 3 * BLOCK
+_new_blocks = count(2 * _TENANTS)
 _SETTINGS: dict[str, Any] = {"cpu_threads": 1, "speculative_tokens": 0, "block_size": BLOCK}
 
 
@@ -39,6 +40,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings = _SETTINGS | {"device": "cpu", "kv_cache_tokens": _KV_TOKENS, "min_replicas": 2}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     with serving(warmroute(arguments.model, *flags)) as server:
+        _probe(server.url, _SHORT)  # a warm-up, which leaves no block in the caches
         ttft_s, _, cached = zip(*asyncio.run(_send(server.url, trace)), strict=True)
         hardware = _fit(server.url, arguments.model)
     simulated = Replay(trace, Setup(replicas=2, hardware=hardware)).run(lambda: None)
@@ -63,32 +65,42 @@ def _trace(requests: int, rate: float) -> list[Arrival]:
 
 
 def _fit(url: str, model: str) -> Hardware:
-    """Fit the cost model to pairs of uncached requests, with short prompts and with long ones."""
-    fresh = count(2 * _TENANTS)
-
-    def probe(length: int) -> tuple[float, float]:
-        """The time to the first token, and to each later one."""
-        replies = []
-        for _ in range(_PROBES):
-            pair = [Arrival(0, length, _PROBE_OUTPUT, [*islice(fresh, 4)]) for _ in range(2)]
-            replies += asyncio.run(_send(url, pair))
-        decode_s = median(reply.decode_s for reply in replies)
-        return median(reply.ttft_s for reply in replies), decode_s / (_PROBE_OUTPUT - 1)
-
-    short, long = BLOCK // 2, 3 * BLOCK
-    (short_s, early_step_s), (long_s, late_step_s) = probe(short), probe(long)
-    pair_s = max(1e-12, (long_s / long - short_s / short) / ((long - short) / 2))
-    context_s = max(0.0, (late_step_s - early_step_s) / (long - short))
-    shape = resolve(Settings(model=model, device="cpu")).architecture
+    """Fit the cost model to uncached prompts of one token, short ones and long ones."""
+    (least_s, _), (short_s, early_step_s), (long_s, late_step_s) = (
+        _probe(url, length) for length in (1, _SHORT, _LONG)
+    )
+    request_s = max(0.0, least_s - early_step_s)
+    short_token_s, long_token_s = (short_s - request_s) / _SHORT, (long_s - request_s) / _LONG
+    pair_s = max(1e-12, 2 * (long_token_s - short_token_s) / (_LONG - _SHORT))
+    token_s = long_token_s - pair_s * _LONG / 2
+    context_s = max(0.0, (late_step_s - early_step_s) / (_LONG - _SHORT))
+    # A step takes `max_step_ms` either way, so streams leave a prefill that much less of it.
+    settings = Settings(model=model, device="cpu")
+    mixed_s, _ = _probe(url, _SHORT, beside_streams=True)
+    mixed_step_s = settings.max_step_ms / 1000 * (1 - (short_s - request_s) / (mixed_s - request_s))
+    shape = resolve(settings).architecture
     return Hardware(
         kv_tokens=_KV_TOKENS,
         token_bytes=4 * len(shape.windows) * shape.kv_heads * shape.head_size,  # in float16
-        least_step_s=early_step_s - context_s * short,
-        token_s=long_s / long - pair_s * long / 2,
+        least_step_s=early_step_s - context_s * _SHORT,
+        mixed_step_s=max(0.0, mixed_step_s - token_s),
+        request_overhead_s=request_s,
+        token_s=token_s,
         pair_s=pair_s,
         context_s=context_s,
         peer_bytes_per_s=4e8,
     )
+
+
+def _probe(url: str, length: int, beside_streams: bool = False) -> tuple[float, float]:
+    """Send new prompts, two at once. Return the time to the first token, and to each later one."""
+    replies = []
+    for _ in range(_PROBES):
+        streams = [Arrival(0, 1, 4 * _PROBE_OUTPUT, [])] * (2 * beside_streams)
+        pair = [Arrival(0.2, length, _PROBE_OUTPUT, [*islice(_new_blocks, 4)]) for _ in range(2)]
+        replies += asyncio.run(_send(url, pair + streams))[:2]
+    decode_s = median(reply.decode_s for reply in replies)
+    return median(reply.ttft_s for reply in replies), decode_s / (_PROBE_OUTPUT - 1)
 
 
 class _Reply(NamedTuple):

@@ -22,9 +22,9 @@ _POLICIES = OURS, *baselines.NAMES
 _T = TypeVar("_T")
 
 
-def _positive(kind: type) -> Callable[[str], Any]:
+def _positive(kind: type, or_zero: bool = False) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
-        if not 0 < (value := kind(text)) < math.inf:
+        if not 0 < (value := kind(text)) < math.inf and not (or_zero and value == 0):
             raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
         return value
 
@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-prompt-tokens", type=_positive(int), default=128_000, help="Default: 128000.")
     hardware = parser.add_argument_group("hardware", Hardware.__doc__)
     for f in fields(Hardware):
-        flag, kind = f"--{f.name.replace('_', '-')}", _positive(type(f.default))
+        flag, kind = f"--{f.name.replace('_', '-')}", _positive(type(f.default), not f.default)
         hardware.add_argument(flag, type=kind, default=f.default, metavar=f"{f.default:g}")
 
 

@@ -162,7 +162,9 @@ class Replay:
         if not output.finish and int(output.request_id) in self._ttft_s:
             return
         arrival = self._trace[index := int(output.request_id)]
-        elapsed_s = self._events.now - self._sent_at[index]
+        elapsed_s = (
+            self._events.now - self._sent_at[index] + self._setup.hardware.request_overhead_s
+        )
         ttft_s = self._ttft_s.setdefault(index, elapsed_s)
         if output.finish:
             sizes = arrival.prompt_tokens, arrival.output_tokens

@@ -14,6 +14,9 @@ class Hardware:
     token_s: float = 33e-6  # to compute a token, without attention
     pair_s: float = 1.09e-9  # attention between a prefill token and one earlier token
     context_s: float = 50e-9  # for each token that a decode attends to
+    # These two matter where the workers share their cores with Ray and the gateway.
+    request_overhead_s: float = 0.0  # added to the first token's time
+    mixed_step_s: float = 0.0  # added to a step that has decodes to stream beside its prefill
     peer_bytes_per_s: float = 0.8e9  # copies through Ray were measured at 0.4 to 1.3 GB/s
     host_bytes_per_s: float = 25e9
     store_bytes_per_s: float = 1e9  # as `benchmarks store` reads from a local disk

@@ -43,7 +43,7 @@ class TimedWorker:
                 position=new.num_computed_tokens, length=len(new.tokens), token=new.sampling.seed
             )
         wait_s = self._transfer(step, now) if self.info.host_blocks else 0.0
-        compute_s, context, rounds = 0.0, 0, 1 << 30
+        compute_s, context, rounds, has_prefill = 0.0, 0, 1 << 30, False
         for slot, count in step.scheduled_tokens:
             sequence = sequences[slot]
             if sequence.length - sequence.position == 1:
@@ -51,9 +51,11 @@ class TimedWorker:
                 rounds = min(rounds, count)
             else:
                 compute_s, rounds = compute_s + hardware.prefill_s(sequence.position, count), 1
+                has_prefill = True
         if not step.scheduled_tokens:
             return 1e-3, 1
         seconds = wait_s + max(hardware.least_step_s, compute_s) + hardware.context_s * context
+        seconds += hardware.mixed_step_s if context and has_prefill else 0.0
         return seconds, 1 if self._transfers else rounds
 
     def end(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.requests import HeldRequests
 
-LIVE_S = 40.0  # after a tool call. Five in six of the recorded results came sooner.
+LIVE_S = 40.0  # after a tool call. Seven in eight of the recorded results came sooner.
 _HELD_S = 5.0  # for which a gateway's count holds, if it sends no other
 
 

@@ -6,15 +6,18 @@ from dataclasses import replace
 
 import pytest
 
+from replica.input_processor import make_request
 from replica.text.output_processor import OutputProcessor
 from router.admission import admitting
 from router.ranking import Candidate, RoutingRequest, plan_fetch, rank
+from router.view import FleetView
 from serve_app.client import dispatcher as dispatcher_module
 from serve_app.client import replica_monitor
-from tests.support.engines import prompt_of, spec_of
+from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
 from tests.support.serving.lossy import answer, gateway, new_state, until
 
 TURN = RoutingRequest(80_000, None, 0, is_agent_turn=True)  # 8 s of prefill
+EMPTY = {"active_tokens": 0, "session_tokens": 0, "stored_tokens": 0, "streams": 0}
 
 
 def replica(name="a", **state):
@@ -73,9 +76,6 @@ def test_a_quick_copy_does_not_take_a_session_from_a_busy_replica_to_a_full_one(
     full, empty = (replica("other", copy_s_per_token=1e-6, **state) for state in ({}, EMPTY))
     assert rank(request, [home, full])[0].id == "home"
     assert rank(request, [home, empty])[0].id == "other"
-
-
-EMPTY = {"active_tokens": 0, "session_tokens": 0, "stored_tokens": 0, "streams": 0}
 
 
 def agent_turn(spec, prompt, calls_tool=False, **options):
@@ -153,6 +153,8 @@ def test_a_held_request_goes_on_when_there_is_room_or_its_time_is_up(spec, timeo
                     if timeout_s == 90:
                         await until(lambda: new.observer.on_held.call_count > 10)
                         assert client.sequences("a") == 1
+                        load = client.engines["a"].core.load  # which the autoscaler reads
+                        await until(lambda: (load().held_requests, load().held_blocks) == (1, 28))
                     else:
                         await until(lambda: client.sequences("a") == 2)
                         assert new.observer.on_held.called is bool(timeout_s)
@@ -162,3 +164,16 @@ def test_a_held_request_goes_on_when_there_is_room_or_its_time_is_up(spec, timeo
                     ] * 2
 
     run(test)
+
+
+def test_of_a_burst_only_those_that_fit_are_let_through(spec):
+    harness = Harness(spec, FakeWorker(spec))
+    harness.add(prompt_of(400), max_tokens=1, is_agent_turn=True)
+    harness.drain()
+    harness.add(prompt_of(20, 1), max_tokens=50)
+    harness.step(), harness.step()
+    (view := FleetView()).update({"a": harness.engine.stats()})
+    burst = [make_request(spec, str(n), prompt_of(400, n), {}) for n in (2, 3, 4)]
+    assert [view.must_hold(request, 0) for request in burst] == [False, True, True]
+    view.drop_unaccepted("2")
+    assert not view.must_hold(burst[1], 0)

@@ -108,3 +108,24 @@ def test_while_it_cannot_restart_requests_get_a_503_and_then_it_recovers(server,
     assert "could not start: model.safetensors" in server.log.read_text()
     server.wait_for_replicas(1)
     assert ask(server.client, CASES[1]) == expected[1]
+
+
+def test_a_session_is_live_only_while_an_agent_waits_for_its_tool(server):
+    tools = [{"type": "function", "function": {"name": "ls"}}]
+    messages = [{"role": "user", "content": "list the files, please " * 20}]
+
+    def turn(**options):
+        body = {"model": "tiny", "messages": messages, "tools": tools} | options
+        return server.client.chat.completions.create(**body).choices[0].message
+
+    def live():
+        return server.replicas()[0]["sessions"]["live"]
+
+    for expected_live in 0, 1:  # the first call may be a one-shot extraction
+        (call,) = (reply := turn(tool_choice=tools[0], max_tokens=200)).tool_calls
+        messages += reply, {"role": "tool", "tool_call_id": call.id, "content": "a.py"}
+        server.wait_until_idle()
+        eventually(lambda n=expected_live: live() == n)
+    assert server.metric("session_blocks") > 0
+    turn(max_tokens=1)
+    eventually(lambda: live() == 0, 10)

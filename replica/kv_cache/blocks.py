@@ -46,12 +46,13 @@ def hashes_up_to(last: Block, count: int) -> list[BlockHash]:
     return [block.hash or b"" for block in reversed(blocks)]
 
 
-_Entry: TypeAlias = tuple[float, int, Block]
+_Entry: TypeAlias = tuple[float, int, int, Block]  # its rank, its last use and a unique number
 
 
 class EvictionQueue:
     """Blocks by rank, with the retained ones in a heap of their own.
 
+    Of equal ranks, the least recently used comes first.
     Deletion is lazy: stale entries are skipped when popped.
     """
 
@@ -66,11 +67,11 @@ class EvictionQueue:
         self.ranks[block] = rank
         self._pushes += 1
         heap = self._retained if block.retained_s else self._ordinary
-        heapq.heappush(heap, (rank, self._pushes, block))
+        heapq.heappush(heap, (rank, block.last_used, self._pushes, block))
         if len(heap) > 2 * len(self.ranks) + 64:
-            live = sorted((rank, -n, b) for n, (b, rank) in enumerate(self.ranks.items()))
-            self._ordinary = [entry for entry in live if not entry[2].retained_s]
-            self._retained = [entry for entry in live if entry[2].retained_s]
+            live = sorted((r, b.last_used, -n, b) for n, (b, r) in enumerate(self.ranks.items()))
+            self._ordinary = [entry for entry in live if not entry[-1].retained_s]
+            self._retained = [entry for entry in live if entry[-1].retained_s]
 
     def discard(self, block: Block) -> None:
         self.ranks.pop(block, None)
@@ -81,8 +82,8 @@ class EvictionQueue:
             del self.ranks[block]
             return block
         while True:  # the usual case, kept free of calls
-            rank, _, block = heapq.heappop(self._ordinary)
-            if self.ranks.get(block) == rank:
+            rank, last_used, _, block = heapq.heappop(self._ordinary)
+            if self.ranks.get(block) == rank and block.last_used == last_used:
                 del self.ranks[block]
                 return block
 
@@ -92,15 +93,16 @@ class EvictionQueue:
         retained = self._top(self._retained, True)
         if ordinary and retained:
             spared = spare_retained and ordinary[0] < math.inf
-            return (ordinary if spared else min(ordinary, retained))[2]
+            return (ordinary if spared else min(ordinary, retained))[-1]
         entry = ordinary or retained
         assert entry, "no block can be evicted"
-        return entry[2]
+        return entry[-1]
 
     def _top(self, heap: list[_Entry], retained: bool) -> _Entry | None:
         while heap:
-            rank, _, block = entry = heap[0]
-            if self.ranks.get(block) == rank and bool(block.retained_s) is retained:
+            rank, last_used, _, block = entry = heap[0]
+            is_current = self.ranks.get(block) == rank and block.last_used == last_used
+            if is_current and bool(block.retained_s) is retained:
                 return entry
             heapq.heappop(heap)
         return None

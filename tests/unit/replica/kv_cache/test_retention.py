@@ -22,6 +22,8 @@ class Cache(Harness):
         return self.cached(name) // 16
 
     def flood(self, *retention):
+        """A minute later. `reuse` keeps what came just before a flood, to learn if it returns."""
+        self.now += 60
         for _ in range(24):
             self.send(next(self.seeds), *retention)
 
@@ -63,6 +65,7 @@ def test_old_marks_that_fill_the_share_give_way_to_a_fresh_one(cache):
     cache.flood()
     assert cache.engine.load().retained_blocks <= 16
     assert cache.send(1) == 4
+    cache.now += 60
     for expected in 0, 4:  # and the other half serves requests without marks
         assert [cache.send(seed) for seed in (2, 3)] == [expected] * 2
 

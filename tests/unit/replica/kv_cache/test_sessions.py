@@ -78,6 +78,13 @@ def test_a_queued_turn_keeps_its_blocks_from_the_one_before_it(tiny_model):
     assert agents.cached(queued) == 14 * B
 
 
+def test_of_sessions_that_rank_alike_the_oldest_goes_whole(tiny_model):
+    agents = Agents(tiny_model, 4 + 3 * 10 + 1)
+    for session in 1, 2, 3, 4:
+        agents.turn(session, after_s=0)
+    assert [agents.turn(session, after_s=0) for session in (4, 3, 2)] == [10] * 3
+
+
 def test_when_sessions_outgrow_the_cache_most_stay_whole(tiny_model):
     """Five take turns in room for four, so LRU evicts each just before it is back."""
 

@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_arguments(parser)
     parser.add_argument("--quantization", choices=["int8"], help="For warmroute alone.")
     parser.add_argument(
+        "--against", metavar="DTYPE", help="As a peer, warmroute with this cpu_compute_dtype."
+    )
+    parser.add_argument(
         "--openvino",
         nargs=2,
         metavar=("PYTHON", "FOLDER"),
@@ -49,6 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     model, threads = arguments.model, arguments.threads
     with ExitStack() as stack:
         others: dict[str, Generate] = {}
+        if dtype := arguments.against:
+            others[dtype] = peers.load_warmroute(model, threads, cpu_compute_dtype=dtype)
         if arguments.openvino:
             python, folder = arguments.openvino
             others["OpenVINO"] = stack.enter_context(peers.openvino(python, folder, threads))

@@ -8,12 +8,12 @@ from warmroute_kernels.cpu.simd.bfloat16 import Dot
 from warmroute_kernels.cpu.simd.target import FEATURES
 
 # The instructions, fastest first, each with its LLVM feature and whether `auto` takes it.
-# None has run on hardware. To promote one, set True on a processor that has it. Keep that if
-# tests/unit/kernels/test_cpu_bfloat16.py passes there, `python -m benchmarks quantization` shows
-# perplexity up by 0.3% at most, and `python -m benchmarks engine` is faster than with False.
+# It takes only what has run on hardware. To promote one, set True on a processor that has it. Keep
+# that if the tests pass there, `python -m benchmarks quantization` shows perplexity up by 0.3% at
+# most, and `python -m benchmarks engine --against float32` shows a gain.
 INSTRUCTIONS = {
     "tdpbf16ps": ("+amx-bf16", False),
-    "vdpbf16ps": ("+avx512bf16", False),
+    "vdpbf16ps": ("+avx512bf16", True),
     "bfdot": ("+bf16", False),
 }
 OVERRIDE = "WARMROUTE_BFLOAT16_INSTRUCTION"

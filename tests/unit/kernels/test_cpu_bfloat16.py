@@ -110,13 +110,14 @@ def documented_sum(instruction, products):
     return float(total)
 
 
-def test_the_emulation_rounds_as_documented(dot):
+def test_the_instruction_and_its_emulation_round_as_documented(dot):
     scales = torch.tensor([[1], [1], [1e-19], [3e-19]])  # some products are subnormal
     x, weight = (random(4, 96).roll(n, 1) ** 3 * scales for n in (0, 1))
     x[0, :2] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8])  # ties
     a, b = (np.vectorize(Fraction)(t.bfloat16().double().numpy()) for t in (x, weight))
     expected = [[documented_sum(dot.instruction, row * column) for column in b] for row in a]
-    assert linear(cpu(dot._replace(emulated=True)), x, weight.bfloat16()).tolist() == expected
+    for form in {dot, dot._replace(emulated=True)}:
+        assert linear(cpu(form), x, weight.bfloat16()).tolist() == expected, form
 
 
 def test_amx_registers_have_the_shapes_that_their_products_need():

@@ -17,7 +17,7 @@ from tests.support.models import REAL_MODEL, edit_json, reference_logits
 
 @pytest.fixture(scope="module")
 def llm(tiny_model):
-    return LLM(tiny_model, device="cpu", kv_cache_dtype="float32")
+    return LLM(tiny_model, device="cpu", cpu_compute_dtype="float32", kv_cache_dtype="float32")
 
 
 def tokens_of(completions):

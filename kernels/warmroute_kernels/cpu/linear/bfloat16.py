@@ -60,6 +60,8 @@ def matmul(
         for tile in range(tiles):
             # The last tile overlaps the one before, since AMX is slow to change a tile's height.
             row = min(tile * tile_rows, rows - tile_rows)
+            # This tile's share of the next panel. A step may cover two cache lines of it.
+            ahead = at(weights, depth * (PANEL + tile * share))
             multiply(
                 tile_rows,
                 depth,
@@ -67,7 +69,7 @@ def matmul(
                 (weights, PANEL, LANES),
                 (at(acc, row * PANEL), PANEL),
                 False,
-                ((at(weights, depth * (PANEL + tile * share)),), 4 * share),  # of the next panel
+                ((ahead, at(ahead, share // 2)), 4 * share),
             )
         if try_commit(ctx):
             dense.store_panel(block, acc, bias, out, out_features)

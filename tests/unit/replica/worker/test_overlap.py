@@ -82,7 +82,9 @@ def test_outputs_match_plain_decoding_while_slots_are_reused(tiny_model, overlap
     )
     (worker, kernels), rng = overlapping(spec), random.Random(block_size)
     busy = Harness(spec, worker)
-    plain = Harness(spec_of(tiny_model, speculative_tokens=0, cpu_threads=1))
+    plain = Harness(
+        spec_of(tiny_model, speculative_tokens=0, cpu_threads=1, cpu_compute_dtype="float32")
+    )
     cancelled = set()
     for _ in range(60):
         prompt, options = random_request(rng)

@@ -31,7 +31,8 @@ FAMILIES = {
 
 
 def check(folder, kernels_for, prompt, **settings):
-    spec = spec_of(folder, kv_cache_dtype="float32", kv_cache_tokens=1024, **settings)
+    exact = {"cpu_compute_dtype": "float32", "kv_cache_dtype": "float32"}
+    spec = spec_of(folder, kv_cache_tokens=1024, **exact, **settings)
     tokens, logits = logits_through_engine(spec, kernels_for(spec), prompt, 6)
     assert_close(logits, reference_logits(folder, tokens), atol=1e-3, rtol=0)
 

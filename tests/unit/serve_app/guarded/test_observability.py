@@ -89,7 +89,7 @@ def test_status_prints_the_fleet_as_a_table(server):
     *_, headings, row = status("--url", server.url, "--api-key", KEY).stdout.splitlines()
     assert headings.split()[:3] == ["REPLICA", "PID", "RUNNING"]
     assert row.split()[:3] == [replica["id"], str(replica["pid"]), "0"]
-    assert row.endswith("CPU, 1 thread")
+    assert re.search(r"CPU, (\w*bf\w+, )?1 thread$", row)
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def choose_dot(required: bool) -> Dot | None:
             raise ValueError(f"{OVERRIDE} must be one of {', '.join(INSTRUCTIONS)}, not {named!r}")
         return Dot(named, emulated=not has_instruction(named))
     for instruction, (_, promoted) in INSTRUCTIONS.items():
-        if (required or promoted) and has_instruction(instruction):
+        if (required or (promoted and _is_faster(instruction))) and has_instruction(instruction):
             return Dot(instruction, emulated=False)
     if required:
         raise ValueError(
@@ -43,6 +43,12 @@ def has_instruction(instruction: str) -> bool:
         return False
     # AMX's kernels use AVX512-BF16 to round, and a hypervisor may hide one without the other.
     return instruction != "tdpbf16ps" or (has_instruction("vdpbf16ps") and _request_tiles())
+
+
+def _is_faster(instruction: str) -> bool:
+    """vdpbf16ps has twice float32's peak on AMD's cores, which alone have SSE4a, and half of it on
+    Intel's (by the results of github.com/pigirons/cpufp)."""
+    return instruction != "vdpbf16ps" or "+sse4a" in FEATURES
 
 
 def _request_tiles() -> bool:

@@ -150,6 +150,8 @@ def test_auto_takes_only_promoted_instructions_and_amx_only_if_linux_grants_it(m
         monkeypatch.setitem(INSTRUCTIONS, name, (feature, False))
     assert (choose_dot(required=False), choose_dot(required=True)) == (None, ("tdpbf16ps", False))
     monkeypatch.setitem(INSTRUCTIONS, "vdpbf16ps", ("+avx512bf16", True))
+    assert choose_dot(required=False) is None, "on Intel's cores it is slower than float32"
+    monkeypatch.setattr(arithmetic, "FEATURES", arithmetic.FEATURES | {"+sse4a"})
     assert choose_dot(required=False) == ("vdpbf16ps", False)
     monkeypatch.setattr(arithmetic, "_request_tiles", lambda: False)
     assert choose_dot(required=True) == ("vdpbf16ps", False)

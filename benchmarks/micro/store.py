@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from benchmarks.servers import serving, warmroute
 from replica.async_engine import AsyncEngine
 from replica.executor.process import WorkerProcess
 from replica.input_processor import make_request
+from replica.kv_store.backends import aligned_buffer, ask_for_direct_io
 from replica.model_config.spec import ModelSpec, resolve
 from replica.protocol.requests import GenerationRequest
 from replica.settings import Settings
@@ -29,6 +31,7 @@ _PARTS = "restart", "write", "read"
 _WORDS = ["time", "year", "way", "day", "thing", "world", "life", "hand", "part", "place"]
 _ANSWER_TOKENS = 16
 _SESSIONS, _TURN_TOKENS = 4, 1000  # in each round of `write`
+_WARM_UP_READS = 3  # until the cache's memory is in use
 
 
 class _Answer(NamedTuple):
@@ -100,7 +103,7 @@ async def _in_process(arguments: argparse.Namespace, folder: Path, parts: Sequen
     engine = AsyncEngine("store", spec, await WorkerProcess.start(spec))
     try:
         if "write" in parts:
-            await _write(engine, spec, arguments.repeats)
+            await _write(engine, spec, folder, arguments.repeats)
             shutil.rmtree(folder)
         if "read" in parts:
             await _read(engine, spec, folder, arguments.tokens, arguments.repeats)
@@ -108,7 +111,7 @@ async def _in_process(arguments: argparse.Namespace, folder: Path, parts: Sequen
         await engine.close()
 
 
-async def _write(engine: AsyncEngine, spec: ModelSpec, repeats: int) -> None:
+async def _write(engine: AsyncEngine, spec: ModelSpec, folder: Path, repeats: int) -> None:
     """Every block of a session is written, and none of a prompt that comes once. So rounds of
     each alternate on one engine. A round lasts until its last write has ended."""
 
@@ -131,6 +134,11 @@ async def _write(engine: AsyncEngine, spec: ModelSpec, repeats: int) -> None:
     print(f"\nWriting every block costs {median(costs):.1%} of throughput ({spread})")
     added_ms = 1000 * (median(processor_s[True]) - median(processor_s[False]))
     print(f"It takes the engine {added_ms:.0f} ms of processor time in a round of {plain:.1f} s")
+    blocks = _TURN_TOKENS // spec.settings.block_size
+    size, before_s = _SESSIONS * blocks * engine.core.kv_connector.block_bytes, time.process_time()
+    (folder / "plain").write_bytes(bytes(size))
+    plain_ms = 1000 * (time.process_time() - before_s)
+    print(f"A plain write of a round's {size / 1e6:.0f} MB takes {plain_ms:.0f} ms")
 
 
 async def _read(
@@ -142,8 +150,8 @@ async def _read(
     pool, size = core.block_pool, sum(file.stat().st_size for file in files)
     assert engine.store
     assert core.store_planner
-    for _ in range(repeats):
-        disk_s.append(min(_read_files_s(files, threads) for threads in (1, 4)))
+    for _ in range(_WARM_UP_READS + repeats):
+        disk_s.append(min(_read_files_s(files, *way) for way in product((1, 4), (False, True))))
         while pool.cached:
             pool.evict()
         _drop_from_page_cache(files)
@@ -155,6 +163,7 @@ async def _read(
         ours_s.append(time.perf_counter() - began)
         if pool.match(request.hashes) < len(request.hashes):
             raise SystemExit("The engine chose not to read the whole prompt, or could not.")
+    del disk_s[:_WARM_UP_READS], ours_s[:_WARM_UP_READS]
     share = median(disk / ours for disk, ours in zip(disk_s, ours_s, strict=True))
     ours, disk = (size / 1e6 / median(times) for times in (ours_s, disk_s))
     print(
@@ -178,14 +187,18 @@ async def _answer(engine: AsyncEngine, requests: Sequence[GenerationRequest]) ->
         await asyncio.sleep(0.002)
 
 
-def _read_files_s(files: Sequence[Path], threads: int) -> float:
+def _read_files_s(files: Sequence[Path], threads: int, direct: bool) -> float:
     """Plain reads into buffers that are used again, and nothing else."""
     largest = max(file.stat().st_size for file in files)
-    buffers = [bytearray(b"x") * largest for _ in range(threads)]
+    buffers = [aligned_buffer(largest) for _ in range(threads)]
+    for buffer in buffers:
+        buffer[:] = bytes(len(buffer))  # which faults its pages in
 
     def read_share(thread: int) -> None:
         for file in files[thread::threads]:
             with file.open("rb", buffering=0) as opened:
+                if direct:
+                    ask_for_direct_io(opened)
                 opened.readinto(buffers[thread])
 
     _drop_from_page_cache(files)

@@ -1,6 +1,7 @@
 """A folder and a bucket behind one interface, over obstore. Every call blocks."""
 
 import asyncio
+import fcntl
 import os
 import re
 import stat
@@ -8,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +24,7 @@ from replica.kv_store.object_format import TOP_FOLDER
 
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 _CALL_TIMEOUT = timedelta(seconds=30)
+_ALIGNMENT = 64 << 10  # bytes, which no sector exceeds
 
 
 class StoreError(Exception):
@@ -93,11 +96,13 @@ class Folder(Backend):
                 (self._root / path).unlink(missing_ok=True)
 
     def get(self, path: str, max_bytes: int) -> memoryview | None:
-        """Into NumPy's huge pages. obstore's small ones cost more to fault in than the read."""
+        """Into NumPy's huge pages, and past the page cache. Filling small pages, obstore's or the
+        page cache's, costs more than the read."""
         with _as_store_error(), suppress(FileNotFoundError):
             if self._size(path) is not None:
-                with open(self._root / path, "rb") as file:
-                    buffer = np.empty(max_bytes, np.uint8).data
+                with open(self._root / path, "rb", buffering=0) as file:
+                    ask_for_direct_io(file)
+                    buffer = aligned_buffer(max_bytes)
                     return buffer[: file.readinto(buffer)]
         return None
 
@@ -192,6 +197,19 @@ def open_backend(location: str) -> Backend:
     check_credentials(location)
     bucket = parse_bucket(location)
     return Bucket(*bucket) if bucket else Folder(resolve_location(location))
+
+
+def ask_for_direct_io(file: FileIO) -> None:
+    """It is only a hint: macOS and some file systems have none."""
+    with suppress(AttributeError, OSError):
+        fcntl.fcntl(file, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def aligned_buffer(min_bytes: int) -> memoryview:
+    """Direct I/O needs its start and its length to be multiples of the disk's sector."""
+    size = min_bytes + -min_bytes % _ALIGNMENT
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].data
 
 
 @contextmanager

@@ -19,7 +19,7 @@ class Hardware:
     mixed_step_s: float = 0.0  # added to a step that has decodes to stream beside its prefill
     peer_bytes_per_s: float = 0.8e9  # copies through Ray were measured at 0.4 to 1.3 GB/s
     host_bytes_per_s: float = 25e9
-    store_bytes_per_s: float = 0.75e9  # as `benchmarks store` reads from a local disk
+    store_bytes_per_s: float = 0.75e9  # the least that `benchmarks store` has measured
     store_delay_s: float = 1e-3
     start_s: float = 60.0  # to start a new replica
 

@@ -30,7 +30,7 @@ def deploy(cluster, replicas, **settings):
 @pytest.fixture(scope="module", autouse=True)
 def fleet(cluster, settings):
     tiers = {"kv_cache_tokens": 8192, "host_cache_gb": 0.05, "enable_peer_copies": False}
-    deploy(cluster, 2, **settings, **tiers, queue_timeout_s=60)
+    deploy(cluster, 2, **settings, **tiers, queue_timeout_s=60, eviction_policy="lru")
 
 
 def test_routed_for_load_and_the_host_tier(server):

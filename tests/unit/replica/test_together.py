@@ -53,9 +53,9 @@ def start(tmp_path_factory):
             info._replace(host_blocks=host_blocks),
             7 * ("speculation" in features),
         )
-        return Harness(
-            spec_for(features, enable_prefix_caching=caching, speculative_tokens=drafts), worker
-        )
+        settings = {"enable_prefix_caching": caching, "speculative_tokens": drafts}
+        # What `reuse` evicts would depend on how long the steps take.
+        return Harness(spec_for(features, **settings, eviction_policy="lru"), worker)
 
     yield harness
     worker_for.cache_clear()

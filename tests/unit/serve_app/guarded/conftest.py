@@ -11,6 +11,7 @@ FLAGS = f"--api-key={KEY}", f"--max-queued-requests={QUEUE}", "--queue-timeout-s
 FLAGS += "--served-model-name", "tiny", "org/alias"
 FLAGS += "--max-num-seqs=4", "--kv-cache-tokens=2048", "--cpu-threads=1"
 FLAGS += (f"--allowed-origins={ORIGIN}",)
+FLAGS += ("--eviction-policy=lru",)  # what `reuse` evicts depends on the earlier tests' timing
 
 
 @pytest.fixture(scope="package")

@@ -83,11 +83,8 @@ def test_an_edit_is_not_blamed_on_a_known_message_that_ends_in_its_block(server)
 def test_evicted(server):
     body = {"prompt": prompt_of(600, 30)}
     assert cache(server, body) == {"reason": "new"}
-    for seed in range(3100, 3130):  # eviction learns from the earlier tests' traffic
-        for _ in range(2):
-            cache(server, {"prompt": prompt_of(1000, seed)})
-        if server.http.post(EXPLAIN, json=body).json()["cached_tokens"] < 300:
-            break
+    for seed in 3100, 3101:
+        cache(server, {"prompt": prompt_of(1000, seed)})
     assert server.http.post(EXPLAIN, json=body).json()["cache"] == {"reason": "evicted"}
     assert cache(server, body) == {"reason": "evicted"}
 

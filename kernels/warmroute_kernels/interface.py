@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.weights import Matrix
 
 PAGE_SIZE = 16  # tokens in a page of the KV cache
@@ -51,6 +52,18 @@ class PageTables(NamedTuple):
     pages: NDArray[np.int32]  # a row of page tables for each group
 
 
+class StateTables(NamedTuple):
+    """The pages of a batch's recurrent states: see `state_layout.py`.
+
+    A sequence's own state is read and then updated. At position 0 it counts as zeros, whatever its
+    pages hold. A snapshot is one more copy to write, of a sequence's state after one of its tokens.
+    """
+
+    pages: NDArray[np.int32]  # [sequences, pages of a state]
+    snapshot_tokens: NDArray[np.int32]  # [snapshots] indices among the batch's tokens, ascending
+    snapshot_pages: NDArray[np.int32]  # [snapshots, pages of a state]
+
+
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, flattened with no padding. A sequence's positions are consecutive."""
@@ -65,6 +78,7 @@ class Batch:
     # tokens were accepted
     position_offsets: torch.Tensor | None = None
     window_tables: PageTables | None = None  # for the KV groups from 1 on
+    state_tables: StateTables | None = None  # never with `position_offsets`
 
 
 class Activation(NamedTuple):
@@ -217,7 +231,8 @@ class Kernels(Protocol):
         """Rotate queries and keys in place, and store keys and values in their slots.
 
         Row p of `rotations` is position p's cosines, then its sines, and `query_scales[p]`
-        multiplies its queries. With no `cache`, `qkv` holds only queries.
+        multiplies its queries. A row that is narrower than a head rotates only the head's leading
+        part. With no `cache`, `qkv` holds only queries.
         """
 
     def attend(
@@ -243,6 +258,32 @@ class Kernels(Protocol):
         """The gated unit of the left and right halves.
 
         Or `gate_up` holds only the gates, and `up` is a slice of another array's columns.
+        """
+
+    def short_conv(self, x: Array, weight: Array, state: LayerState, plan: Plan) -> Array:
+        """Return the SiLU of a causal depthwise convolution of the leading columns of `x`.
+
+        `weight` is a `constant` of [width, channels], whose last row is for the token itself.
+        """
+
+    def delta_rule(
+        self, qkv: Array, gates: Array, decay: Array, state: LayerState, plan: Plan
+    ) -> Array:
+        """The gated delta rule. Return each value head's output, as [tokens, heads * value size].
+
+        A row of `gates` is each value head's b, then each one's a. `decay` is a `constant` with two
+        rows: the heads' rates and their biases. q and k are divided by sqrt(their sum of squares
+        + 1e-6), and q by sqrt(key size) too. Then each token does this to a head's matrix S:
+
+            S *= exp(-rate * softplus(a + bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            output = q @ S
+        """
+
+    def gate(self, x: Array, gates: Array, silu: bool = False, addend: Array | None = None) -> None:
+        """Multiply `x` in place by the sigmoid of `gates`, or by their SiLU. Then add any `addend`.
+
+        `gates` may be a slice of another array's columns. It has as many as `x`, or one.
         """
 
     def argmax(self, rows: torch.Tensor) -> torch.Tensor:

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from warmroute_kernels import reference_state
 from warmroute_kernels.interface import (
     PAGE_SIZE,
     SILU,
@@ -24,6 +25,7 @@ from warmroute_kernels.interface import (
 )
 from warmroute_kernels.page_tables import page_tables_of, slot_mapping_of
 from warmroute_kernels.quantized_kv import KVQuantFormat
+from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.sync_transfers import SyncTransfers
 from warmroute_kernels.weights import Matrix, QuantizedWeight
 
@@ -154,8 +156,9 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         (heads, kv_format), positions = self.shape_of(kv_group), self.upload(plan.positions)
         split = qkv.view(len(qkv), -1, heads.size)
         cos, sin = rotations[positions, None].float().chunk(2, -1)
-        x1, x2 = split[:, : heads.query + heads.kv].float().chunk(2, -1)
-        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin], -1)
+        rotated = split[:, : heads.query + heads.kv].float()
+        x1, x2, rest = rotated.tensor_split([cos.shape[-1], 2 * cos.shape[-1]], -1)
+        rotated = torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, rest], -1)
         if query_scales is not None:
             rotated[:, : heads.query] *= query_scales[positions, None, None]
         split[:, : heads.query + heads.kv] = rotated
@@ -208,6 +211,20 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         gate, up = gate.float().clamp(max=limit), up.float().clamp(-limit, limit)
         gated = gate * torch.sigmoid(linear * gate + cubic * gate**3) * (up + up_offset)
         return gated.to(gate_up.dtype)
+
+    def short_conv(self, x: Tensor, weight: Tensor, state: LayerState, plan: Batch) -> Tensor:
+        return reference_state.short_conv(x, weight, state, plan)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Tensor, state: LayerState, plan: Batch
+    ) -> Tensor:
+        return reference_state.delta_rule(qkv, gates, decay, state, plan)
+
+    def gate(
+        self, x: Tensor, gates: Tensor, silu: bool = False, addend: Tensor | None = None
+    ) -> None:
+        gated = x * (F.silu if silu else torch.sigmoid)(gates.float())
+        x.copy_(gated if addend is None else gated + addend)
 
     def edit_logits(
         self, logits: Tensor, starts: NDArray[np.int32], edits: NDArray[np.float32]

@@ -23,6 +23,18 @@ class ExpertsShape:
 
 
 @dataclass(frozen=True)
+class LinearAttentionShape:
+    """Of a hybrid model's Gated DeltaNet layers, which keep a recurrent state in place of KV."""
+
+    layers: tuple[int, ...]
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int
@@ -48,6 +60,7 @@ class Architecture:
     rope: Rope = field(default_factory=Rope)
     local_attention: AttentionShape | None = None  # of the layers with a window, if theirs differs
     shared_kv_layers: int = 0  # the last layers, which read the keys and values of earlier ones
+    linear_attention: LinearAttentionShape | None = None  # its layers have a window of 0
     experts: ExpertsShape | None = None
     quantization: Quantization | None = None
     options: dict[str, Any] = field(default_factory=dict)  # for the family's own file

@@ -18,6 +18,8 @@ _MAX_PADDING = 1 / 3  # the memory that short sequences may lose to groups that 
 
 def kv_groups(architecture: Architecture, ranks: int) -> KVGroups:
     layers, windows = tuple(range(architecture.num_kv_layers)), architecture.windows
+    if linear := architecture.linear_attention:
+        return (tuple(n for n in layers if n not in linear.layers),)
     full = tuple(n for n in layers if not windows[n]) or layers[::_ANCHOR_EVERY]
     windowed = tuple(n for n in layers if n not in full)
     if not windowed or architecture.transformers_backend:

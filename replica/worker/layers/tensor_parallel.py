@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
-from replica.model_config.architecture import Architecture
+from replica.model_config.architecture import Architecture, LinearAttentionShape
 from warmroute_kernels.interface import Array, Heads
+from warmroute_kernels.state_layout import DeltaHeads
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,10 @@ class Shard:
         shape = config if layer is None else config.attention_shape(layer)
         kv = max(1, shape.kv_heads // self.world_size)
         return Heads(config.query_heads // self.world_size, kv, shape.head_size)
+
+    def delta_heads(self, shape: LinearAttentionShape) -> DeltaHeads:
+        counts = shape.key_heads // self.world_size, shape.value_heads // self.world_size
+        return DeltaHeads(*counts, shape.key_size, shape.value_size, shape.conv_width)
 
     def partition(self, count: int, unit: int = 1) -> slice:
         """This rank's slice of `count` items that are each `unit` wide.

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.batch import PrefillChunk
-from replica.engine.kv_cache_manager import KVCacheManager
 from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import Sequence
 from replica.engine.step_cost import StepCostModel

@@ -7,7 +7,7 @@ request's beams are, the best continuations become the next beams, and take thei
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from replica.engine.kv_cache_manager import KVCacheManager
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceStatus
 from replica.protocol.outputs import EngineOutput, FinishReason, Logprobs
@@ -89,6 +89,7 @@ class BeamSearch:
                 prompt_logprobs=search.first.prompt_logprobs or (),
                 cached_tokens=search.first.num_hit_tokens or 0,
                 finish=best.finish,
+                no_snapshot_tokens=search.first.num_no_snapshot_tokens,
             )
             for choice, best in zip(request.outputs, padded, strict=False)
         ]

@@ -8,31 +8,26 @@ from dataclasses import dataclass, replace
 from itertools import count
 from weakref import WeakValueDictionary
 
+from replica.engine.allocation.factory import make_kv_cache_manager
 from replica.engine.backlog import measure_backlog
 from replica.engine.batch import ScheduledBatch, ScheduledSequence
 from replica.engine.beam_search import BeamSearch
-from replica.engine.kv_cache_manager import KVCacheManager
+from replica.engine.request_checks import checked_max_length
 from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceStatus, Share
 from replica.engine.step_cost import StepCostModel
-from replica.engine.window_manager import WindowManager
 from replica.errors import RequestError
-from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.connector import KVConnector, PeerCopy
-from replica.kv_cache.eviction import LeastRecentlyUsed, ReturnTimeEviction
 from replica.kv_cache.live_sessions import LiveSessions
 from replica.kv_cache.store_planner import StorePlanner, StoreRead
-from replica.kv_cache.windows.hashes import WindowShape
-from replica.kv_cache.windows.pool import WindowPool
 from replica.model_config.spec import ModelSpec
-from replica.protocol.block_hashes import BlockHash, root_hash, summary_keys
+from replica.protocol.block_hashes import BlockHash, root_hash
 from replica.protocol.costs import is_new_prefix
 from replica.protocol.outputs import EngineOutput, Logprobs
-from replica.protocol.requests import GenerationRequest, SessionEnd, check_request, hash_request
+from replica.protocol.requests import GenerationRequest, SessionEnd, hash_request
 from replica.protocol.stats import EngineCounters, EngineLoad, EngineStats
 from replica.protocol.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput, WorkerInfo
 from replica.protocol.token_ids import token_ids
-from replica.settings import Settings
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
 _FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
@@ -43,7 +38,6 @@ class _SequenceGroup:
     """A request's sequences, one for each choice."""
 
     sequences: list[Sequence]
-    summary_keys: list[int]  # of its prompt. Routers see them before the blocks are computed.
     agent_turn_blocks: int  # its prompt's, if it is an agent's turn
 
 
@@ -59,7 +53,7 @@ class Engine:
             size,
         )
         self._arithmetic = worker.arithmetic
-        self.kv_cache_manager = kv = _make_kv_cache_manager(settings, worker, clock)
+        self.kv_cache_manager = kv = make_kv_cache_manager(spec, worker, clock)
         self.block_pool = kv.pool
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
         self.sessions = LiveSessions(clock)
@@ -89,7 +83,9 @@ class Engine:
         If its prefix is cheaper to copy from a peer or the store than to compute, return that copy.
         The request then waits until the caller has made it, or has given it up.
         """
-        max_length = self._validate(request)
+        if request.id in self._requests or not request.outputs:
+            raise RequestError("A request needs an id of its own and at least one choice.")
+        max_length = checked_max_length(request, self._spec, self.kv_cache_manager.max_tokens)
         root, hashes = self._hash_prompt(request)
         searches = request.sampling.use_beam_search and max_length > len(request.prompt)
         sequences, now = [], self._clock()
@@ -114,12 +110,11 @@ class Engine:
             sequences.append(sequence)
             self.scheduler.add(sequence)
 
-        keys = summary_keys(hashes)
-        copy = self._estimate_prefill(sequences[0], hashes, keys)
-        self.block_pool.summary.add(keys)
+        coming = self.kv_cache_manager.add_request(request, hashes)
+        copy = self._estimate_prefill(sequences[0], hashes, coming)
         self.block_pool.eviction.on_arrival(hashes)
         self.sessions.end(hashes)
-        group = _SequenceGroup(sequences, [*keys], request.is_agent_turn * len(hashes))
+        group = _SequenceGroup(sequences, request.is_agent_turn * len(hashes))
         self._requests[request.id] = group
         self._agent_turn_blocks += group.agent_turn_blocks
         if searches:
@@ -149,26 +144,6 @@ class Engine:
         group = self._requests.get(request_id)
         return group is None or any(s.num_hit_tokens is not None for s in group.sequences)
 
-    def _validate(self, request: GenerationRequest) -> int:
-        """Return the length at which the request's sequences end."""
-        spec = self._spec
-        if request.tokenizer_fingerprint != spec.tokenizer_fingerprint:
-            raise RequestError("The request was prepared for another model.", "model")
-        if request.id in self._requests or not request.outputs:
-            raise RequestError("A request needs an id of its own and at least one choice.")
-        embeds_size = 4 * len(request.prompt) * spec.architecture.embedding_size
-        if request.embeds and len(request.embeds) != embeds_size:
-            raise RequestError("The embeddings are for another model.", "prompt_embeds")
-        room, note = spec.max_length, ""
-        if (cache_tokens := self.kv_cache_manager.max_tokens) < room:
-            room, note = cache_tokens, " That is the size of the KV cache (kv_cache_tokens)."
-        check_request(request, spec.architecture.vocab_size, room, note)
-        wanted = request.sampling.max_tokens
-        max_length = room if wanted is None else min(room, len(request.prompt) + wanted)
-        if len(request.prompt) + max(map(len, request.outputs.values())) > max_length:
-            raise RequestError(f"The answer has outgrown this replica's {room} tokens.{note}")
-        return max_length
-
     def _hash_prompt(self, request: GenerationRequest) -> tuple[BlockHash, list[BlockHash]]:
         """Return the root of the request's hash chain, and its prompt's block hashes."""
         spec = self._spec
@@ -181,18 +156,15 @@ class Engine:
         return root, hash_request(request, request.prompt, root, 0, self._block_size)
 
     def _estimate_prefill(
-        self, first: Sequence, hashes: list[BlockHash], keys: dict[int, int]
+        self, first: Sequence, prompt_hashes: list[BlockHash], blocks: int
     ) -> PeerCopy | StoreRead | None:
-        """Count a new request's uncached tokens into the load, less those of a copy that pays."""
-        pool, request, copy = self.block_pool, first.request, None
-        # The summary also has the blocks that earlier requests are yet to compute.
-        coming = max((depth for key, depth in keys.items() if key in pool.summary), default=0)
-        cached = pool.resumable(hashes, matched := pool.match(hashes))
-        blocks = coming if coming > matched else cached
-        planner, read = self.store_planner, None
+        """Count a new request's tokens past `blocks` into the load, less a copy's if that pays."""
+        request, copy = first.request, None
+        hashes = prompt_hashes[: self.kv_cache_manager.reusable_blocks(len(request.prompt))]
+        cached, planner, read = self.block_pool.resumable(hashes), self.store_planner, None
         if first.prompt_logprobs is None:
             # The holder knows the blocks by the request's own hashes.
-            if request.holder and hashes is request.hashes:
+            if request.holder and prompt_hashes is request.hashes:
                 copy = self.kv_connector.plan_copy(request.holder, hashes, blocks, self.step_cost)
             if copy:
                 blocks = len(copy.hashes)
@@ -208,7 +180,7 @@ class Engine:
         self.version += 1
         request, hit_tokens = sequence.request, sequence.num_hit_tokens
         if hit_tokens is not None and (request.is_agent_turn or self.store_planner):
-            cached = sequence.hashes[: self.kv_cache_manager.match(sequence)]
+            cached = sequence.hashes[: self.block_pool.match(sequence.hashes)]
             if request.is_agent_turn and len(cached) >= len(request.hashes):
                 self.sessions.add(cached, len(request.hashes))
             if self.store_planner:
@@ -219,7 +191,7 @@ class Engine:
     def _remove_request(self, request_id: str) -> None:
         group = self._requests.pop(request_id)
         self.version += 1
-        self.block_pool.summary.remove(group.summary_keys)
+        self.kv_cache_manager.remove_request(request_id)
         self._agent_turn_blocks -= group.agent_turn_blocks
         if not self._spec.settings.enable_prefix_caching:
             for sequence in group.sequences:
@@ -256,19 +228,11 @@ class Engine:
             self.version += pool.retention.num_blocks < retained
 
     def _make_step(self, batch: ScheduledBatch) -> SchedulerOutput:
-        kv = self.kv_cache_manager
-        freed_slots, forks = kv.take_slot_changes()
-        transfers = kv.take_transfers()
+        tokens = [(s.allocation.slot, s.end - s.start) for s in batch.sequences]
+        step = SchedulerOutput(new_requests=batch.new_requests, scheduled_tokens=tokens)
+        step = self.kv_cache_manager.finish_step(step, batch)
         batch.transfers_queued = self.block_pool.transfers.num_queued
-        return SchedulerOutput(
-            freed_slots=freed_slots,
-            new_requests=batch.new_requests,
-            block_table_updates=kv.take_block_table_updates(batch),
-            scheduled_tokens=[(s.allocation.slot, s.end - s.start) for s in batch.sequences],
-            transfers=transfers,
-            forks=forks,
-            window_table_updates=kv.take_window_table_updates(batch),
-        )
+        return step
 
     def update_from_output(self, result: ModelRunnerOutput) -> list[EngineOutput]:
         """Take the result of the oldest step in flight."""
@@ -319,10 +283,11 @@ class Engine:
         prompt_logprobs = sequence.prompt_logprobs or ()
         sequence.prompt_logprobs = None  # only the first output has them
         logprobs = logprobs and logprobs[: len(new)]
-        request_id, cached_tokens = sequence.request.id, sequence.num_hit_tokens or 0
+        cached_tokens, unusable = sequence.num_hit_tokens or 0, sequence.num_no_snapshot_tokens
+        request_id, choice = sequence.request.id, sequence.choice
         # By position, since keywords would add a sixth to the engine's time for a large batch.
         return EngineOutput(
-            request_id, sequence.choice, new, logprobs, prompt_logprobs, cached_tokens, finish
+            request_id, choice, new, logprobs, prompt_logprobs, cached_tokens, finish, unusable
         )
 
     def _update_beam(
@@ -360,13 +325,14 @@ class Engine:
         pool, kv, held = self.block_pool, self.kv_cache_manager, self.sessions.held()
         backlog = measure_backlog(self.scheduler, kv, in_flight, self.step_cost, self._clock())
         window_blocks = pool.shape.groups * pool.shape.blocks  # at the end of each session
+        waiting = len(self.scheduler.waiting)
         return EngineLoad(
             version=self.version,
             running=len(self.scheduler.running),
-            waiting=len(self.scheduler.waiting),
+            waiting=waiting,
             pending_prefill_tokens=backlog.prefill_tokens,
             pending_prefill_work=backlog.prefill_work,
-            waiting_blocks=backlog.waiting_tokens // self._block_size,
+            waiting_blocks=backlog.waiting_tokens // self._block_size + waiting * kv.state_blocks,
             streams_ahead=backlog.streams_ahead,
             total_blocks=pool.total,
             used_blocks=pool.total - pool.available,
@@ -402,8 +368,9 @@ class Engine:
             if self.store_planner:
                 store = self.store_planner.stats(room // 4)
                 room -= len(store.summary)
-            summary = pool.summary.encode(room - min(room // 2, pool.host_summary.size))
-            host_summary = pool.host_summary.encode(room - len(summary))
+            on_device, on_host = pool.summaries()
+            summary = on_device.encode(room - min(room // 2, on_host.size))
+            host_summary = on_host.encode(room - len(summary))
         return EngineStats(
             pid=os.getpid(),
             tokenizer_fingerprint=spec.tokenizer_fingerprint,
@@ -417,6 +384,7 @@ class Engine:
             summary=summary,
             host_summary=host_summary,
             store=store,
+            lists_snapshots=pool.lists_snapshots,
         )
 
     def check(self) -> None:
@@ -429,19 +397,6 @@ class Engine:
         assert all(s.allocation for s in running)
         assert not any(s.allocation for s in waiting)
         self.kv_cache_manager.check([s.allocation for s in live if s.allocation])
-
-
-def _make_kv_cache_manager(
-    settings: Settings, worker: WorkerInfo, clock: Callable[[], float]
-) -> KVCacheManager:
-    size, eviction = settings.block_size, LeastRecentlyUsed()
-    if settings.eviction_policy == "reuse":
-        eviction = ReturnTimeEviction(size, clock)
-    pool_arguments = worker.blocks, eviction, worker.host_blocks, size, clock
-    if not worker.window_groups:
-        return KVCacheManager(settings, BlockPool(*pool_arguments))
-    shape = WindowShape(worker.window_groups, -(-worker.window // size))
-    return WindowManager(settings, WindowPool(*pool_arguments, shape))
 
 
 def _is_finished(sequence: Sequence) -> bool:

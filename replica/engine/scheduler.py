@@ -3,8 +3,8 @@
 from bisect import insort
 from operator import attrgetter
 
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.batch import PrefillChunk, ScheduledBatch, ScheduledSequence
-from replica.engine.kv_cache_manager import KVCacheManager
 from replica.engine.request_queue import RequestQueue
 from replica.engine.scheduling_policy import (
     SHORT_SHARE,

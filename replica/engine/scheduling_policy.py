@@ -4,7 +4,7 @@ from collections import Counter
 from operator import attrgetter, itemgetter
 from typing import NamedTuple
 
-from replica.engine.kv_cache_manager import KVCacheManager
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.request_queue import RequestQueue
 from replica.engine.sequence import Sequence, Share
 from replica.engine.step_cost import StepCostModel

@@ -50,6 +50,21 @@ class WindowTable:
 
 
 @dataclass(eq=False, slots=True)
+class StateTable:
+    """A sequence's recurrent state, and its snapshots. Depths are in blocks."""
+
+    own: WindowBlocks
+    writing: deque[tuple[int, WindowBlocks]]  # in the steps in flight, each with its depth
+    kept_depth: int  # of its last snapshot that the next does not replace
+    latest: WindowBlocks | None = None  # which the next replaces. It may have been evicted.
+    held: WindowBlocks | None = None  # the one that it started from, if others start there too
+    is_synced: bool = False  # the worker has the blocks of `own`
+
+    def references(self) -> list[WindowBlocks]:
+        return [self.own, *(snapshot for _, snapshot in self.writing), *filter(None, [self.held])]
+
+
+@dataclass(eq=False, slots=True)
 class SequenceAllocation:
     """A sequence's slot in the worker, its blocks, and how far it has been scheduled.
 
@@ -65,6 +80,7 @@ class SequenceAllocation:
     num_synced_blocks: int = 0  # leading entries of the block table that the worker has
     ready_after: int = 0  # its blocks are on the device once this many transfers are done
     window_table: WindowTable | None = None
+    state_table: StateTable | None = None
 
     @property
     def remaining_prefill(self) -> int:
@@ -88,6 +104,7 @@ class Sequence:
     expected_hit: ExpectedHit = field(default_factory=ExpectedHit)  # for the load, while it waits
     first_token_at: float | None = None
     num_hit_tokens: int | None = None  # found in the cache at its first admission
+    num_no_snapshot_tokens: int = 0  # found after those, with no snapshot to resume from
     # Gathered here until its first output. None if they are not wanted, or have been sent.
     prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
 

@@ -1,7 +1,7 @@
 """The engine's part in speculative decoding. The worker proposes the drafts and verifies them."""
 
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.batch import ScheduledBatch
-from replica.engine.kv_cache_manager import KVCacheManager
 from replica.protocol.steps import max_logit_rows
 from replica.settings import Settings
 

@@ -25,6 +25,7 @@ class BlockPool:
     """
 
     shape = WindowShape()
+    lists_snapshots = False  # see `EngineStats`
 
     def __init__(
         self,
@@ -59,6 +60,10 @@ class BlockPool:
     @property
     def on_host(self) -> int:
         return self.host_total - len(self._host_free)
+
+    def summaries(self) -> tuple[CacheSummary, CacheSummary]:
+        """What to report to routers, of the device and of the host."""
+        return self.summary, self.host_summary
 
     def match(self, hashes: Sequence[BlockHash], hint: int = 0) -> int:
         """Count the leading hashes that are cached. An earlier count as `hint` saves time."""
@@ -135,7 +140,7 @@ class BlockPool:
             parent.num_children += 1
             parent.num_device_children += 1
         self.tree[block_hash] = block
-        self.summary.add(_summary_keys(block))
+        self.summary.add(self._summary_keys(block))
         return block
 
     def free(self, blocks: Iterable[Block]) -> None:
@@ -171,7 +176,7 @@ class BlockPool:
         self.transfers.move(block.id, target)
         self._release_device_id(block)
         block.id = target
-        self.host_summary.add(_summary_keys(block))
+        self.host_summary.add(self._summary_keys(block))
         self._mark_evictable(block)
         self._on_offload(block)
 
@@ -217,6 +222,10 @@ class BlockPool:
         on_host = {block for block in unused if block.id >= self.total and not block.num_children}
         assert set(self._host_leaves.ranks) == on_host
         self.retention.check(stored)
+
+    def _summary_keys(self, block: Block) -> tuple[int, ...]:
+        """The block's summary key, if summaries list blocks at its depth."""
+        return (summary_key(block.hash or b""),) if is_summary_depth(block.depth) else ()
 
     def _other_blocks(self) -> tuple[list[int], int]:
         """For `check`: the ids that a subclass holds, and how many of them count as `cached`."""
@@ -272,17 +281,17 @@ class BlockPool:
     def _move_to_device(self, block: Block, block_id: int) -> None:
         self._release_host_id(block)
         block.id = block_id
-        self.summary.add(_summary_keys(block))
+        self.summary.add(self._summary_keys(block))
         if block.parent:
             block.parent.num_device_children += 1
 
     def _release_host_id(self, block: Block) -> None:
         self._host_free.append(block.id)
-        self.host_summary.remove(_summary_keys(block))
+        self.host_summary.remove(self._summary_keys(block))
 
     def _release_device_id(self, block: Block) -> None:
         self._free.append(block.id)
-        self.summary.remove(_summary_keys(block))
+        self.summary.remove(self._summary_keys(block))
         self.cached -= 1
         if block.parent:
             block.parent.num_device_children -= 1
@@ -306,8 +315,3 @@ class BlockPool:
         self._release_host_id(block)
         if block.parent and block.parent.id >= self.total:
             self._mark_evictable(block.parent)
-
-
-def _summary_keys(block: Block) -> tuple[int, ...]:
-    """The block's summary key, if summaries list blocks at its depth."""
-    return (summary_key(block.hash or b""),) if is_summary_depth(block.depth) else ()

@@ -22,7 +22,10 @@ class BlockRun:
 
 @dataclass(eq=False, slots=True)
 class WindowBlocks:
-    """The sliding-window layers' KV for one block's tokens: a physical block for each KV group."""
+    """The sliding-window layers' KV for one block's tokens: a physical block for each KV group.
+
+    Or a recurrent state, and once that is cached, its snapshot after the block's last token.
+    """
 
     ids: list[int]  # all in one tier. Some are missing while a copy is under way.
     ref_count: int = 1
@@ -30,6 +33,9 @@ class WindowBlocks:
     owner: "Block | None" = None  # once it is cached
     resumes: int = 0  # requests whose hit has ended with it
     is_branch: bool = False  # it is needed to resume at a point where prompts diverge
+    # Of a snapshot.
+    is_user_turn: bool = False  # it ends a prompt with a user's new message
+    previous: "Block | None" = None  # the nearest snapshot before it is at or above this block
 
 
 @dataclass(eq=False, slots=True)

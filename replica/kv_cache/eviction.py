@@ -52,6 +52,10 @@ class LeastRecentlyUsed:
         """The block with the lowest rank is evicted first."""
         return block.last_used
 
+    def hit_rate(self, block: Block) -> float:
+        """How often an unused block should be hit, in a unit of the policy's own."""
+        return 1 / (1 + self._now - block.last_used)
+
     def advance(self) -> bool:
         """Call it before evicting. True if ranks have changed, and must be asked for again."""
         return False
@@ -122,6 +126,9 @@ class ReturnTimeEviction(LeastRecentlyUsed):
             run.rank += _WANTED_RANK * (self._ranked_at < run.wanted_until)
             run.epoch = self._epoch
         return run.rank
+
+    def hit_rate(self, block: Block) -> float:
+        return self.rank(block)
 
     def advance(self) -> bool:
         if 0 <= (now := self._clock()) - self._ranked_at < _RERANK_S:

@@ -1,6 +1,6 @@
 """The summary of its cache that a replica reports to routers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 
 import numpy as np
@@ -17,6 +17,9 @@ class CacheSummary:
 
     def __contains__(self, key: int) -> bool:
         return key in self._counts
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._counts)
 
     @property
     def size(self) -> int:

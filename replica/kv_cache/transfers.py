@@ -17,8 +17,9 @@ class TransferQueue:
         self._device_blocks, self._max_moves = device_blocks, max(1, _MAX_TOKENS // block_size)
         self._unsent: list[BlockTransfer] = []
         # The open transfer, as target: source. A worker makes a transfer's moves in any order, so
-        # a later move to a target must replace an earlier one.
+        # a later move to a target must replace an earlier one, and no block may be on both sides.
         self._moves: dict[int, int] = {}
+        self._sources: set[int] = set()
         self._direction = False, False  # whether its sources, and its targets, are on the device
 
     def __bool__(self) -> bool:
@@ -27,8 +28,10 @@ class TransferQueue:
     def move(self, source: int, target: int) -> int:
         """Queue a copy. It is complete once `num_done` reaches the number returned."""
         direction = source < self._device_blocks, target < self._device_blocks
-        if direction != self._direction or len(self._moves) == self._max_moves:
+        depends = source in self._moves or target in self._sources
+        if depends or direction != self._direction or len(self._moves) == self._max_moves:
             self._flush_moves()
+        self._sources.add(source)
         self.num_queued += not self._moves
         self._moves[target], self._direction = source, direction
         return self.num_queued
@@ -53,4 +56,4 @@ class TransferQueue:
     def _flush_moves(self) -> None:
         if self._moves:
             self._unsent.append(BlockTransfer([*self._moves.values()], [*self._moves]))
-            self._moves = {}
+            self._moves, self._sources = {}, set()

@@ -1,6 +1,7 @@
 """Pins warm prompts. A pinned block is evicted last, but can be, so it never blocks a request."""
 
 from replica.kv_cache.block_pool import BlockPool
+from replica.kv_cache.windows.snapshot_pool import SnapshotPool
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import hash_blocks, root_hash
@@ -22,13 +23,16 @@ def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest
         if hashes := hashes[:room]:
             pool.pinned.update(hashes)
             prompt = list(tokens[: len(hashes) * block_size])
+            if isinstance(pool, SnapshotPool):
+                pool.pinned_ends.add(hashes[-1])
+                prompt.append(0)  # so that it can resume from a snapshot that was copied in
             requests.append(
                 GenerationRequest(
                     id=f"warm {number}",
                     tokenizer_fingerprint=spec.tokenizer_fingerprint,
                     fingerprint=spec.fingerprint,
                     prompt=prompt,
-                    sampling=SamplingParams(max_tokens=1),
+                    sampling=SamplingParams(max_tokens=min(1, spec.max_length - len(prompt))),
                 )
             )
     return requests

@@ -162,6 +162,8 @@ def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
             chat_template=_template_text(settings.chat_template),
             kv_store=resolve_location(settings.kv_store) if settings.kv_store else None,
             api_key=None,
+            # A recurrent state cannot take back a rejected draft.
+            speculative_tokens=0 if architecture.linear_attention else settings.speculative_tokens,
         ),
         name=names[0],
         aliases=names[1:],

@@ -26,6 +26,7 @@ class EngineOutput(NamedTuple):
     prompt_logprobs: Sequence[Logprobs]  # from the second prompt token on; in the first output only
     cached_tokens: int
     finish: FinishReason | None
+    no_snapshot_tokens: int = 0  # cached after those, but with no recurrent state to resume from
 
 
 class EngineUpdate(NamedTuple):

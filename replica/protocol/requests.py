@@ -82,8 +82,11 @@ class GenerationRequest:
     max_tokens_is_ceiling: bool = False  # it is not refused where less room is left
     lease: Lease | None = None  # None: it runs until it ends or is aborted
     retention: tuple[RetainedPrefix, ...] = ()
-    # Where other prompts are likely to diverge from it, in tokens. A window is kept for each.
+    # Where other prompts are likely to diverge from it, in tokens. Each keeps its window or its
+    # snapshot.
     branch_points: tuple[int, ...] = ()
+    generation_prompt_tokens: int = 0  # at its end, that the next turn may write differently
+    ends_with_tool_result: bool = False
     session: bytes = field(default=b"", repr=False)  # a digest, and only a hint for the router
     # It has tools, and results of earlier calls. Until a SessionEnd, it is taken to call another.
     is_agent_turn: bool = False

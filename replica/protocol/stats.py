@@ -66,3 +66,5 @@ class EngineStats(NamedTuple):
     crossover: float = math.inf  # see `prefill_work`
     arithmetic: str = ""  # KV blocks are copied only where this and `fingerprint` are both equal
     store: StoreStats | None = None  # None without `kv_store`
+    # A hybrid model's summaries list just the blocks that have a snapshot, at any depth.
+    lists_snapshots: bool = False

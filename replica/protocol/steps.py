@@ -29,6 +29,7 @@ class WorkerInfo(NamedTuple):
     # Layers that keep only the last `window` tokens take this many more blocks for each block.
     window_groups: int = 0
     window: int = 0
+    state_blocks: int = 0  # that a sequence's recurrent state takes
 
 
 class NewRequestData(NamedTuple):
@@ -76,6 +77,10 @@ class SchedulerOutput(NamedTuple):
     forks: Sequence[tuple[int, int, int]] = ()
     # As `block_table_updates`, with a block id for each window group at each index.
     window_table_updates: Sequence[tuple[int, int, Sequence[int]]] = ()
+    # (slot, block ids) of a sequence's recurrent state. At position 0 it starts as zeros.
+    states: Sequence[tuple[int, Sequence[int]]] = ()
+    # (index in `scheduled_tokens`, tokens, block ids): copy its state there once it has so many.
+    snapshots: Sequence[tuple[int, int, Sequence[int]]] = ()
 
 
 class StepTimings(NamedTuple):

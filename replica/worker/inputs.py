@@ -4,6 +4,7 @@ On a GPU, a step is launched before the previous step's tokens have reached the 
 then fills in each sequence's pending token, and shifts its positions past the accepted draft.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from replica.settings import MAX_SPECULATIVE_TOKENS
 from replica.worker.sequence_table import Integers, SequenceTable
-from warmroute_kernels.interface import PAGE_SIZE, Batch, Kernels, PageTables
+from warmroute_kernels.interface import PAGE_SIZE, Batch, Kernels, PageTables, StateTables
 
 NO_DRAFT_TOKEN = -2  # no draft token follows. It equals no sampled token, not even NO_TOKEN.
 
@@ -25,6 +26,7 @@ class ScheduledTokens(NamedTuple):
     slots: Integers
     num_known_tokens: Integers
     drafts: dict[int, list[int]]  # by index in `slots`
+    snapshots: Sequence[tuple[int, int, Sequence[int]]] = ()  # as in SchedulerOutput
 
 
 class SampleRows(NamedTuple):
@@ -84,6 +86,7 @@ def prepare_inputs(
         table_starts=_cumulative_starts(num_pages),
         pages=_concat_row_prefixes(table.page_tables, slots, num_pages),
         window_tables=_window_tables(table, slots, num_pages) if table.window else None,
+        state_tables=_state_tables(table, scheduled, starts) if table.state_pages.size else None,
     )
 
     # Sampling begins at a sequence's last token. If that is pending, it is at `num_computed`.
@@ -155,6 +158,15 @@ def _window_tables(table: SequenceTable, slots: Integers, num_pages: Integers) -
     columns = np.arange(starts[-1]) + (first_pages - starts[:-1]).repeat(lengths)
     pages = np.ascontiguousarray(table.window_tables[slots.repeat(lengths), columns].T)
     return PageTables(first_pages.astype(np.int32), starts, pages)
+
+
+def _state_tables(
+    table: SequenceTable, scheduled: ScheduledTokens, starts: NDArray[np.int32]
+) -> StateTables:
+    offsets = starts[:-1] - table.num_computed_tokens[scheduled.slots]  # from a position to a token
+    tokens = [offsets[index] + length - 1 for index, length, _ in scheduled.snapshots]
+    pages = table.pages_of_states([block_ids for *_, block_ids in scheduled.snapshots])
+    return StateTables(table.state_pages[scheduled.slots], np.array(tokens, np.int32), pages)
 
 
 def _cumulative_starts(lengths: Integers) -> NDArray[np.int32]:

@@ -55,4 +55,4 @@ class KVCache:
 
 def _delta_heads(spec: ModelSpec) -> DeltaHeads | None:
     shape = spec.architecture.linear_attention
-    return shape and Shard(world_size=spec.settings.tensor_parallel_size).delta_heads(shape)
+    return Shard(0, spec.settings.tensor_parallel_size).delta_heads(shape) if shape else None

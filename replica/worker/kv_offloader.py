@@ -101,8 +101,10 @@ class KVOffloader:
     def wait_for_transfers(self, batch: Batch) -> None:
         """Make the next forward pass wait for the transfers that touch its pages."""
         if self._stream and self._stream.first_unfinished():
-            windows = batch.window_tables.pages if batch.window_tables else ()
-            self._stream.wait_for_pages(np.concatenate([batch.pages, *windows]))
+            pages = [batch.pages, *(batch.window_tables.pages if batch.window_tables else ())]
+            if states := batch.state_tables:
+                pages += states.pages.ravel(), states.snapshot_pages.ravel()
+            self._stream.wait_for_pages(np.concatenate(pages))
 
     def _count_unfinished(self, last: int) -> int:
         """How many of the transfers up to the number `last` are still running."""

@@ -9,7 +9,7 @@ import torch
 from replica import hardware
 from replica.errors import SetupError
 from replica.model_config.spec import ModelSpec
-from replica.worker.kv_cache import pool_page_bytes
+from replica.worker.kv_cache import num_state_blocks, pool_page_bytes
 from warmroute_kernels.interface import PAGE_SIZE, Kernels
 
 _CPU_SHARE = 0.25  # of free memory, for all replicas together
@@ -43,6 +43,8 @@ class MemoryProfiler:
         self._settings = spec.settings
         self._block_bytes = pool_page_bytes(spec, kernels) * spec.settings.block_size // PAGE_SIZE
         self._num_groups = len(spec.kv_groups)
+        # What a sequence needs beside its KV: its state, and the snapshot that it starts from.
+        self._state_tokens = 2 * num_state_blocks(spec, kernels) * spec.settings.block_size
         self._on_gpu = spec.settings.device == "cuda"
         if self._on_gpu:
             _empty_cache()
@@ -59,7 +61,10 @@ class MemoryProfiler:
         self._free_at_peak: int = free + cache_bytes
 
     def num_device_blocks(self) -> int:
-        """`kv_cache_tokens` counts tokens that have a block in every KV group."""
+        """`kv_cache_tokens` counts tokens that have a block in every KV group.
+
+        A sequence of that length must fit, so two recurrent states come on top.
+        """
         settings = self._settings
         token_bytes = self._num_groups * self._block_bytes // settings.block_size
         if self._on_gpu:
@@ -73,12 +78,14 @@ class MemoryProfiler:
             free, processes = hardware.free_memory(), settings.max_workers
             tokens = min(int(_CPU_SHARE * free / processes // token_bytes), _CPU_MAX_TOKENS)
             remedy = "free some memory"
-        tokens = settings.kv_cache_tokens or tokens
-        if tokens < settings.block_size:
+        if settings.kv_cache_tokens:
+            tokens = settings.kv_cache_tokens + self._state_tokens
+        if tokens < settings.block_size + self._state_tokens:
             raise SetupError(f"the model leaves no memory for the KV cache: {remedy}")
         if tokens * token_bytes > free:
             raise SetupError(
-                f"kv_cache_tokens = {tokens} needs {tokens * token_bytes / 2**30:.1f} GiB, "
+                f"kv_cache_tokens = {tokens - self._state_tokens} needs "
+                f"{tokens * token_bytes / 2**30:.1f} GiB, "
                 f"but {max(0, free) / 2**30:.1f} GiB is free"
             )
         return tokens // settings.block_size * self._num_groups

@@ -23,6 +23,7 @@ from replica.worker.device import (
 )
 from replica.worker.in_flight import NO_ROW, InFlightBatch, PromptLogprobs
 from replica.worker.inputs import ScheduledTokens, fill_pending_tokens, prepare_inputs
+from replica.worker.kv_cache import num_state_blocks
 from replica.worker.kv_offloader import KVOffloader
 from replica.worker.layers.tensor_parallel import UNSHARDED, Shard
 from replica.worker.models.registry import load_model
@@ -54,8 +55,10 @@ class ModelRunner:
         self._pages_per_block = block_size // PAGE_SIZE
         window_groups = len(spec.kv_groups) - 1
         window = max(spec.architecture.windows) if window_groups else 0
+        self._state_blocks = state_blocks = num_state_blocks(spec, kernels)
         self._table = SequenceTable(
-            self._max_rows, spec.max_length, block_size, vocab_size, window_groups, window
+            *(self._max_rows, spec.max_length, block_size, vocab_size),
+            *(window_groups, window, state_blocks),
         )
         self._launched: InFlightBatch | None = None  # between `launch` and `sample`
         self._previous: InFlightBatch | None = None  # sampled, but its tokens are not in the table
@@ -77,7 +80,7 @@ class ModelRunner:
             self._allocate_kv_cache(num_blocks, num_host_blocks)
             self._dummy_run(warmup.transfer_step(num_blocks if num_host_blocks else None))
             prefill_s_per_token, fixed_cost = warmup.measure_speed(
-                spec, num_blocks, self._dummy_run
+                spec, num_blocks, state_blocks, self._dummy_run
             )
         self._fixed_cost = shard.all_reduce_min(fixed_cost, kernels.device)
         self.info = WorkerInfo(
@@ -89,6 +92,7 @@ class ModelRunner:
             arithmetic=arithmetic_of(kernels),
             window_groups=window_groups,
             window=window,
+            state_blocks=state_blocks,
         )
 
     @property
@@ -157,10 +161,10 @@ class ModelRunner:
 
     def _profile_run(self, spec: ModelSpec, profiler: memory.MemoryProfiler) -> None:
         """Run the largest step on a temporary KV cache, to measure the GPU's peak memory."""
-        num_blocks = warmup.largest_step_blocks(spec)
+        num_blocks = warmup.largest_step_blocks(spec) + self._state_blocks
         with memory.explain_oom("step"):
             self._allocate_kv_cache(num_blocks)
-            self._dummy_run(warmup.largest_step(spec))
+            self._dummy_run(warmup.largest_step(spec, self._state_blocks))
         profiler.record_peak(num_blocks)
         self._allocate_kv_cache(1)  # frees the temporary cache
 
@@ -187,6 +191,8 @@ class ModelRunner:
             table.update_block_table(slot, start, block_ids)
         for slot, start, block_ids in step.window_table_updates:
             table.update_window_table(slot, start, block_ids)
+        for slot, block_ids in step.states:
+            table.state_pages[slot] = table.pages_of_states([block_ids])
 
     def _free(self, slot: int) -> None:
         self._table.free(slot)
@@ -201,7 +207,7 @@ class ModelRunner:
         num_uncomputed = table.num_tokens[slots] - table.num_computed_tokens[slots]
         # A token that is pending from the previous step counts as known: the device fills it in.
         num_known = np.minimum(np.maximum(num_uncomputed, 1), num_scheduled)
-        scheduled = ScheduledTokens(slots, num_known, drafts={})
+        scheduled = ScheduledTokens(slots, num_known, drafts={}, snapshots=step.snapshots)
 
         proposer = NgramProposer(self._fixed_cost, int(num_known.sum()))
         (can_draft,) = (num_scheduled > num_known).nonzero()

@@ -43,6 +43,7 @@ class SequenceTable:
         vocab_size: int,
         window_groups: int = 0,
         window: int = 0,
+        state_blocks: int = 0,
     ) -> None:
         self._pages_per_block, self._vocab_size = block_size // PAGE_SIZE, vocab_size
         max_blocks = -(-max_length // block_size)
@@ -56,6 +57,7 @@ class SequenceTable:
         if window_groups:
             rows = _lazy_zeros(num_slots, width * window_groups)
             self.window_tables = rows.reshape(num_slots, width, window_groups)
+        self.state_pages = np.zeros((num_slots, state_blocks * self._pages_per_block), np.int32)
 
         self.num_tokens = np.zeros(num_slots, np.int64)  # without those pending on the device
         self.num_pages = np.zeros(num_slots, np.int64)
@@ -160,6 +162,12 @@ class SequenceTable:
         pages = (first_pages + np.arange(per_block)[:, None]).reshape(-1, groups)
         self.num_window_pages[slot] = end = start * per_block + len(pages)
         self.window_tables[slot, start * per_block : end] = pages
+
+    def pages_of_states(self, block_ids: Sequence[Sequence[int]]) -> NDArray[np.int32]:
+        """A row of pages for each of these recurrent states."""
+        per_block, shape = self._pages_per_block, (len(block_ids), self.state_pages.shape[1])
+        pages = np.array(block_ids, np.int32)[..., None] * per_block + np.arange(per_block)
+        return np.array(pages, np.int32).reshape(shape)
 
     def append_tokens(self, slots: Integers, offsets: Integers, tokens: Integers) -> None:
         """Append sampled tokens. A slot may repeat, and `offsets` numbers its tokens from 0."""

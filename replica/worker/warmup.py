@@ -16,7 +16,7 @@ _PREFILL_TOKENS = {"cpu": 48, "cuda": 1024}  # enough to be compute-bound
 _WORST_CASE_SAMPLING = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=20)
 
 
-def largest_step(spec: ModelSpec) -> SchedulerOutput:
+def largest_step(spec: ModelSpec, state_blocks: int = 0) -> SchedulerOutput:
     """A step with the most tokens and rows of logits. Its sequences all use the same blocks."""
     num_seqs = max_logit_rows(spec.settings)
     token_budget = spec.settings.max_num_batched_tokens
@@ -27,7 +27,7 @@ def largest_step(spec: ModelSpec) -> SchedulerOutput:
         sampling = _WORST_CASE_SAMPLING._replace(prompt_logprobs=None if slot else 20)
         requests.append(_dummy_request(slot, length, sampling))
         token_budget -= length
-    return _prefill_step(spec, requests, largest_step_blocks(spec))
+    return _prefill_step(spec, requests, largest_step_blocks(spec), state_blocks)
 
 
 def largest_step_blocks(spec: ModelSpec) -> int:
@@ -46,17 +46,21 @@ def transfer_step(host_block: int | None) -> SchedulerOutput:
 
 
 def measure_speed(
-    spec: ModelSpec, num_blocks: int, execute: Callable[[SchedulerOutput], ModelRunnerOutput]
+    spec: ModelSpec,
+    num_blocks: int,
+    state_blocks: int,
+    execute: Callable[[SchedulerOutput], ModelRunnerOutput],
 ) -> tuple[float, float]:
     """Return the seconds to prefill one token, and a step's fixed cost in such tokens."""
     settings, block_size = spec.settings, spec.settings.block_size
-    limits = settings.max_num_batched_tokens, num_blocks * block_size, spec.max_length
+    cache_tokens = (num_blocks - state_blocks) * block_size
+    limits = settings.max_num_batched_tokens, cache_tokens, spec.max_length
     prefill_length = min(_PREFILL_TOKENS[settings.device], *limits)
     prefill_blocks = -(-prefill_length // block_size)
     fastest_s: dict[int, float] = {}  # by length
     for length in 1, prefill_length, 1, prefill_length, 1:
         request = _dummy_request(0, length, SamplingParams(top_p=0.9))
-        seconds = execute(_prefill_step(spec, [request], prefill_blocks)).seconds
+        seconds = execute(_prefill_step(spec, [request], prefill_blocks, state_blocks)).seconds
         fastest_s[length] = min(seconds, fastest_s.get(length, seconds))
     prefill_s_per_token = fastest_s[prefill_length] / prefill_length
     return prefill_s_per_token, max(0.0, fastest_s[1] / prefill_s_per_token - 1)
@@ -75,16 +79,19 @@ def _dummy_request(slot: int, length: int, sampling: SamplingParams) -> NewReque
 
 
 def _prefill_step(
-    spec: ModelSpec, requests: list[NewRequestData], num_blocks: int
+    spec: ModelSpec, requests: list[NewRequestData], num_blocks: int, state_blocks: int
 ) -> SchedulerOutput:
     """A step that computes the whole of each prompt, all in the first `num_blocks` blocks.
 
-    The KV groups write over each other's pages, and no result is used.
+    The KV groups write over each other's pages, and no result is used. Any recurrent state takes
+    the blocks that follow.
     """
+    state_ids = range(num_blocks, num_blocks + state_blocks)
     window_ids = [block for block in range(num_blocks) for _ in spec.kv_groups[1:]]
     return SchedulerOutput(
         new_requests=requests,
         block_table_updates=[(request.slot, 0, range(num_blocks)) for request in requests],
         window_table_updates=[(request.slot, 0, window_ids) for request in requests if window_ids],
+        states=[(request.slot, state_ids) for request in requests if state_ids],
         scheduled_tokens=[(request.slot, len(request.tokens)) for request in requests],
     )

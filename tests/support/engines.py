@@ -75,18 +75,30 @@ class FakeSequence:
     num_logprobs: int | None
     block_table: list[int]
     window_table: dict[int, list[int]]  # by index: a block for each window group
+    state: list[int]  # its blocks
+
+
+def _state_at(blocks, prefix):
+    return {(block, 0): prefix ^ number for number, block in enumerate(blocks, 1)}
 
 
 class FakeWorker:
     """A worker with no model. Each KV slot holds a hash of its prefix, and each read is checked."""
 
-    def __init__(self, spec, prefill_s_per_token=1e-3, drafts=False, host_blocks=0, window=0):
-        """With a `window` it has two window groups, each with as many blocks as the first."""
+    def __init__(
+        self, spec, prefill_s_per_token=1e-3, drafts=False, host_blocks=0, window=0, state_blocks=0
+    ):
+        """With a `window` it has two window groups, each with as many blocks as the first.
+
+        Each block of a recurrent state holds the hash of the prefix that the state has taken in.
+        """
         groups = 2 if window else 0
         self.block_size = spec.settings.block_size
         self.draft_rng = random.Random(0) if drafts else None
         self.info = WorkerInfo(
-            blocks=spec.settings.kv_cache_tokens // self.block_size * (1 + groups),
+            blocks=spec.settings.kv_cache_tokens // self.block_size * (1 + groups)
+            + 2 * state_blocks,
+            state_blocks=state_blocks,
             window_groups=groups,
             window=window,
             prefill_s_per_token=prefill_s_per_token,
@@ -104,7 +116,9 @@ class FakeWorker:
         tokens, logprobs = [], {}
         for index, (slot, num_scheduled) in enumerate(step.scheduled_tokens):
             sequence = self.sequences[slot]
+            self._snapshots = {length: ids for at, length, ids in step.snapshots if at == index}
             tokens.append(self._run(sequence, num_scheduled))
+            assert not self._snapshots, "a snapshot is outside its sequence's tokens"
             if len(tokens[index]) == 1 and sequence.num_logprobs:
                 logprobs[index] = [alternatives(sequence.tokens[:-1], sequence.num_logprobs)]
         seconds = self.info.prefill_s_per_token * (len(self.computed) - num_before)
@@ -120,12 +134,13 @@ class FakeWorker:
         parents = [self.sequences[parent] for _, parent, _ in step.forks]
         for slot in step.freed_slots:
             self.sequences.pop(slot, None)
-        for (slot, _, token), parent in zip(step.forks, parents, strict=True):
+        for (slot, parent_slot, token), parent in zip(step.forks, parents, strict=True):
             self.sequences[slot] = replace(
                 parent,
                 tokens=[*parent.tokens[:-1], token],
                 block_table=list(parent.block_table),
                 window_table=dict(parent.window_table),
+                state=parent.state if slot == parent_slot else [],
             )
         for request in step.new_requests:
             assert request.slot not in self.sequences
@@ -136,15 +151,19 @@ class FakeWorker:
                 num_logprobs=request.sampling.logprobs,
                 block_table=[],
                 window_table={},
+                state=[],
             )
         for slot, start, block_ids in step.block_table_updates:
             self.sequences[slot].block_table[start:] = block_ids
         for slot, start, block_ids in step.window_table_updates:
             pairs = zip(block_ids[::2], block_ids[1::2], strict=True)
             self.sequences[slot].window_table.update(enumerate(pairs, start))
+        for slot, block_ids in step.states:
+            self.sequences[slot].state = block_ids
 
     def _transfer(self, sources, targets, data):
         assert len(set(targets)) == len(targets)
+        assert not {*sources} & {*targets}, "its moves may be made in any order"
         offsets = range(self.block_size)
         values = [self.kv.get((block, offset), 0) for block in sources for offset in offsets]
         if not targets:
@@ -172,8 +191,14 @@ class FakeWorker:
         end = sequence.num_computed_tokens = start + num_tokens
         prefix = 0
         for position in range(end):
+            if position == start > 0:
+                state = {slot: self.kv[slot] for slot in _state_at(sequence.state, prefix)}
+                assert state == _state_at(sequence.state, prefix), "a sequence has a wrong state"
             prefix = hash((prefix, tokens[position]))
             if position >= start:
+                assert len(sequence.state) == self.info.state_blocks
+                for blocks in sequence.state, self._snapshots.pop(position + 1, ()):
+                    self.kv.update(_state_at(blocks, prefix))
                 self.computed.append(prefix)
             for group, kv_slot in enumerate(self._kv_slots(sequence, position, start)):
                 if position >= max(start, sequence.num_shared_tokens):
@@ -204,11 +229,13 @@ class Harness:
         self.queue = deque()  # steps that are scheduled but not yet executed
         self.names = count()
 
-    def add(self, prompt, retention=(), is_agent_turn=False, **options):
+    def add(self, prompt, retention=(), is_agent_turn=False, hints=None, **options):
+        """`hints` are further fields of the request, which a gateway would set."""
         options = {"ignore_eos": True, "temperature": 0} | options
         request = make_request(self.spec, str(next(self.names)), prompt, options)
         retention = tuple(RetainedPrefix(*prefix) for prefix in retention)
-        self.engine.add_request(replace(request, retention=retention, is_agent_turn=is_agent_turn))
+        request = replace(request, retention=retention, is_agent_turn=is_agent_turn, **hints or {})
+        self.engine.add_request(request)
         return request.id
 
     def schedule(self):

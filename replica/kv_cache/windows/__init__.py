@@ -1,1 +1,1 @@
-"""Sliding windows: their blocks in the pool, and their hashes in copies between caches."""
+"""What a prefix needs beside its blocks to be resumed: a sliding window, or a state's snapshot."""

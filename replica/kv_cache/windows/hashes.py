@@ -1,7 +1,7 @@
 """Names window blocks, so that they travel between caches as further blocks of their prefix.
 
 The chain that lets another cache resume after a prefix is the prefix's hashes, and then a hash for
-each window block that it needs. That is its block's hash with the last byte changed.
+each window block that it needs. That is its block's hash with the last two bytes changed.
 """
 
 from collections.abc import Sequence
@@ -61,13 +61,17 @@ class Chain(Sequence[BlockHash]):
             return self.hashes[index]
         offset, group = divmod(index - self.end, self.shape.groups)
         owner = self.hashes[self.shape.needed_at(self.end)[offset]]
-        return owner_key(owner) + bytes([owner[-1] ^ (1 + group)])
+        return owner_key(owner) + (_suffix(owner) ^ (1 + group)).to_bytes(2)
 
 
 def owner_key(block_hash: BlockHash) -> bytes:
     """What a block's hash and those of its window blocks have in common."""
-    return block_hash[:-1]
+    return block_hash[:-2]
 
 
 def group_of(window_hash: BlockHash, owner: BlockHash) -> int:
-    return (window_hash[-1] ^ owner[-1]) - 1
+    return (_suffix(window_hash) ^ _suffix(owner)) - 1
+
+
+def _suffix(block_hash: BlockHash) -> int:
+    return int.from_bytes(block_hash[-2:])

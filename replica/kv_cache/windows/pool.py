@@ -49,7 +49,8 @@ class WindowPool(BlockPool):
             end = gap
 
     def allocate_window(self) -> WindowBlocks:
-        window = WindowBlocks([self.allocate().id for _ in range(self.shape.groups)])
+        self._evict_until_free(self.shape.groups)
+        window = WindowBlocks([self._free.popleft() for _ in range(self.shape.groups)])
         self._uncached.add(window)
         return window
 
@@ -74,9 +75,9 @@ class WindowPool(BlockPool):
             return old
         if old:
             window.resumes, window.is_branch = old.resumes, old.is_branch
-            self._forget(old)
+            self.forget(old)
         self._uncached.discard(window)
-        window.owner, owner.window = owner, window
+        window.owner, window.previous, owner.window = owner, owner.parent, window
         self._by_key[owner_key(owner.hash or b"")] = window
         return window
 
@@ -98,14 +99,19 @@ class WindowPool(BlockPool):
         if window in self._kept:
             self._spare[window] = self._kept.pop(window)
         elif window.ids[0] >= self.total and not window.ref_count:
-            self._forget(window)
+            self.forget(window)
 
     def evict(self) -> None:
-        has_excess = len(self._spare) * self.shape.groups > _SPARE_SHARE * self.total
-        if has_excess or not self._leaves.ranks:
-            self._forget(next(iter(self._spare or self._kept)))
-        else:
+        if not self._evict_window():
             super().evict()
+
+    def _evict_window(self) -> bool:
+        """Evict idle window blocks and return True, if they should go before any leaf."""
+        has_excess = len(self._spare) * self.shape.groups > _SPARE_SHARE * self.total
+        if self._leaves.ranks and not has_excess:
+            return False
+        self.forget(next(iter(self._spare or self._kept)))
+        return True
 
     # Copies from and to other caches, by the hashes of `windows/hashes.py`.
 
@@ -139,7 +145,7 @@ class WindowPool(BlockPool):
         for window in windows:
             self.release(window, keep=True)
             if not window.ids:
-                self._forget(window)
+                self.forget(window)
         return ids
 
     def check_windows(self, tables: Iterable[Iterable[WindowBlocks]]) -> None:
@@ -173,7 +179,7 @@ class WindowPool(BlockPool):
         if not (window := block.window) or window.ids[0] >= self.total:
             return
         if window not in self._kept or not self._is_whole(window):
-            return self._forget(window)
+            return self.forget(window)
         spare_retained = self._retained_blocks_fit()
         while block.window and len(self._host_free) < len(window.ids) and self._host_leaves.ranks:
             if (
@@ -186,7 +192,7 @@ class WindowPool(BlockPool):
         if not block.window:  # the block itself was the one to go
             return
         if len(self._host_free) < len(window.ids):
-            return self._forget(window)
+            return self.forget(window)
         self._dequeue(window)
         sources, window.ids = window.ids, [self._host_free.popleft() for _ in window.ids]
         for source, target in zip(sources, window.ids, strict=True):
@@ -195,7 +201,7 @@ class WindowPool(BlockPool):
 
     def _remove(self, block: Block) -> None:
         if block.window:
-            self._forget(block.window)
+            self.forget(block.window)
         super()._remove(block)
 
     def _dequeue(self, window: WindowBlocks) -> None:
@@ -204,7 +210,7 @@ class WindowPool(BlockPool):
                 del queue[window]
                 self.cached -= len(window.ids)
 
-    def _forget(self, window: WindowBlocks) -> None:
+    def forget(self, window: WindowBlocks) -> None:
         """Free cached window blocks that no sequence uses."""
         owner = window.owner
         assert owner

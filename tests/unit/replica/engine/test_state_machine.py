@@ -16,6 +16,15 @@ from hypothesis.stateful import (
 from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
 
+_CACHE_KINDS = (
+    [{}] * 3 + [{"window": n} for n in (5, 16, 32)] + [{"state_blocks": n} for n in (1, 2, 3)]
+)
+_HINTS = [
+    {},
+    {"branch_points": (16, 35)},
+    {"generation_prompt_tokens": 9, "ends_with_tool_result": True},
+]
+
 
 def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
     base, totals = spec_of(tiny_model), []
@@ -33,23 +42,23 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             drafts=st.sampled_from([0, 0, 3, 20]),
             host=st.sampled_from([0, 0, 1, 4, 30]),
             policy=st.sampled_from(["reuse", "lru"]),
-            window=st.sampled_from([0, 0, 0, 5, 16, 32]),
+            kind=st.sampled_from(_CACHE_KINDS),
         )
-        def start(self, blocks, budget, max_num_seqs, caching, drafts, host, policy, window):
+        def start(self, blocks, budget, max_num_seqs, caching, drafts, host, policy, kind):
             tight = replace(
                 base.settings,
-                kv_cache_tokens=16 * (blocks - 2 * bool(window)),
+                kv_cache_tokens=16 * (blocks - 2 * ("window" in kind)),
                 max_num_batched_tokens=budget,
                 max_num_seqs=max_num_seqs,
                 enable_prefix_caching=caching,
-                speculative_tokens=drafts,
+                speculative_tokens=0 if "state_blocks" in kind else drafts,
                 eviction_policy=policy,
             )
             spec = replace(base, settings=tight)
-            worker = FakeWorker(spec, drafts=True, host_blocks=host * caching, window=window)
+            worker = FakeWorker(spec, drafts=True, host_blocks=host * caching, **kind)
             self.harness, self.expected = Harness(spec, worker), {}
             self.searches = set()
-            self.peer = Harness(spec, FakeWorker(spec, window=window))
+            self.peer = Harness(spec, FakeWorker(spec, **kind))
 
         @rule(
             pieces=st.lists(st.integers(0, 2), max_size=3),
@@ -59,8 +68,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             n=st.integers(1, 3),
             prompt_logprobs=st.sampled_from([None, None, 0]),
             retention=st.sampled_from([(), [(16, 300)], [(99, 300)], [(20, 3600), (99, 300)]]),
+            hints=st.sampled_from(_HINTS),
         )
-        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs, retention):
+        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs, retention, hints):
             prompt = [t for piece in pieces for t in prompt_of(16, piece)] + prompt_of(tail) or [9]
             tokens = continuation(prompt, length)
             stops = [] if stop_at is None else tokens[stop_at : stop_at + 1]
@@ -68,6 +78,7 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             name = self.harness.add(
                 prompt,
                 retention,
+                hints=hints,
                 max_tokens=length,
                 n=n,
                 stop_token_ids=stops,
@@ -123,7 +134,8 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             pool = self.harness.engine.block_pool
             retained = {block_hash for block_hash, block in pool.tree.items() if block.retained_s}
             pool.evict()
-            if 2 * len(retained) <= pool.total + pool.host_total and retained - pool.tree.keys():
+            size = len(retained) * (1 + self.harness.worker.info.state_blocks)
+            if 2 * size <= pool.total + pool.host_total and retained - pool.tree.keys():
                 assert all(block.retained_s or block.ref_count for block in pool.tree.values())
 
         @precondition(lambda self: self.harness.spec.settings.enable_prefix_caching)
@@ -134,9 +146,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             hashes = self.peer.engine.block_pool.shape.chain(hashes)
             source, target = (self.harness, self.peer) if outward else (self.peer, self.harness)
             if not outward:
-                name = self.peer.add(prompt, max_tokens=1)
+                name = self.peer.add([*prompt, 9], max_tokens=1)
                 self.peer.drain()
-                assert self.peer.tokens(name) == continuation(prompt, 1)
+                assert self.peer.tokens(name) == continuation([*prompt, 9], 1)
             source.engine.kv_connector.read(
                 hashes,
                 lambda data: target.engine.kv_connector.write_from_peer(
@@ -156,9 +168,15 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             harness.drain()
             assert self.expected.keys() <= harness.finished.keys()
             assert {key: harness.tokens(*key) for key in self.expected} == self.expected
-            on_device = sum(block.id < pool.total for block in pool.tree.values())
-            assert len(pool.summary.encode(10**6)) == 8 * on_device
-            assert len(pool.host_summary.encode(10**6)) == 8 * (len(pool.tree) - on_device)
+            listed = [*pool.tree.values()]
+            if pool.lists_snapshots:
+                listed = [b for b in listed if b.window and len(b.window.ids) == pool.shape.groups]
+            ids = [b.window.ids[0] if pool.lists_snapshots else b.id for b in listed]
+            on_device = sum(block_id < pool.total for block_id in ids)
+            assert [summary.size // 8 for summary in pool.summaries()] == [
+                on_device,
+                len(ids) - on_device,
+            ]
             harness.now += 3600
             assert harness.engine.stats().load.retained_blocks == 0
             totals.append(harness.engine.counters())

@@ -8,11 +8,12 @@ from collections import deque
 from dataclasses import replace
 from itertools import islice
 
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.batch import ScheduledBatch
-from replica.engine.kv_cache_manager import KVCacheManager
 from replica.engine.sequence import Sequence, SequenceAllocation, WindowTable
 from replica.kv_cache.blocks import WindowBlocks
 from replica.kv_cache.windows.pool import WindowPool
+from replica.protocol.steps import SchedulerOutput
 from replica.settings import Settings
 
 # Beyond a window, a sequence holds the block that it writes and one that a step in flight has left.
@@ -133,7 +134,7 @@ class WindowManager(KVCacheManager):
         copy.window_table = replace(table, blocks=blocks, num_synced=synced)
         return copy
 
-    def take_window_table_updates(self, batch: ScheduledBatch) -> list[tuple[int, int, list[int]]]:
+    def finish_step(self, step: SchedulerOutput, batch: ScheduledBatch) -> SchedulerOutput:
         updates = []
         for scheduled in batch.sequences:
             table = _table(scheduled.allocation)
@@ -141,7 +142,7 @@ class WindowManager(KVCacheManager):
                 ids = [n for w in islice(table.blocks, first - table.start, None) for n in w.ids]
                 updates.append((scheduled.allocation.slot, first, ids))
                 table.num_synced = table.end
-        return updates
+        return super().finish_step(step._replace(window_table_updates=updates), batch)
 
     def check(self, allocations: list[SequenceAllocation]) -> None:
         super().check(allocations)

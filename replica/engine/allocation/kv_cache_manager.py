@@ -1,14 +1,16 @@
 """Gives sequences their slots and blocks, and adds the blocks they fill to the prefix cache."""
 
 from bisect import bisect_left
+from collections import abc
 from dataclasses import replace
 from operator import attrgetter
 
 from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceAllocation
 from replica.kv_cache.block_pool import BlockPool
-from replica.protocol.block_hashes import BlockHash
-from replica.protocol.steps import BlockTransfer
+from replica.protocol.block_hashes import BlockHash, summary_keys
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.steps import SchedulerOutput
 from replica.settings import Settings
 
 
@@ -16,6 +18,8 @@ class KVCacheManager:
     def __init__(self, settings: Settings, pool: BlockPool) -> None:
         self.pool, self.block_size = pool, settings.block_size
         self.growth = 1 + pool.shape.groups  # what `grow` takes from the pool
+        self.state_blocks = 0  # that a sequence takes whatever its length
+        self._announced: dict[str, list[int]] = {}  # summary keys, by request
         # Blocks that a sequence is computing or a copy is fetching, each with its owner. Others
         # that need one wait for it, so that a prompt is computed once.
         self.pending_blocks: dict[BlockHash, object] = {}
@@ -33,6 +37,32 @@ class KVCacheManager:
     def max_tokens(self) -> int:
         """The longest sequence that fits."""
         return self.pool.total * self.block_size
+
+    @property
+    def num_allocations(self) -> int:
+        return self.num_slots - len(self._free_slots)
+
+    def reusable_blocks(self, tokens: int) -> int:
+        """The most blocks that a prompt of this length can take from a cache."""
+        return tokens // self.block_size
+
+    def add_request(self, request: GenerationRequest, hashes: abc.Sequence[BlockHash]) -> int:
+        """Let routers see an accepted prompt before it is computed.
+
+        Return how many of its blocks are cached, or will be once earlier requests have run.
+        """
+        pool, keys = self.pool, summary_keys(hashes)
+        coming = max((depth for key, depth in keys.items() if key in pool.summary), default=0)
+        self._announce(request.id, [*keys])
+        matched = pool.match(hashes)
+        return coming if coming > matched else pool.resumable(hashes, matched)
+
+    def remove_request(self, request_id: str) -> None:
+        self.pool.summary.remove(self._announced.pop(request_id))
+
+    def _announce(self, request_id: str, keys: list[int]) -> None:
+        self._announced[request_id] = keys
+        self.pool.summary.add(keys)
 
     def has_room(self, blocks: int) -> bool:
         """Whether a slot and this many blocks can be had."""
@@ -158,7 +188,8 @@ class KVCacheManager:
         if source is None:
             return
         for index, child in enumerate(children):
-            if index and not self.has_room(reserve + (index + 1) * self.growth):
+            needed = reserve + (index + 1) * self.growth + self.state_blocks
+            if index and not self.has_room(needed):
                 return
             child.allocation = self._copy(parent, source) if index else source
             slot = child.allocation.slot
@@ -176,9 +207,8 @@ class KVCacheManager:
     def check(self, allocations: list[SequenceAllocation]) -> None:
         self.pool.check(allocation.block_table for allocation in allocations)
 
-    # What the worker has yet to be told, for the next SchedulerOutput.
-
-    def take_block_table_updates(self, batch: ScheduledBatch) -> list[tuple[int, int, list[int]]]:
+    def finish_step(self, step: SchedulerOutput, batch: ScheduledBatch) -> SchedulerOutput:
+        """Add what the worker has yet to be told of slots, block tables and transfers."""
         updates = []
         for scheduled in batch.sequences:
             allocation = scheduled.allocation
@@ -186,17 +216,12 @@ class KVCacheManager:
             if synced < len(table):
                 updates.append((allocation.slot, synced, [block.id for block in table[synced:]]))
                 allocation.num_synced_blocks = len(table)
-        return updates
-
-    def take_window_table_updates(self, batch: ScheduledBatch) -> list[tuple[int, int, list[int]]]:
-        return []
-
-    def take_slot_changes(self) -> tuple[list[int], list[tuple[int, int, int]]]:
-        """The slots that were freed, and the forks."""
-        changes = self._freed_slots, [*self._forks.values()]
+        freed_slots, forks = self._freed_slots, [*self._forks.values()]
         self._freed_slots, self._forks = [], {}
-        return changes
-
-    def take_transfers(self) -> list[BlockTransfer]:
         self.pool.keep_free(self._offload_headroom)
-        return self.pool.transfers.take()
+        return step._replace(
+            freed_slots=freed_slots,
+            block_table_updates=updates,
+            transfers=self.pool.transfers.take(),
+            forks=forks,
+        )

@@ -1,0 +1,219 @@
+"""The KV cache manager of a hybrid model, whose recurrent layers keep a state in place of KV.
+
+A sequence has a state of its own, which starts as a copy of a snapshot. A step that passes a
+snapshot point writes a snapshot there as it goes. It also writes one at the last block that it
+fills, which replaces the sequence's previous such *latest* snapshot. So an answer, or a sequence
+that is preempted or aborted, leaves one at its end.
+"""
+
+from bisect import bisect_left
+from collections import Counter, abc, deque
+
+from replica.engine.allocation.kv_cache_manager import KVCacheManager
+from replica.engine.allocation.snapshot_points import Point, SnapshotPoints, choose_points
+from replica.engine.batch import ScheduledBatch, ScheduledSequence
+from replica.engine.sequence import Sequence, SequenceAllocation, StateTable
+from replica.kv_cache.blocks import Block, WindowBlocks
+from replica.kv_cache.windows.snapshot_pool import SnapshotPool
+from replica.protocol.block_hashes import BlockHash, summary_key
+from replica.protocol.requests import GenerationRequest
+from replica.protocol.steps import SchedulerOutput
+from replica.settings import Settings
+
+# A long text keeps a spare snapshot each time that its KV has grown by this many states' size.
+_SPARE_INTERVAL = 8
+
+
+class StateManager(KVCacheManager):
+    pool: SnapshotPool
+
+    def __init__(self, settings: Settings, pool: SnapshotPool) -> None:
+        super().__init__(settings, pool)
+        self.growth, self.state_blocks = 1, pool.shape.groups
+        self._points = SnapshotPoints()
+        # The blocks that requests will compute once they are admitted: in all, and by request.
+        self._queued = Counter[BlockHash]()
+        self._queued_by: dict[str, abc.Sequence[BlockHash]] = {}
+
+    @property
+    def max_tokens(self) -> int:
+        return (self.pool.total - 2 * self.state_blocks) * self.block_size
+
+    def reusable_blocks(self, tokens: int) -> int:
+        """A state cannot go back a token, as the last token's logits would need."""
+        return (tokens - 1) // self.block_size
+
+    def add_request(self, request: GenerationRequest, hashes: abc.Sequence[BlockHash]) -> int:
+        pool = self.pool
+        matched = pool.match(hashes := hashes[: self.reusable_blocks(len(request.prompt))])
+        resumable = pool.resumable(hashes, matched)
+        shared = bisect_left(hashes, True, matched, key=lambda h: not self._is_coming(h))
+        points = choose_points(request, resumable, shared, self.block_size, self.state_blocks)
+        if hashes and hashes[-1] in pool.pinned_ends:
+            points[len(hashes)] = Point.BRANCH
+        coming = [depth for depth in points if self._is_coming(hashes[depth - 1])]
+        self._points.add(request.id, hashes, points)
+        self._queued_by[request.id] = hashes[resumable:]
+        self._queued.update(hashes[resumable:])
+        self._announce(request.id, [summary_key(hashes[n - 1]) for n in points if n > resumable])
+        return max([resumable, *coming])
+
+    def remove_request(self, request_id: str) -> None:
+        super().remove_request(request_id)
+        self._points.remove(request_id)
+        self._dequeue(request_id)
+
+    def num_blocks(self, sequence: Sequence) -> int:
+        return super().num_blocks(sequence) + 2 * self.state_blocks
+
+    def match(self, sequence: Sequence) -> int:
+        """Count the leading blocks that it can resume after."""
+        return self.pool.resumable(sequence.hashes, self._num_useful_blocks(sequence))
+
+    def is_next_block_pending(self, sequence: Sequence) -> bool:
+        """Also if another sequence is on its way to one of this one's snapshot points."""
+        matched, points = self.match(sequence), self._points.of_request(sequence.request.id)
+        ahead = [block_hash for depth, block_hash in points.items() if depth > matched]
+        return super().is_next_block_pending(sequence) or any(
+            block_hash in self.pending_blocks for block_hash in ahead
+        )
+
+    def blocks_to_allocate(self, sequence: Sequence) -> int:
+        """With its own state, and a snapshot: the one that it starts from, or its first."""
+        return super().blocks_to_allocate(sequence) + 2 * self.state_blocks
+
+    def num_unshared_blocks(self, sequence: Sequence) -> int:
+        states = _table(sequence.allocation).references() if sequence.allocation else ()
+        unshared = sum(state.ref_count == 1 for state in states)
+        return super().num_unshared_blocks(sequence) + self.state_blocks * unshared
+
+    def _allocate(self, sequence: Sequence, matched: int) -> SequenceAllocation:
+        pool, is_first = self.pool, sequence.num_hit_tokens is None
+        if is_first:
+            self._dequeue(sequence.request.id)
+            unusable = self._num_useful_blocks(sequence) - matched
+            sequence.num_no_snapshot_tokens = unusable * self.block_size
+        if snapshot := pool.tree[sequence.hashes[matched - 1]].window if matched else None:
+            pool.reference(snapshot)
+        allocation = super()._allocate(sequence, matched)
+        if snapshot:
+            snapshot.resumes += is_first and not sequence.choice
+            snapshot.is_branch |= snapshot.resumes > 1  # a conversation resumes there only once
+            pool.restore(snapshot)
+            allocation.ready_after = max(allocation.ready_after, snapshot.ready_after)
+        allocation.state_table = table = StateTable(pool.allocate_window(), deque(), matched)
+        for block in allocation.block_table[:matched]:
+            if block.window:
+                self._pass(block, block.window, sequence.request)
+        if snapshot:
+            self._copy_state(snapshot, table.own)
+            if snapshot.is_branch:  # like the blocks before it, it stays while it is in use
+                table.held = snapshot
+            else:
+                pool.release(snapshot, keep=True)
+        return allocation
+
+    def cache_full_blocks(
+        self, sequence: Sequence, allocation: SequenceAllocation, num_computed_tokens: int
+    ) -> None:
+        super().cache_full_blocks(sequence, allocation, num_computed_tokens)
+        pool, table = self.pool, _table(allocation)
+        while table.writing and table.writing[0][0] <= allocation.num_cached_blocks:
+            depth, snapshot = table.writing.popleft()
+            block = allocation.block_table[depth - 1]
+            is_new = pool.cache_snapshot(snapshot, block)
+            self._drop_latest(table)
+            if block.hash in self._points or not is_new:
+                self._label(block)
+                table.kept_depth = depth
+            else:
+                table.latest = snapshot
+        pool.limit_spare()
+
+    def free(self, sequence: Sequence) -> None:
+        for state in _table(sequence.allocation).references() if sequence.allocation else ():
+            self.pool.release(state, keep=True)
+        super().free(sequence)
+
+    def _copy(self, parent: Sequence, source: SequenceAllocation) -> SequenceAllocation:
+        copy, table = super()._copy(parent, source), _table(source)
+        own = self.pool.allocate_window()
+        self._copy_state(table.own, own)
+        copy.state_table = StateTable(own, deque(), table.kept_depth, table.latest)
+        return copy
+
+    def finish_step(self, step: SchedulerOutput, batch: ScheduledBatch) -> SchedulerOutput:
+        updates, snapshots, size = [], [], self.block_size
+        for index, scheduled in enumerate(batch.sequences):
+            table = _table(scheduled.allocation)
+            if not table.is_synced:
+                updates.append((scheduled.allocation.slot, table.own.ids))
+                table.is_synced = True
+            if scheduled.end // size > scheduled.start // size:
+                for depth in self._snapshot_depths(scheduled):
+                    # Each running sequence is left a block to grow into.
+                    if self.pool.available >= self.state_blocks + self.num_allocations:
+                        table.writing.append((depth, snapshot := self.pool.allocate_window()))
+                        snapshots.append((index, depth * size, snapshot.ids))
+        return super().finish_step(step._replace(states=updates, snapshots=snapshots), batch)
+
+    def check(self, allocations: list[SequenceAllocation]) -> None:
+        super().check(allocations)
+        self.pool.check_windows(_table(allocation).references() for allocation in allocations)
+
+    def _num_useful_blocks(self, sequence: Sequence) -> int:
+        """The leading blocks that it could reuse, if each had a snapshot."""
+        first_needed = sequence.first_position(len(sequence.tokens))
+        return min(super().match(sequence), first_needed // self.block_size)
+
+    def _is_coming(self, block_hash: BlockHash) -> bool:
+        return block_hash in self._queued or block_hash in self.pending_blocks
+
+    def _dequeue(self, request_id: str) -> None:
+        for block_hash in self._queued_by.pop(request_id, ()):
+            if others := self._queued.pop(block_hash) - 1:
+                self._queued[block_hash] = others
+
+    def _snapshot_depths(self, scheduled: ScheduledSequence) -> list[int]:
+        first, last = scheduled.start // self.block_size, scheduled.end // self.block_size
+        inner = enumerate(scheduled.sequence.hashes[first : last - 1], first + 1)
+        depths = [depth for depth, block_hash in inner if block_hash in self._points] + [last]
+        writing = _table(scheduled.allocation).writing
+        return [depth for depth in depths if not writing or depth > writing[-1][0]]
+
+    def _copy_state(self, source: WindowBlocks, target: WindowBlocks) -> None:
+        for source_id, target_id in zip(source.ids, target.ids, strict=True):
+            self.pool.transfers.move(source_id, target_id)
+
+    def _label(self, block: Block) -> None:
+        """Record on a block's snapshot why it is wanted."""
+        if (snapshot := block.window) and (point := self._points.at(block.hash or b"")):
+            snapshot.is_branch |= point is Point.BRANCH
+            snapshot.is_user_turn |= point is Point.USER_TURN
+            self.pool.reference(snapshot)  # it may have been spare
+            self.pool.release(snapshot, keep=True)
+
+    def _pass(self, block: Block, snapshot: WindowBlocks, request: GenerationRequest) -> None:
+        """A sequence starts after this snapshot, so its conversation is unlikely to come back."""
+        if block.hash in self._points:
+            self._label(block)
+        elif not (snapshot.is_user_turn and request.ends_with_tool_result):
+            self.pool.make_spare(snapshot)
+
+    def _drop_latest(self, table: StateTable) -> None:
+        latest, table.latest = table.latest, None
+        block = latest.owner if latest else None
+        if not (latest and block and block.window is latest):
+            return
+        if block.hash in self._points or latest.resumes or latest.ref_count:
+            self._label(block)  # another request has come to want it
+        elif block.depth - table.kept_depth < _SPARE_INTERVAL * self.state_blocks:
+            return self.pool.forget(latest)
+        else:
+            self.pool.make_spare(latest)
+        table.kept_depth = block.depth
+
+
+def _table(allocation: SequenceAllocation) -> StateTable:
+    assert allocation.state_table
+    return allocation.state_table

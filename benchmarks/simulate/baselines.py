@@ -113,7 +113,7 @@ def _cached(request: GenerationRequest, replica: Replica) -> tuple[int, int]:
     Those that accepted requests will compute count as on the device.
     """
     pool = replica.engine.block_pool
-    stored = request.hashes[: pool.match(request.hashes)]
+    stored = request.hashes[: pool.resumable(request.hashes)]
     pending = (depth for key, depth in summary_keys(request.hashes).items() if key in pool.summary)
     on_device = max([sum(pool.tree[h].id < pool.total for h in stored), *pending])
     return on_device, max(0, len(stored) - on_device)

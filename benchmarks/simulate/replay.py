@@ -101,7 +101,7 @@ class Replay:
         events.run_until(math.inf)
         assert self._met + self._missed == total, "a request was lost"
         ttft_s = [*self._ttft_s.values()] or [0.0]
-        return {
+        result = {
             "hit_rate": self._cached / sum(arrival.prompt_tokens for arrival in self._trace),
             "ttft_mean_s": float(np.mean(ttft_s)),
             "ttft_p99_s": float(np.quantile(ttft_s, 0.99)),
@@ -109,6 +109,10 @@ class Replay:
             "mean_replicas": mean_replicas,
             "refused": self._rejected,
         }
+        if self._setup.hardware.state_bytes:
+            replicas = self._replicas_by_name.values()
+            result["snapshot_share"] = max(replica.peak_snapshot_share for replica in replicas)
+        return result
 
     def _new_replica(self) -> Replica:
         name = f"{next(self._names):04}"
@@ -196,6 +200,8 @@ def _request(index: int, arrival: Arrival) -> GenerationRequest:
         hashes=hashes,
         session=b"" if arrival.session is None else arrival.session.to_bytes(8),
         is_agent_turn=arrival.has_tool_results,
+        branch_points=(arrival.system_blocks * BLOCK,),
+        ends_with_tool_result=arrival.follows_call,
     )
 
 

@@ -14,6 +14,7 @@ _COLUMNS = {
     "slo_attainment": ("Met objective", ".1%"),
     "mean_replicas": ("Mean replicas", ".1f"),
     "refused": ("Too long", "d"),
+    "snapshot_share": ("Snapshots, at most", ".1%"),
     "capacity": ("Capacity", ".2f"),
     "sessions_per_hour": ("Sessions an hour", ".0f"),
     "replicas_needed": ("Replicas needed", "d"),

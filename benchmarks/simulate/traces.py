@@ -4,7 +4,7 @@ import io
 import json
 import math
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, takewhile
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple
@@ -26,6 +26,8 @@ class Arrival(NamedTuple):
     session: int | None = None
     has_tool_results: bool = False  # an earlier answer of its conversation has called a tool
     calls_tool: bool = False  # the answer ends in a tool call
+    follows_call: bool = False  # the answer before it did
+    system_blocks: int = 0  # its tools and system prompt, where the trace tells
 
 
 class TraceError(ValueError):
@@ -101,6 +103,8 @@ def of_sessions(sessions: Sequence[Session], hours: float, seed: int = 0) -> lis
                     session=number,
                     has_tool_results=bool(last and (last.calls_tool or last.has_tool_results)),
                     calls_tool=turn.calls_tool,
+                    follows_call=bool(last and last.calls_tool),
+                    system_blocks=sum(1 for _ in takewhile((0).__gt__, ids)),
                 )
             )
         now += rng.expovariate(len(sessions) / 3600)

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from replica.kv_cache.connector import HANDOVER_SHARE, KVConnector, PeerCopy
 from replica.logger import logger
-from replica.protocol.block_hashes import BlockHash, CachedPrefix, last_summary_depth
+from replica.protocol.block_hashes import BlockHash, CachedCounts, CachedPrefix, last_summary_depth
 
 _CHUNK_BYTES = 16 << 20  # or one block, if that is larger
 _MAX_CHUNKS_IN_FLIGHT = 8
@@ -23,7 +23,7 @@ class Peer(Protocol):
 
     async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]: ...
 
-    async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]: ...
+    async def stored(self, hashes: Sequence[BlockHash]) -> CachedCounts: ...
 
     async def read(self, fingerprint: str, hashes: Sequence[BlockHash]) -> bytes: ...
 
@@ -47,10 +47,11 @@ class PeerConnector:
     async def hot_prefixes(self, fingerprint: str, max_blocks: int) -> list[CachedPrefix]:
         return self._connector.hot_prefixes(max_blocks) if fingerprint == self._fingerprint else []
 
-    async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
-        """Count the leading blocks that a request could reuse, and those of them on the host."""
-        blocks = [self._pool.tree[found] for found in hashes[: self._pool.resumable(hashes)]]
-        return len(blocks), sum(block.id >= self._pool.total for block in blocks)
+    async def stored(self, hashes: Sequence[BlockHash]) -> CachedCounts:
+        pool = self._pool
+        reusable = pool.resumable(hashes, matched := pool.match(hashes))
+        on_host = sum(pool.tree[found].id >= pool.total for found in hashes[:reusable])
+        return CachedCounts(reusable, on_host, matched - reusable if pool.lists_snapshots else 0)
 
     async def in_store(self, hashes: Sequence[BlockHash]) -> int:
         """Count the leading blocks that the KV store has now, for this replica's arithmetic."""
@@ -86,7 +87,7 @@ class PeerConnector:
                     if shape.groups:
                         end = 0
                         with _suppress_peer_errors():
-                            end, _ = await peer.stored(copy.hashes)
+                            end = (await peer.stored(copy.hashes)).reusable
                     if end > copy.start:
                         await self._transfer(peer, self, CachedPrefix(copy.hashes[:end], 0))
         finally:

@@ -365,8 +365,10 @@ class StorePlanner:
             yield StoreWrite(runs[-1], ())
 
     def stats(self, max_summary_bytes: int) -> StoreStats:
+        known = self._known
+        summary = known.snapshot_summary if self._pool.lists_snapshots else known.summary
         return StoreStats(
-            summary=self._known.summary.encode(max_summary_bytes),
+            summary=summary.encode(max_summary_bytes),
             read_s_per_token=math.inf if self.reads_are_failing else self._token_s.value,
             read_delay_s=self.read_delay_s,
             read_blocks=self.read_blocks,

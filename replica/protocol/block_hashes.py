@@ -22,6 +22,14 @@ class CachedPrefix(NamedTuple):
     uses: int  # requests that have reused it
 
 
+class CachedCounts(NamedTuple):
+    """Of a prompt's leading blocks, on one replica."""
+
+    reusable: int
+    on_host: int  # of those
+    no_snapshot: int = 0  # cached after those, with no recurrent state to resume from
+
+
 def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
     """The parent of a prompt's first block. Prompts with different roots share nothing."""
     named = f"{len(fingerprint)}:{fingerprint}{cache_salt}".encode(errors="surrogatepass")

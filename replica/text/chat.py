@@ -17,6 +17,7 @@ from replica.text.messages import Chat, Message
 from replica.text.output_parser import ParserConfig
 from replica.text.output_plan import OutputPlanner, WantedOutput
 from replica.text.pieces import TokenLimit
+from replica.text.reuse_hints import HintFinder, ReuseHints
 from replica.text.template.chat_template import ChatTemplate
 from replica.text.tokenizer import Tokenizer
 from replica.text.truncation import Truncated, answer_room, truncate
@@ -30,6 +31,7 @@ class RenderedChat(NamedTuple):
     stop_tokens: tuple[int, ...] = ()
     kept: list[int] | None = None  # the indices of the messages in the prompt. None: all
     has_tool_results: bool = False
+    hints: ReuseHints | None = None
 
     def to_request(
         self,
@@ -51,6 +53,8 @@ class RenderedChat(NamedTuple):
         request = make_request(
             spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True, memo=memo
         )
+        if self.hints:
+            request = replace(request, **self.hints._asdict())
         may_call = self.parser_config and self.parser_config.tool_format
         return (
             replace(request, is_agent_turn=True) if may_call and self.has_tool_results else request
@@ -67,6 +71,9 @@ class ChatRenderer:
         self._spec, self._tokenizer = spec, tokenizer
         self.compiler = GrammarChecker(spec, tokenizer.added)
         self._planner = OutputPlanner(self.template.formats, tokenizer, self.compiler)
+        # Where every layer keeps every token, a prompt can resume at any block.
+        needs_hints = len(spec.kv_groups) > 1 or spec.architecture.linear_attention
+        self._hints = HintFinder(self.template) if needs_hints else None
 
     def render(
         self, chat: Chat, max_tokens: int | None = None, memo: Memo = NO_MEMO
@@ -77,7 +84,11 @@ class ChatRenderer:
             _check_continuable(chat, wanted)
         kept, tokens = self._prompt(chat, max_tokens, memo)
         has_results = any(message.get("role") == "tool" for message in chat.messages)
-        return RenderedChat(tokens, *self._planner.plan(chat, wanted, tokens), kept, has_results)
+        plan, hints = self._planner.plan(chat, wanted, tokens), None
+        if self._hints:
+            shown = chat.messages if kept is None else [chat.messages[index] for index in kept]
+            hints = self._hints.find(replace(chat, messages=shown), tokens, memo)
+        return RenderedChat(tokens, *plan, kept, has_results, hints)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:
         """The grammar for a completion of a raw prompt, or "" if it is unconstrained."""

@@ -25,7 +25,6 @@ _SESSION_HEADERS = (
     "session_id",
     "thread-id",
 )
-_MAX_OPENING_MESSAGES = 8
 _SLACK_TOKENS = 8  # for what closes a message, and since tokens may not spell the text exactly
 
 
@@ -70,20 +69,10 @@ def with_retention(
         len(request.prompt),
     )
     retention = (RetainedPrefix(ends.get(n, length), seconds) for n, seconds in lifetimes.items())
-    return replace(request, retention=tuple(retention))
-
-
-def with_branch_points(
-    request: GenerationRequest, chat: Chat, template: ChatTemplate, tokenizer: Tokenizer
-) -> GenerationRequest:
-    """Say where the system prompt and the tools end, which other conversations may share.
-
-    That costs a second rendering, so only a conversation's first requests say it.
-    """
-    if not request.hashes or len(chat.messages) > _MAX_OPENING_MESSAGES:
-        return request
-    ends = _end_tokens(request.prompt, chat, [-1], template, tokenizer)
-    return replace(request, branch_points=tuple(ends.values()))
+    # A mark with no later one says that other prompts will go on differently from there.
+    branches = (end - _SLACK_TOKENS for index, end in ends.items() if index >= 0)
+    branch_points = *request.branch_points, *branches
+    return replace(request, retention=tuple(retention), branch_points=branch_points)
 
 
 def with_session(

@@ -58,10 +58,13 @@ class Explainer:
 
     async def explain(self, prompt: RenderedPrompt) -> dict[str, Any]:
         request, settings = prompt.request, self._settings
-        ranked, decision = self._client.view.dry_run(
-            request, settings.routing_policy, settings.has_peers
-        )
+        view, size = self._client.view, settings.block_size
+        if is_hybrid := any(stats.lists_snapshots for stats in view.snapshot().values()):
+            # It cannot resume at a prompt's very end.
+            request = replace(request, hashes=request.hashes[: (len(request.prompt) - 1) // size])
+        ranked, decision = view.dry_run(request, settings.routing_policy, settings.has_peers)
         asked = {r.id for r in sorted(ranked, key=lambda r: -r.hit)[:_MAX_ASKED] if r.hit}
+        asked.update(r.id for r in ranked[:1] if is_hybrid)  # which may lack only a snapshot
         # Empty contexts, for the reason that Dispatcher.dispatch gives.
         in_store = asyncio.create_task(self._store_tokens(request, ranked), context=Context())
         rows = await asyncio.gather(
@@ -70,6 +73,7 @@ class Explainer:
                 for r in ranked
             )
         )
+        no_snapshot = [row.pop("no_snapshot_up_to") for row in rows][:1]
         chosen: Any = rows[0] if rows else {"id": None, "cached_tokens": 0, "tier": None}
         elsewhere = max((row["cached_tokens"] for row in rows[1:]), default=0)
         cached, tier = chosen["cached_tokens"], chosen["tier"]
@@ -80,7 +84,8 @@ class Explainer:
             cached, tier = stored, "store"
         if request.sampling.prompt_logprobs is not None:
             cached, tier = 0, None
-        reason = await self._classifier.predict(request, prompt.origin, cached, elsewhere, stored)
+        hits = cached, elsewhere, stored, max([cached, *no_snapshot]) - cached
+        reason = await self._classifier.predict(prompt.request, prompt.origin, *hits)
         return {
             "prompt_tokens": len(request.prompt),
             "cached_tokens": cached,
@@ -105,9 +110,9 @@ class Explainer:
     async def _row(
         self, request: GenerationRequest, replica: ReplicaEstimate, ask: bool
     ) -> dict[str, Any]:
-        hit, on_host = replica.hit, replica.on_host
+        hit, on_host, no_snapshot = replica.hit, replica.on_host, 0
         if ask and (counts := await _ask(self._client.count_cached(replica.id, request.hashes))):
-            hit, on_host = (blocks * self._settings.block_size for blocks in counts)
+            hit, on_host, no_snapshot = (blocks * self._settings.block_size for blocks in counts)
         cached = min(hit, len(request.prompt) - 1)
         return {
             "id": replica.id,
@@ -115,6 +120,7 @@ class Explainer:
             "host_tokens": min(on_host, cached),
             "tier": "host" if on_host else "device" if cached else None,
             "cost_s": round(replica.cost_s, 4),
+            "no_snapshot_up_to": no_snapshot and cached + no_snapshot,
         }
 
 

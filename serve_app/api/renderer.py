@@ -18,7 +18,7 @@ from replica.text.output_processor import OutputProcessor
 from replica.text.pieces import TokenLimit
 from replica.text.tokenizer import Tokenizer
 from replica.text.truncation import answer_room
-from serve_app.api.cache_hints import CacheMark, with_branch_points, with_retention
+from serve_app.api.cache_hints import CacheMark, with_retention
 from serve_app.observability.misses.origins import ChatOrigin, Origin, RawOrigin
 from serve_app.replay.replayer import Replay, Replayer
 
@@ -51,7 +51,6 @@ class Renderer:
         ends = *spec.end_tokens, self.tokenizer.end_token
         self.replayer = Replayer(self.chats, self.tokenizer, ends)
         self._memos = MemoStore()
-        self._frees_windows = len(spec.kv_groups) > 1
 
     def chat(
         self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()
@@ -68,8 +67,6 @@ class Renderer:
             self.spec, "", options, self.tokenizer.end_token, memo
         )
         template = self.chats.template
-        if self._frees_windows:
-            request = with_branch_points(request, chat, template, self.tokenizer)
         return RenderedPrompt(
             request=with_retention(request, marks, chat, rendered.kept, template, self.tokenizer),
             origin=ChatOrigin(

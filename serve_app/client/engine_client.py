@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from replica.protocol.block_hashes import BlockHash
+from replica.protocol.block_hashes import BlockHash, CachedCounts
 from replica.protocol.outputs import EngineUpdate, GatewayLoad
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.view import FleetView
@@ -31,11 +31,8 @@ class EngineClient(Protocol):
     async def renew_leases(self, replica: str, renewal: LeaseRenewal, load: GatewayLoad) -> None:
         """Return once the replica has taken the renewal, or raise EngineLostError."""
 
-    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
-        """How many leading blocks a replica has, and how many of those are in host memory.
-
-        It raises EngineLostError if the replica does not answer.
-        """
+    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> CachedCounts:
+        """It raises EngineLostError if the replica does not answer."""
 
     async def count_in_store(self, replica: str, hashes: Sequence[BlockHash]) -> int:
         """How many leading blocks the KV store has now, as the replica finds by asking it.

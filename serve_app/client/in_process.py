@@ -10,7 +10,7 @@ from replica.errors import SetupError, WorkerError, one_line
 from replica.executor.process import WorkerProcess
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol.block_hashes import BlockHash
+from replica.protocol.block_hashes import BlockHash, CachedCounts
 from replica.protocol.outputs import EngineUpdate, GatewayLoad
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.view import FleetView
@@ -93,7 +93,7 @@ class InProcessClient:
     async def renew_leases(self, replica: str, renewal: LeaseRenewal, load: GatewayLoad) -> None:
         self._engine_named(replica).renew_leases(renewal, load)
 
-    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> CachedCounts:
         return await self._engine_named(replica).peer_connector.stored(hashes)
 
     async def count_in_store(self, replica: str, hashes: Sequence[BlockHash]) -> int:

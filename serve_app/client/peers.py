@@ -8,7 +8,7 @@ from typing import Any
 from ray import serve
 from ray.serve.exceptions import DeploymentUnavailableError
 
-from replica.protocol.block_hashes import BlockHash, CachedPrefix
+from replica.protocol.block_hashes import BlockHash, CachedCounts, CachedPrefix
 from router.adapter import view_of
 
 _POLL_S = 0.1
@@ -27,7 +27,7 @@ class RemotePeer:
     async def write(self, fingerprint: str, prefix: CachedPrefix, start: int, data: bytes) -> int:
         return int(await self._call("write", fingerprint, prefix, start, data))
 
-    async def stored(self, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+    async def stored(self, hashes: Sequence[BlockHash]) -> CachedCounts:
         blocks, on_host = await self._call("stored", hashes)
         return blocks, on_host
 

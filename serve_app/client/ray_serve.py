@@ -10,7 +10,7 @@ from ray.serve.exceptions import DeploymentUnavailableError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from replica.errors import RequestError, WorkerError
-from replica.protocol.block_hashes import BlockHash
+from replica.protocol.block_hashes import BlockHash, CachedCounts
 from replica.protocol.outputs import EngineUpdate, GatewayLoad, UpdateBatch
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.adapter import view_of
@@ -52,7 +52,7 @@ class RayServeClient:
             if response is not None:
                 response.cancel()
 
-    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> tuple[int, int]:
+    async def count_cached(self, replica: str, hashes: Sequence[BlockHash]) -> CachedCounts:
         try:
             return await RemotePeer(self._serve_peer, replica).stored(hashes)
         except (RayError, RayServeException, ConnectionError) as error:

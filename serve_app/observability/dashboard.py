@@ -88,6 +88,8 @@ def _describe_prefix(
     hot: HotPrefix, block_size: int, replicas: Mapping[str, EngineStats]
 ) -> dict[str, Any]:
     key, run_key = summary_key(hot.summary_hash), summary_key(hot.run_hash)
+    if any(stats.lists_snapshots for stats in replicas.values()):
+        key = run_key = summary_key(hot.key)
     tiers = {
         name: tier
         for name, stats in replicas.items()

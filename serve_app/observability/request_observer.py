@@ -88,7 +88,7 @@ class RequestObserver:
         # Tokens travel in batches, so each of a choice's gets its share of the wait.
         steps = -(-tokens // len({output.choice for output in update.outputs}))
         if index not in self._last_token_at:
-            self._on_prefilled(index, update.replica, cached_tokens)
+            self._on_prefilled(index, update, cached_tokens)
             steps -= 1
         if steps > 0:
             meters.inter_token.observe((now - self._last_token_at.get(index, now)) / steps, steps)
@@ -113,14 +113,15 @@ class RequestObserver:
         return reason | ({"prompt": index} if len(self._origins) > 1 else {})
 
     @_never_raises
-    def _on_prefilled(self, index: int, replica: str, cached_tokens: int) -> None:
-        request = self._requests[index]
+    def _on_prefilled(self, index: int, update: EngineUpdate, cached_tokens: int) -> None:
+        request, replica = self._requests[index], update.replica
         self._meters.prompt.inc(len(request.prompt))
         self._meters.cached.inc(cached_tokens)
         elsewhere = max(
             (hit for name, hit in self._hits[index].items() if name != replica), default=0
         )
         hits = cached_tokens, elsewhere, self._stored[index]
+        no_snapshot = max(output.no_snapshot_tokens for output in update.outputs)
         self._reasons[index] = self._classifier.record(
-            request, self._origins[index], *hits, self.arrived_at
+            request, self._origins[index], *hits, self.arrived_at, no_snapshot
         )

@@ -86,7 +86,7 @@ class Autoscaler:
         unique = [
             prefix
             for prefix in self._hot_prefixes(leaving, max_blocks)
-            if all(pool.match(prefix.hashes) < len(prefix.hashes) for pool in pools)
+            if all(pool.resumable(prefix.hashes) < len(prefix.hashes) for pool in pools)
         ]
         copies = [(peer, leaving, prefix) for peer, prefix in zip(cycle(self._fleet), unique)]
         self._copy(copies, lambda: None)

@@ -9,6 +9,7 @@ class Hardware:
 
     kv_tokens: int = 420_000
     token_bytes: int = 131_072  # of KV
+    state_bytes: int = 0  # a hybrid model's recurrent state, of which `kv_tokens` is the room too
     step_tokens: int = 4096  # max_num_batched_tokens
     least_step_s: float = 6.2e-3  # the minimum for a step: the time to read the weights
     token_s: float = 33e-6  # to compute a token, without attention

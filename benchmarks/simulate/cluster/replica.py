@@ -12,6 +12,7 @@ from benchmarks.simulate.cluster.worker import TimedWorker
 from benchmarks.simulate.traces import BLOCK
 from replica.engine.core import Engine
 from replica.kv_cache.connector import PeerCopy
+from replica.kv_cache.windows.snapshot_pool import SnapshotPool
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import CachedPrefix
 from replica.protocol.outputs import EngineOutput
@@ -39,6 +40,7 @@ class Replica:
         if spec.settings.kv_store:
             link = spec.settings, hardware, events, self.changed
             self.store_link = StoreLink(store, self.engine, *link)
+        self.peak_snapshot_share = 0.0  # of the device's blocks
         self.has_streamed = False  # in its last step, so a gateway has had its load
         # The steps in flight, each with the value of `_changes` when it was scheduled.
         self._steps: deque[tuple[SchedulerOutput, int]] = deque()
@@ -58,7 +60,11 @@ class Replica:
         self, peer: "Replica", prefix: CachedPrefix, on_done: Callable[[int], object]
     ) -> None:
         """Copy a prefix's missing blocks, a cache tier at a time. `on_done` gets their number."""
-        connector, first = self.engine.kv_connector, self.engine.block_pool.match(prefix.hashes)
+        connector, pool = self.engine.kv_connector, self.engine.block_pool
+        if pool.shape.groups:
+            end = peer.engine.block_pool.resumable(prefix.hashes)
+            prefix = prefix._replace(hashes=pool.shape.chain(prefix.hashes[:end]))
+        first = pool.match_chain(prefix.hashes)
 
         def read(start: int) -> None:
             peer.engine.kv_connector.read(prefix.hashes[start:], partial(send, start))
@@ -114,3 +120,12 @@ class Replica:
             self._changes += bool(output.finish)
         self._advance()  # not EngineLoop.step, which would schedule before `_changes` is updated
         self.has_streamed = bool(outputs)
+        if isinstance(pool := self.engine.block_pool, SnapshotPool):
+            tables = (
+                s.allocation and s.allocation.state_table for s in self.engine.scheduler.running
+            )
+            held = {table.held for table in tables if table} - {None}
+            own = self.engine.kv_cache_manager.num_allocations
+            states = pool.num_device_states + len(held) - own
+            share = states * pool.shape.groups / pool.total
+            self.peak_snapshot_share = max(self.peak_snapshot_share, share)

@@ -10,6 +10,7 @@ from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.traces import BLOCK
 from replica.engine.core import Engine
 from replica.kv_cache.store_planner import StoreRead, StoreWrite
+from replica.kv_cache.windows.hashes import Chain
 from replica.protocol.block_hashes import BlockHash, CachedPrefix
 from replica.settings import Settings
 
@@ -62,13 +63,19 @@ class StoreLink:
         end, now = read.start, self._events.now
         while end < len(read.hashes) and read.hashes[end] in self._store:
             end += 1
+        shape = self._connector.pool.shape
+        while end > read.start and Chain(shape, read.hashes, end)[-1] not in self._store:
+            end -= 1
         if not self._planner.on_lookup(read, end, self._delay_s):
             return self._finish_read(read, read.start, now)
-        self._free_at = max(now, self._free_at) + (end - read.start) * self._block_s
+        blocks = shape.blocks_between(read.start, end)
+        self._free_at = max(now, self._free_at) + blocks * self._block_s
         self._events.after(self._free_at - now, partial(self._finish_read, read, end, now))
 
     def _finish_read(self, read: StoreRead, end: int, began: float) -> None:
-        prefix, data = CachedPrefix(read.hashes[:end], 0), bytes(end - read.start)
+        chain = self._connector.pool.shape.chain(read.hashes[:end])
+        prefix = CachedPrefix(chain, 0)
+        data = bytes(len(chain) - read.start if end > read.start else 0)
         blocks = self._connector.write(prefix, read.start, data) - read.start
         self._planner.finish_read(read, max(0, blocks), self._events.now - began)
         self._on_change()

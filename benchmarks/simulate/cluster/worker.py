@@ -24,11 +24,14 @@ class TimedWorker:
 
     def __init__(self, hardware: Hardware, host_gb: float) -> None:
         self._hardware, self._block_bytes = hardware, BLOCK * hardware.token_bytes
+        # A step reads and writes each sequence's state, at the speed at which it reads KV.
+        self._state_s = 2 * hardware.state_bytes / hardware.token_bytes * hardware.context_s
         host_blocks = int(host_gb * 1e9 / self._block_bytes)
         self.info = WorkerInfo(
             blocks=hardware.kv_tokens // BLOCK,
             prefill_s_per_token=hardware.token_s,
             host_blocks=host_blocks,
+            state_blocks=-(-hardware.state_bytes // self._block_bytes),
         )
         self._sequences: dict[int, _Sequence] = {}
         self._transfers: deque[float] = deque()  # when each ends
@@ -55,6 +58,7 @@ class TimedWorker:
         if not step.scheduled_tokens:
             return 1e-3, 1
         seconds = wait_s + max(hardware.least_step_s, compute_s) + hardware.context_s * context
+        seconds += len(step.scheduled_tokens) * self._state_s
         seconds += hardware.mixed_step_s if context and has_prefill else 0.0
         return seconds, 1 if self._transfers else rounds
 
@@ -83,7 +87,8 @@ class TimedWorker:
     def _transfer(self, step: SchedulerOutput, now: float) -> float:
         """Queue the step's transfers between tiers. Return how long it waits for those it needs."""
         for sources, targets, _ in step.transfers:
-            moved = min(len(sources), len(targets)) * self._block_bytes
+            crosses = sources and targets and max(sources[0], targets[0]) >= self.info.blocks
+            moved = len(sources) * self._block_bytes if crosses else 0
             begins = max(now, self._transfers[-1]) if self._transfers else now
             self._transfers.append(begins + moved / self._hardware.host_bytes_per_s)
             if moved:

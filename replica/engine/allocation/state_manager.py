@@ -68,7 +68,8 @@ class StateManager(KVCacheManager):
 
     def match(self, sequence: Sequence) -> int:
         """Count the leading blocks that it can resume after."""
-        return self.pool.resumable(sequence.hashes, self._num_useful_blocks(sequence))
+        wanted = sequence.first_position(super().match(sequence) * self.block_size)
+        return self.pool.resumable(sequence.hashes, wanted // self.block_size)
 
     def is_next_block_pending(self, sequence: Sequence) -> bool:
         """Also if another sequence is on its way to one of this one's snapshot points."""
@@ -91,8 +92,8 @@ class StateManager(KVCacheManager):
         pool, is_first = self.pool, sequence.num_hit_tokens is None
         if is_first:
             self._dequeue(sequence.request.id)
-            unusable = self._num_useful_blocks(sequence) - matched
-            sequence.num_no_snapshot_tokens = unusable * self.block_size
+            wanted = sequence.first_position(super().match(sequence) * self.block_size)
+            sequence.num_no_snapshot_tokens = wanted - matched * self.block_size
         if snapshot := pool.tree[sequence.hashes[matched - 1]].window if matched else None:
             pool.reference(snapshot)
         allocation = super()._allocate(sequence, matched)
@@ -160,11 +161,6 @@ class StateManager(KVCacheManager):
     def check(self, allocations: list[SequenceAllocation]) -> None:
         super().check(allocations)
         self.pool.check_windows(_table(allocation).references() for allocation in allocations)
-
-    def _num_useful_blocks(self, sequence: Sequence) -> int:
-        """The leading blocks that it could reuse, if each had a snapshot."""
-        first_needed = sequence.first_position(len(sequence.tokens))
-        return min(super().match(sequence), first_needed // self.block_size)
 
     def _is_coming(self, block_hash: BlockHash) -> bool:
         return block_hash in self._queued or block_hash in self.pending_blocks

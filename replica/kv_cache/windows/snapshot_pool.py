@@ -47,6 +47,11 @@ class SnapshotPool(WindowPool):
         self._leaves_first = 0  # blocks to evict before snapshots are compared with them again
         self._num_retained = 0  # snapshots, at the last ranking
 
+    @property
+    def num_device_states(self) -> int:
+        """Of running sequences, and snapshots but for those that running sequences hold."""
+        return len(self._kept) + len(self._spare) + len(self._uncached)
+
     def resumable(self, hashes: Sequence[BlockHash], matched: int | None = None) -> int:
         end = self.match(hashes) if matched is None else matched
         block = self._last_with_snapshot(self.tree[hashes[end - 1]] if end else None)
@@ -65,7 +70,7 @@ class SnapshotPool(WindowPool):
 
     def limit_spare(self) -> None:
         states = self.total / self.shape.groups
-        others = len(self._kept) + len(self._uncached)
+        others = self.num_device_states - len(self._spare)
         while len(self._spare) > max(_MAX_SHARE * states - others, _MIN_SPARE_SHARE * states):
             self._evict_snapshot(min(self._spare, key=self._value))
 

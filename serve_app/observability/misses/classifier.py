@@ -58,7 +58,7 @@ class Classification:
 
 class MissClassifier:
     """Its `cached` is the tokens that a prompt reused, `elsewhere` the most that any other replica
-    had, and `stored` what the KV store had.
+    had, `stored` what the KV store had, and `no_snapshot` as in CacheLookup.
     """
 
     def __init__(self, settings: Settings, aggregator: AggregatorClient, meters: Meters) -> None:
@@ -76,9 +76,11 @@ class MissClassifier:
         elsewhere: int,
         stored: int,
         arrived_at: float,
+        no_snapshot: int = 0,
     ) -> Classification:
         """Classify a prompt that has been computed, count it, and add it to the history."""
-        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere, stored)
+        hits = cached, elsewhere, stored, no_snapshot
+        lookup = CacheLookup(request.prompt, origin, self._block_size, *hits)
         return self._start(request, lookup, arrived_at, record=True)
 
     def record_answer(
@@ -108,9 +110,11 @@ class MissClassifier:
         cached: int,
         elsewhere: int,
         stored: int = 0,
+        no_snapshot: int = 0,
     ) -> MissReason:
         """Classify a prompt that has not been sent. It changes nothing."""
-        lookup = CacheLookup(request.prompt, origin, self._block_size, cached, elsewhere, stored)
+        hits = cached, elsewhere, stored, no_snapshot
+        lookup = CacheLookup(request.prompt, origin, self._block_size, *hits)
         return await self._start(request, lookup, time.monotonic(), record=False).result()
 
     def _start(

@@ -14,6 +14,7 @@ Reason: TypeAlias = Literal[
     "diverged",
     "rewritten",
     "evicted",
+    "no_snapshot",
     "routed_for_load",
     "store_not_read",
     "disabled",
@@ -34,6 +35,7 @@ class CacheLookup:
     cached: int
     elsewhere: int  # the longest hit on any other replica
     stored: int = 0  # the longest in the KV store
+    no_snapshot: int = 0  # cached past `cached` on its replica, with no snapshot to resume from
 
     @property
     def reusable(self) -> int:
@@ -55,7 +57,8 @@ def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
     cached_anywhere = min(max(lookup.cached, lookup.elsewhere), reusable)
     # The store outlives the history, so it may hold a prefix that has not been seen.
     kept = min(max(cached_anywhere, lookup.stored), reusable)
-    longest = max(seen, kept)
+    present = min(max(kept, lookup.cached + lookup.no_snapshot), reusable)
+    longest = max(seen, present)
     block, unseen = range(longest, longest + block_size), reusable - longest
     # An edit costs nothing if the earlier prompt had no full block there.
     edited = recall.edited and (recall.diverges or not seen)
@@ -65,7 +68,9 @@ def classify_miss(lookup: CacheLookup, recall: HistoryMatch) -> MissReason:
         losses = {
             "routed_for_load": cached_anywhere - lookup.cached,
             "store_not_read": kept - cached_anywhere,
-            "evicted": seen - kept,
+            # A snapshot comes a little before a prompt's end.
+            "no_snapshot": present - kept if present - kept > 2 * block_size else 0,
+            "evicted": seen - present,
         }
         # A smaller loss may be only rounding: summaries are exact to a sixteenth of the depth.
         losses = {reason: lost for reason, lost in losses.items() if lost > longest / 16}

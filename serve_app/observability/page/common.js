@@ -8,6 +8,7 @@ const REASONS = {
   rewritten: "changed by the chat template",
   evicted: "seen, but no longer held",
   routed_for_load: "held by another replica",
+  no_snapshot: "cached, but with no snapshot",
   store_not_read: "in the store, but not read",
   disabled: "reuse was off",
 };

@@ -36,6 +36,7 @@ class WindowBlocks:
     # Of a snapshot.
     is_user_turn: bool = False  # it ends a prompt with a user's new message
     previous: "Block | None" = None  # the nearest snapshot before it is at or above this block
+    answer_end: "Block | None" = None  # of the last answer that was generated after it
 
 
 @dataclass(eq=False, slots=True)

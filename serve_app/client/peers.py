@@ -28,8 +28,7 @@ class RemotePeer:
         return int(await self._call("write", fingerprint, prefix, start, data))
 
     async def stored(self, hashes: Sequence[BlockHash]) -> CachedCounts:
-        blocks, on_host = await self._call("stored", hashes)
-        return blocks, on_host
+        return CachedCounts(*await self._call("stored", hashes))
 
     async def in_store(self, hashes: Sequence[BlockHash]) -> int:
         return int(await self._call("in_store", hashes))

@@ -132,8 +132,13 @@ class StateManager(KVCacheManager):
         pool.limit_spare()
 
     def free(self, sequence: Sequence) -> None:
-        for state in _table(sequence.allocation).references() if sequence.allocation else ():
-            self.pool.release(state, keep=True)
+        if allocation := sequence.allocation:
+            table = _table(allocation)
+            kept = allocation.block_table[table.kept_depth - 1].window if table.kept_depth else None
+            if kept and table.latest:
+                kept.answer_end = table.latest.owner
+            for state in table.references():
+                self.pool.release(state, keep=True)
         super().free(sequence)
 
     def _copy(self, parent: Sequence, source: SequenceAllocation) -> SequenceAllocation:
@@ -192,8 +197,11 @@ class StateManager(KVCacheManager):
     def _pass(self, block: Block, snapshot: WindowBlocks, request: GenerationRequest) -> None:
         """A sequence starts after this snapshot, so its conversation is unlikely to come back."""
         if block.hash in self._points:
-            self._label(block)
-        elif not (snapshot.is_user_turn and request.ends_with_tool_result):
+            return self._label(block)
+        # Nor to the end of the answer that followed, if the template has rewritten that.
+        if not snapshot.is_branch and (end := snapshot.answer_end) and end.window:
+            self.pool.make_spare(end.window)
+        if not (snapshot.is_user_turn and request.ends_with_tool_result):
             self.pool.make_spare(snapshot)
 
     def _drop_latest(self, table: StateTable) -> None:

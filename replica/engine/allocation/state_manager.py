@@ -105,6 +105,7 @@ class StateManager(KVCacheManager):
         allocation.state_table = table = StateTable(pool.allocate_window(), deque(), matched)
         for block in allocation.block_table[:matched]:
             if block.window:
+                block.window.is_passed = block.depth < matched
                 self._pass(block, block.window, sequence.request)
         if snapshot:
             self._copy_state(snapshot, table.own)

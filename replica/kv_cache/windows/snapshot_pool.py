@@ -20,10 +20,9 @@ from replica.kv_cache.windows.pool import WindowPool
 from replica.protocol.block_hashes import BlockHash, summary_key
 from replica.protocol.costs import prefill_work
 
-# Spare snapshots may bring all of them up to the first share of the device, and may always have
-# the second.
-_MAX_SHARE, _MIN_SPARE_SHARE = 0.15, 0.02
-_SPARE_ODDS = 1 / 32  # that a prompt which hits its block resumes from a spare snapshot
+_SPARE_SHARE = 0.02  # of the device
+# That a prompt which hits a snapshot's block resumes there, once others have gone past it.
+_PASSED_ODDS, _SPARE_ODDS = 1 / 8, 1 / 64
 _RANKED_SHARE = 1 / 16  # of the snapshots, that one ranking picks to be evicted next
 
 
@@ -69,9 +68,7 @@ class SnapshotPool(WindowPool):
             super().make_spare(window)
 
     def limit_spare(self) -> None:
-        states = self.total / self.shape.groups
-        others = self.num_device_states - len(self._spare)
-        while len(self._spare) > max(_MAX_SHARE * states - others, _MIN_SPARE_SHARE * states):
+        while len(self._spare) > max(1, _SPARE_SHARE * self.total / self.shape.groups):
             self._evict_snapshot(min(self._spare, key=self._value))
 
     def summaries(self) -> tuple[CacheSummary, CacheSummary]:
@@ -125,7 +122,7 @@ class SnapshotPool(WindowPool):
         assert owner
         before = snapshot.previous = self._last_with_snapshot(snapshot.previous)
         saved = self._work(before.depth if before else 0, owner.depth) / self.shape.groups
-        saved *= _SPARE_ODDS if is_spare else 1
+        saved *= _SPARE_ODDS if is_spare else _PASSED_ODDS if snapshot.is_passed else 1
         rate = math.inf if owner.ref_count else self.eviction.hit_rate(owner)
         is_pinned = owner.hash in self.pinned_ends
         return 0 if is_spare else self._protection(owner, is_pinned), rate * saved, saved

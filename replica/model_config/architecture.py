@@ -33,6 +33,24 @@ class LinearAttentionShape:
     value_size: int
     conv_width: int
 
+    @property
+    def key_width(self) -> int:
+        return self.key_heads * self.key_size
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_size
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys, then values."""
+        return 2 * self.key_width + self.value_width
+
+    def multiply_adds(self, hidden_size: int) -> int:
+        """For a token in a layer: the projections, and the delta rule's three products."""
+        projected = self.channels + 2 * self.value_width + 2 * self.value_heads
+        return hidden_size * projected + 3 * self.key_size * self.value_width
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -56,6 +74,7 @@ class Architecture:
     output_bias: bool = False
     mlp_bias: bool = False
     head_norms: bool = False  # QK norm
+    gated_attention: bool = False  # q_proj also gives a sigmoid gate for attention's output
     activation: str = "silu"
     rope: Rope = field(default_factory=Rope)
     local_attention: AttentionShape | None = None  # of the layers with a window, if theirs differs
@@ -79,11 +98,20 @@ class Architecture:
         return len(self.windows) - self.shared_kv_layers
 
     @property
+    def linear_layers(self) -> tuple[int, ...]:
+        return self.linear_attention.layers if self.linear_attention else ()
+
+    @property
+    def shared_expert_size(self) -> int:
+        """The width of the expert that every token uses, or 0 if there is none."""
+        return int(self.options.get("shared_expert_intermediate_size", 0))
+
+    @property
     def active_mlp_size(self) -> int:
         """The MLP width that a token uses in a layer. Gemma 4 has an MLP beside its experts."""
         if not self.experts:
             return self.mlp_size
-        beside = self.mlp_size if self.model_type == "gemma4_text" else 0
+        beside = self.mlp_size if self.model_type == "gemma4_text" else self.shared_expert_size
         return self.experts.top_k * self.experts.mlp_size + beside
 
     @property
@@ -93,8 +121,13 @@ class Architecture:
         Beside layers with full attention, those with a window add little to a long context's cost.
         """
         queries, keys = self.query_heads * self.head_size, self.kv_heads * self.head_size
-        matmuls = self.hidden_size * (2 * queries + 2 * keys + 3 * self.active_mlp_size)
+        projections = self.hidden_size * ((3 if self.gated_attention else 2) * queries + 2 * keys)
+        matmuls: float = projections + 3 * self.hidden_size * self.active_mlp_size
         full_share = self.windows.count(0) / len(self.windows) or 1
+        if linear := self.linear_attention:
+            linear_share = len(linear.layers) / len(self.windows)
+            matmuls += linear_share * (linear.multiply_adds(self.hidden_size) - projections)
+            full_share -= linear_share
         return matmuls / (2 * queries * full_share)
 
     def attention_shape(self, layer: int) -> AttentionShape:
@@ -114,14 +147,18 @@ class Architecture:
         """
         queries, keys = self.query_heads, self.kv_heads
         counts = queries, keys, (self.local_attention or self).kv_heads
+        linear_keys = self.linear_attention.key_heads if self.linear_attention else 0
         sizes = [
             n
             for n in range(1, queries + 1)
-            if not (queries % n or any(count % n and n % count for count in counts))
+            if not (
+                queries % n or linear_keys % n or any(count % n and n % count for count in counts)
+            )
         ]
         if ranks not in sizes:
+            linear = f", and the {linear_keys} of linear_num_key_heads" * bool(linear_keys)
             raise SetupError(
                 f"tensor_parallel_size is {ranks}, which does not divide the model's {queries} "
-                f"attention head{'s' * (queries > 1)} and {keys} KV head{'s' * (keys > 1)}: "
-                f"use one of {', '.join(map(str, sizes))}"
+                f"attention head{'s' * (queries > 1)} and {keys} KV head{'s' * (keys > 1)}"
+                f"{linear}: use one of {', '.join(map(str, sizes))}"
             )

@@ -9,8 +9,17 @@ from typing import Any
 
 from replica.errors import SetupError, one_line
 from replica.model_config.architecture import Architecture, AttentionShape, ExpertsShape
+from replica.model_config.hybrid import LINEAR, read_linear_attention
 from replica.model_config.quantization.methods import read_quantization
-from replica.model_config.rope import check_rope, max_positions, read_rope, rope_section, rope_type
+from replica.model_config.rope import (
+    MROPE_KEYS,
+    check_partial_rope,
+    check_rope,
+    max_positions,
+    read_rope,
+    rope_section,
+    rope_type,
+)
 from replica.model_config.unsupported import require
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
@@ -38,6 +47,7 @@ class Family:
     options: tuple[str, ...] = ()
     fixed: dict[str, Any] = field(default_factory=dict)  # fields of its Architecture
     by_layer_type: bool = False  # full and sliding layers may differ in RoPE and in their heads
+    is_hybrid: bool = False  # layers have Gated DeltaNet or full attention
 
 
 _GRANITE = "embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"
@@ -46,6 +56,14 @@ _GEMMA4 = "final_logit_softcapping", "attention_k_eq_v", "use_double_wide_mlp"
 _PER_LAYER_INPUTS = "hidden_size_per_layer_input", "vocab_size_per_layer_input"
 _NO_BIAS = {"qkv_bias": False, "output_bias": False, "mlp_bias": False}
 _QK_NORM = {"head_norms": True, "mlp_bias": False}
+_QWEN3_MOE = "norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"
+_SHARED_EXPERT = "shared_expert_intermediate_size"
+
+
+def _hybrid(class_name: str, *options: str) -> Family:
+    fixed = _QK_NORM | {"gated_attention": True}
+    return Family(class_name, ("partial_rotary_factor", *options), fixed, is_hybrid=True)
+
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM"),
@@ -57,11 +75,10 @@ FAMILIES = {
         ("llama_4_scaling_beta", "original_max_position_embeddings"),
         _NO_BIAS,
     ),
-    "qwen3_moe": Family(
-        "Qwen3MoeForCausalLM",
-        ("norm_topk_prob", "mlp_only_layers", "decoder_sparse_step"),
-        _QK_NORM,
-    ),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", _QWEN3_MOE, _QK_NORM),
+    "qwen3_next": _hybrid("Qwen3NextForCausalLM", _SHARED_EXPERT, *_QWEN3_MOE),
+    "qwen3_5_text": _hybrid("Qwen3_5ForCausalLM"),
+    "qwen3_5_moe_text": _hybrid("Qwen3_5MoeForCausalLM", _SHARED_EXPERT),
     "mixtral": Family("MixtralForCausalLM", fixed=_NO_BIAS),
     "granite": Family("GraniteForCausalLM", _GRANITE),
     "granitemoe": Family("GraniteMoeForCausalLM", _GRANITE),
@@ -81,9 +98,14 @@ MULTIMODAL = {
     "gemma4": ("Gemma4ForConditionalGeneration", "gemma4_text"),
     "gemma4_unified": ("Gemma4UnifiedForConditionalGeneration", "gemma4_unified_text"),
     "mistral3": ("Mistral3ForConditionalGeneration", "mistral"),
+    "qwen3_5": ("Qwen3_5ForConditionalGeneration", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5MoeForConditionalGeneration", "qwen3_5_moe_text"),
 }
 # transformers' code is never tried for these. So they can be read without torch.
-KERNELS_ONLY = "llama", "mistral", "qwen2", "qwen3"
+KERNELS_ONLY = (
+    *("llama", "mistral", "qwen2", "qwen3"),
+    *("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"),
+)
 
 
 def has_family(raw: dict[str, Any]) -> bool:
@@ -92,7 +114,9 @@ def has_family(raw: dict[str, Any]) -> bool:
 
 def reading_needs_torch(raw: dict[str, Any]) -> bool:
     """Whether it takes torch to read this config.json: for scaled RoPE, or for another family."""
-    return raw.get("model_type") not in KERNELS_ONLY or rope_type(rope_section(raw)) != "default"
+    text = raw.get("text_config")
+    section = rope_section(text if isinstance(text, dict) else raw)
+    return raw.get("model_type") not in KERNELS_ONLY or rope_type(section) != "default"
 
 
 def read_architecture(raw: dict[str, Any]) -> Architecture:
@@ -103,7 +127,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     for key, values in _IMPLEMENTED.items():
         if text.get(key) is not None and key not in implemented:
             require(key, text[key], values)
-    check_rope(rope_section(text), implemented)
+    check_rope(rope_section(text), implemented + MROPE_KEYS * family.is_hybrid)
 
     from transformers import AutoConfig
 
@@ -114,7 +138,10 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     config = whole if text is raw else whole.text_config
     activation_key = "hidden_activation" if model_type.startswith("gemma") else "hidden_act"
     require(activation_key, activation := getattr(config, activation_key), tuple(_ACTIVATIONS))
-    windows, (positions, positions_reason) = layer_windows(config), max_positions(config)
+    windows = layer_windows(config, (_FULL, LINEAR if family.is_hybrid else _SLIDING))
+    positions, positions_reason = max_positions(config)
+    if "partial_rotary_factor" in family.options:
+        check_partial_rope(_option(config, "partial_rotary_factor"), config.head_dim)
     full, local = _attention_shapes(config, windows, family.by_layer_type)
     quantized = raw.get("quantization_config", text.get("quantization_config"))
     architecture = Architecture(
@@ -122,7 +149,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         is_multimodal=text is not raw,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=getattr(config, "intermediate_size", 0),  # Qwen3.5's mixtures have only experts
         query_heads=config.num_attention_heads,
         kv_heads=full.kv_heads,
         head_size=full.head_size,
@@ -130,6 +157,7 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
         windows=windows,
         local_attention=None if local == full else local,
         shared_kv_layers=_shared_kv_layers(config, windows),
+        linear_attention=read_linear_attention(config) if family.is_hybrid else None,
         max_positions=positions,
         max_positions_reason=positions_reason,
         norm_eps=config.rms_norm_eps,
@@ -175,14 +203,14 @@ def _option(config: Any, key: str) -> Any:
     return config.rope_parameters.get(key, getattr(config, key, None))
 
 
-def layer_windows(config: Any) -> tuple[int, ...]:
-    """Each layer's sliding window, with 0 for full attention."""
+def layer_windows(config: Any, kinds: tuple[str, ...] = (_FULL, _SLIDING)) -> tuple[int, ...]:
+    """Each layer's sliding window, or 0 if it has none. Its type must be one of `kinds`."""
     window = getattr(config, "sliding_window", None) or 0
     if not _declared(config, "sliding_window", 0) or config.model_type == "moshi":
         require("sliding_window", window, (0,))  # the model's mask ignores it
     layer_types = getattr(config, "layer_types", None) or [_SLIDING] * config.num_hidden_layers
     for kind in layer_types:
-        require("layer_types", kind, (_FULL, _SLIDING))
+        require("layer_types", kind, kinds)
     return tuple(window if kind == _SLIDING else 0 for kind in layer_types)
 
 

@@ -55,7 +55,8 @@ def implementation_of(architecture: Architecture, groups: KVGroups) -> object:
     code = version("transformers") if architecture.transformers_backend else ""
     newer = architecture.local_attention, architecture.experts, architecture.options, groups[1:]
     # GPTQ's schemes may come from another file than config.json.
-    return stored, code, *filter(None, (*newer, quantization and quantization.schemes))
+    schemes = quantization and quantization.schemes
+    return stored, code, *filter(None, (*newer, schemes, architecture.linear_attention))
 
 
 def tokenizer_digest(files: ModelFiles) -> str:

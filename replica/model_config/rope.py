@@ -18,6 +18,8 @@ _LENGTH_KEYS = (
     "model_max_length",
 )
 _DEFAULT_MAX_POSITIONS = 2048
+# Multimodal RoPE gives a token three positions. For text they are equal, which is plain RoPE.
+MROPE_KEYS = "mrope_section", "mrope_interleaved"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Rope:
     # Out of the fingerprint: they follow from config.json, and their last bits vary by processor.
     frequencies: tuple[float, ...] = field(default=(), repr=False)  # none if `theta` gives them
     scale: float = field(default=1.0, repr=False)
+    # The leading share of a head that `theta`'s frequencies rotate. A family's options cover it.
+    fraction: float = field(default=1.0, repr=False)
 
 
 def rope_section(raw: dict[str, Any]) -> dict[str, Any]:
@@ -41,12 +45,20 @@ def check_rope(section: dict[str, Any], extra_keys: tuple[str, ...] = ()) -> Non
     """Refuse what our RoPE does not do. A family may implement `extra_keys`."""
     if rope_type(section) != "proportional":  # which is frequencies of 0 for the unrotated part
         require("rope_type", rope_type(section), _ROPE_TYPES)
-        require("partial_rotary_factor", section.get("partial_rotary_factor", 1), (1,))
+        if "partial_rotary_factor" not in extra_keys:
+            require("partial_rotary_factor", section.get("partial_rotary_factor", 1), (1,))
     for key, value in section.items():
         if key in extra_keys:
             continue
         if isinstance(value, dict) or key.startswith("mrope") or key == "llama_4_scaling_beta":
             require(f"rope_parameters.{key}", value, ())
+
+
+def check_partial_rope(fraction: Any, head_size: int) -> None:
+    rotated = int(fraction * head_size) if isinstance(fraction, int | float) else 0
+    if rotated not in range(2, head_size + 1, 2):
+        shares = f"those that rotate an even number of a head's {head_size} dimensions"
+        require("partial_rotary_factor", fraction, (shares,))
 
 
 def read_rope(config: Any, layer_type: str) -> Rope:
@@ -58,7 +70,7 @@ def read_rope(config: Any, layer_type: str) -> Rope:
     try:
         theta = float(section["rope_theta"])
         if (kind := section["rope_type"]) == "default":
-            return Rope(theta)
+            return Rope(theta, fraction=float(section.get("partial_rotary_factor", 1)))
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](

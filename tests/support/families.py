@@ -2,7 +2,7 @@
 
 from tests.support.models import save_model
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SCALED = {"factor": 16.0, "original_max_position_embeddings": 64, "rope_theta": 5000.0}
 _GRANITE = {
@@ -19,6 +19,21 @@ _GEMMA = {
     "final_logit_softcapping": 3.0,
 }
 _GEMMA4 = _GEMMA | {"head_dim": 16, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+_DELTA_NET = {
+    "num_hidden_layers": 3,
+    "layer_types": [LINEAR, FULL, LINEAR],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 20,
+}
+MROPE = {"mrope_section": [1, 1, 1], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 
 DENSE = {
     "llama": {},
@@ -89,7 +104,20 @@ NEWER = {
         "rope_parameters": {"rope_type": "yarn", "truncate": False} | SCALED,
     },
 }
-FAMILIES = DENSE | NEWER
+HYBRID = {
+    "qwen3_5_text": _DELTA_NET
+    | {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "yarn"} | SCALED | MROPE},
+    "qwen3_5_moe_text": _DELTA_NET | _SHARED_EXPERT,
+    "qwen3_next": _DELTA_NET
+    | _SHARED_EXPERT
+    | {
+        "attention_bias": True,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": False,
+        "partial_rotary_factor": 0.5,
+    },
+}
+FAMILIES = DENSE | NEWER | HYBRID
 
 
 def save_family(folder, name, **changes):

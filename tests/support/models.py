@@ -42,6 +42,8 @@ def randomize(model):
     # Left as they start, biases are 0 and norms 1, and a test could not tell if they were skipped.
     for name, parameter in model.named_parameters():
         parameter.data.normal_(1.0 if "norm" in name or name.endswith("scale") else 0.0, 0.2)
+        if name.endswith("dt_bias"):  # so that heads remember from 3 to 150 tokens
+            parameter.data += torch.linspace(-5, -1, len(parameter))
     for name, buffer in model.named_buffers():
         if name.endswith("layer_scalar"):
             buffer.uniform_(0.5, 1.5)

@@ -70,20 +70,28 @@ def _check_widths(scheme: Scheme, architecture: Architecture, ranks: int) -> Non
     """Ranks cut attention between heads, and an MLP between multiples of GROUP_MULTIPLE."""
     experts = architecture.experts
     mlp_size = experts.mlp_size if experts else architecture.mlp_size
-    if ranks > 1 and mlp_size < ranks * GROUP_MULTIPLE:
+    shared_size = architecture.shared_expert_size or mlp_size
+    if ranks > 1 and (narrowest := min(mlp_size, shared_size)) < ranks * GROUP_MULTIPLE:
         raise SetupError(
-            f"tensor_parallel_size is {ranks}, too large for a quantized MLP of width {mlp_size}"
+            f"tensor_parallel_size is {ranks}, too large for a quantized MLP of width {narrowest}"
         )
     if scheme.group_size == ALL_SHARE:
         return
     needs = f"quantized groups of {scheme.group_size} need a multiple of {GROUP_MULTIPLE}"
-    for what, width in ("hidden size", architecture.hidden_size), ("MLP's width", mlp_size):
+    for what, width in (
+        ("hidden size", architecture.hidden_size),
+        ("MLP's width", mlp_size),
+        ("shared expert's width", shared_size),
+    ):
         if width % GROUP_MULTIPLE:
             raise SetupError(f"the model's {what} is {width}, but {needs}")
     if scheme.layout == "mxfp4":  # it leaves attention unquantized
         return
-    for shape in map(architecture.attention_shape, range(len(architecture.windows))):
-        width = architecture.query_heads // ranks * shape.head_size
+    shapes = map(architecture.attention_shape, range(len(architecture.windows)))
+    widths = [architecture.query_heads // ranks * shape.head_size for shape in shapes]
+    if linear := architecture.linear_attention:
+        widths.append(linear.value_width // ranks)
+    for width in widths:
         if not all(scheme.local_group_size(n * width, (n + 1) * width) for n in range(ranks)):
             raise SetupError(
                 f"with tensor_parallel_size {ranks}, a rank's attention is {width} wide, "

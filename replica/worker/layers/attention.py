@@ -4,7 +4,7 @@ import torch
 
 from replica.worker.kv_cache import KVCache
 from replica.worker.layers.rotary import rotations
-from replica.worker.weights.loader import Loader
+from replica.worker.weights.loader import Loader, Projection
 from warmroute_kernels.interface import Array, Plan
 
 
@@ -35,7 +35,12 @@ class Attention:
 
         queries = config.query_heads * heads.size, shard.partition(config.query_heads, heads.size)
         keys = shape.kv_heads * heads.size, shard.partition(shape.kv_heads, heads.size)
-        projections, normed = [(f"{name}.q_proj", *queries)], {"q_norm": heads.query}
+        q_proj: Projection = f"{name}.q_proj", *queries
+        self._gate_proj = None
+        if config.gated_attention:
+            q_proj, gate_proj = _queries_and_gates(load, f"{name}.q_proj", heads.size)
+            self._gate_proj = load.column_parallel([gate_proj], config.qkv_bias)
+        projections, normed = [q_proj], {"q_norm": heads.query}
         if self._has_kv:
             projections.append((f"{name}.k_proj", *keys))
             projections.append((f"{name}.{'k' if values_are_keys else 'v'}_proj", *keys))
@@ -69,5 +74,15 @@ class Attention:
         written = cache if self._has_kv else None
         ops.rope_write(qkv, self._rotations, written, plan, group, self._query_scales)
         scoring = self._scale, self._softcap, self._sinks
-        x = ops.attend(qkv, cache, plan, self._window, group, *scoring)
-        return self._shard.all_reduce(ops.linear(x, self._o_proj))
+        out = ops.attend(qkv, cache, plan, self._window, group, *scoring)
+        if self._gate_proj is not None:
+            ops.gate(out, ops.linear(x, self._gate_proj))
+        return self._shard.all_reduce(ops.linear(out, self._o_proj))
+
+
+def _queries_and_gates(load: Loader, name: str, head_size: int) -> tuple[Projection, Projection]:
+    """The two halves of a matrix in which each head's gate follows its query."""
+    count = load.config.query_heads
+    rows = torch.arange(outputs := 2 * count * head_size).view(count, 2, head_size)
+    queries, gates = rows[load.shard.partition(count)].unbind(1)
+    return (name, outputs, queries.flatten()), (name, outputs, gates.flatten())

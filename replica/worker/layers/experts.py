@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from replica.errors import SetupError
 from replica.model_config.architecture import ExpertsShape
-from replica.worker.layers.mlp import ACTIVATIONS
+from replica.worker.layers.mlp import ACTIVATIONS, GatedMLP
 from replica.worker.quantization.stored import Part, StoredMatrix
-from replica.worker.weights.fusion import as_floats, fuse, make_alike
+from replica.worker.weights.fusion import fuse, make_alike
 from replica.worker.weights.loader import ALL, Loader
 from warmroute_kernels.interface import Array, Experts, Weight
 from warmroute_kernels.weights import Matrix, QuantizedWeight
@@ -17,19 +17,32 @@ class MixtureOfExperts:
         self, load: Loader, router: str, experts: Experts, router_bias: bool = False
     ) -> None:
         self._kernels, self._shard, self._experts = load.kernels, load.shard, experts
-        checkpoint, shape = load.checkpoint, (shape_of(load).count, load.config.hidden_size)
-        # A router is small, and rounding its inputs would change its choices, so it has floats.
-        if checkpoint.is_dummy:
-            weight = checkpoint.load(f"{router}.weight", *shape)
-        else:
-            weight = as_floats(load.matrix(router, shape), checkpoint.dtype)
-        bias = checkpoint.load(f"{router}.bias", shape[0]) if router_bias else None
+        weight = load.floats(router, count := shape_of(load).count)
+        bias = load.checkpoint.load(f"{router}.bias", count) if router_bias else None
         self._router = load.kernels.pack(weight, bias)
 
     def __call__(self, x: Array, router_input: Array | None = None) -> Array:
+        return self._shard.all_reduce(self.partial_sum(x, router_input))
+
+    def partial_sum(self, x: Array, router_input: Array | None = None) -> Array:
+        """This rank's term of the output."""
         ops = self._kernels
         router_logits = ops.linear(x if router_input is None else router_input, self._router)
-        return self._shard.all_reduce(ops.mixture(x, router_logits, self._experts))
+        return ops.mixture(x, router_logits, self._experts)
+
+
+class WithSharedExpert:
+    """A mixture, plus an expert that every token uses, weighted by a sigmoid gate."""
+
+    def __init__(self, load: Loader, name: str, routed: MixtureOfExperts) -> None:
+        self._kernels, self._shard, self._routed = load.kernels, load.shard, routed
+        self._shared = GatedMLP(load, name, load.config.shared_expert_size)
+        self._gate = load.kernels.pack(load.floats(f"{name}_gate", 1))
+
+    def __call__(self, x: Array) -> Array:
+        ops, out = self._kernels, self._shared.partial_sum(x)
+        ops.gate(out, ops.linear(x, self._gate), addend=self._routed.partial_sum(x))
+        return self._shard.all_reduce(out)
 
 
 def shape_of(load: Loader) -> ExpertsShape:

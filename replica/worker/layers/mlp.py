@@ -17,7 +17,10 @@ class GatedMLP:
         self._down_proj = load.row_parallel(f"{name}.down_proj", *width, config.mlp_bias)
 
     def __call__(self, x: Array) -> Array:
+        return self._shard.all_reduce(self.partial_sum(x))
+
+    def partial_sum(self, x: Array) -> Array:
+        """This rank's term of the output."""
         ops = self._kernels
         gate_up = ops.linear(x, self._gate_up_proj)
-        x = ops.linear(ops.act_mul(gate_up, self._activation), self._down_proj)
-        return self._shard.all_reduce(x)
+        return ops.linear(ops.act_mul(gate_up, self._activation), self._down_proj)

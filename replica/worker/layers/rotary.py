@@ -14,7 +14,8 @@ def rotations(load: Loader, shape: AttentionShape) -> Array:
         if rope.frequencies:
             frequencies = torch.tensor(rope.frequencies)
         else:
-            exponents = torch.arange(0, shape.head_size, 2, dtype=torch.float32) / shape.head_size
+            rotated = int(shape.head_size * rope.fraction)
+            exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
             frequencies = 1 / rope.theta**exponents
         angles = torch.arange(load.spec.max_length)[:, None] * frequencies
         table = torch.cat([angles.cos(), angles.sin_()], 1).mul_(rope.scale)

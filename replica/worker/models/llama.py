@@ -1,6 +1,7 @@
 """Llama, and with other configs Mistral, Qwen2 and Qwen3. Most families change one part of it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from replica.worker.layers.attention import Attention
@@ -11,33 +12,41 @@ from replica.worker.models.decoder import Decoder
 from replica.worker.weights.loader import Loader
 from warmroute_kernels.interface import Array, Plan
 
+TokenMixer = Callable[[Array, Plan], Array]  # attention, or what stands in its place
 FeedForward = Callable[[Array], Array]
 
 
 class Layer(NamedTuple):
     input_norm: RMSNorm
-    attention: Attention
+    attention: TokenMixer
     post_attention_norm: RMSNorm
     feed_forward: FeedForward
 
 
 class Llama(Decoder):
-    def __init__(self, load: Loader, branch_scale: float = 1.0, logit_scale: float = 1.0) -> None:
+    def __init__(
+        self,
+        load: Loader,
+        branch_scale: float = 1.0,
+        logit_scale: float = 1.0,
+        norm_offset: float = 0.0,
+    ) -> None:
         """`branch_scale` multiplies what attention and the MLP add to the residual stream."""
         super().__init__(load, Vocabulary(load))
         self._multipliers = 1.0, branch_scale
+        norm = partial(RMSNorm, load, offset=norm_offset)
         self.layers = [
             Layer(
-                RMSNorm(load, f"model.layers.{n}.input_layernorm.weight"),
+                norm(f"model.layers.{n}.input_layernorm.weight"),
                 self.attention(load, n),
-                RMSNorm(load, f"model.layers.{n}.post_attention_layernorm.weight"),
+                norm(f"model.layers.{n}.post_attention_layernorm.weight"),
                 self.feed_forward(load, n),
             )
             for n in range(len(load.config.windows))
         ]
-        self.final_norm = RMSNorm(load, "model.norm.weight", multiplier=logit_scale)
+        self.final_norm = norm("model.norm.weight", multiplier=logit_scale)
 
-    def attention(self, load: Loader, layer: int) -> Attention:
+    def attention(self, load: Loader, layer: int) -> TokenMixer:
         return Attention(load, self.cache, layer)
 
     def feed_forward(self, load: Loader, layer: int) -> FeedForward:

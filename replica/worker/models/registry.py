@@ -12,6 +12,7 @@ from replica.worker.models.gpt_oss import GptOss
 from replica.worker.models.granite import Granite, GraniteMoe
 from replica.worker.models.llama import Llama
 from replica.worker.models.mistral import Ministral3, Mixtral
+from replica.worker.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
 from replica.worker.models.qwen3_moe import Qwen3Moe
 from replica.worker.weights.loader import Loader
 from warmroute_kernels.interface import Kernels
@@ -26,6 +27,9 @@ MODELS: dict[str, Callable[[Loader], Decoder]] = {
     "qwen3": Llama,
     "ministral3": Ministral3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe_text": Qwen35Moe,
     "mixtral": Mixtral,
     "granite": Granite,
     "granitemoe": GraniteMoe,

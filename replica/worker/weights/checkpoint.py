@@ -38,10 +38,11 @@ class Checkpoint:
             except SafetensorError as error:
                 raise SetupError(f"{path.name} is damaged: {error}") from error
             for stored in self._files[path].keys():  # noqa: SIM118
-                if not spec.architecture.is_multimodal:
-                    self._stored[stored] = path, stored
-                elif match := _LANGUAGE_MODEL.fullmatch(stored):
+                # A language model that was saved alone may keep these names too.
+                if match := _LANGUAGE_MODEL.fullmatch(stored):
                     self._stored[match[2] or f"model.{match[1]}"] = path, stored
+                elif not spec.architecture.is_multimodal:
+                    self._stored[stored] = path, stored
         self._unread = set(self._stored)
 
     def __contains__(self, name: str) -> bool:
@@ -118,6 +119,8 @@ class Checkpoint:
         """Scaled to keep activations near 1."""
         if re.search(r"norm(_\d)?\.weight$|scalar$|scale$", name):
             return torch.ones(shape, device=self._device)
+        if name.endswith("dt_bias"):  # a state then remembers from 10 to 1,000 tokens
+            return self.random(name, shape, math.log(10)) - math.log(100)
         bound = 0.005 if name.endswith("scales") else (3 / shape[-1]) ** 0.5
         return self.random(name, shape, bound)
 

@@ -22,6 +22,14 @@ def fuse(matrices: Sequence[Matrix], name: str, dtype: torch.dtype) -> Matrix:
     )
 
 
+def take_rows(matrix: Matrix, rows: torch.Tensor) -> Matrix:
+    """The matrix of these outputs, in this order."""
+    if not isinstance(matrix, QuantizedWeight):
+        return matrix[rows]
+    zeros = None if matrix.zeros is None else matrix.zeros[rows]
+    return matrix._replace(codes=matrix.codes[rows], scales=matrix.scales[rows], zeros=zeros)
+
+
 def make_alike(matrices: Sequence[Matrix], name: str, dtype: torch.dtype) -> list[Matrix]:
     """The same weights with one code type, group size and input order, or else as `dtype`."""
     weights = [matrix for matrix in matrices if isinstance(matrix, QuantizedWeight)]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import torch
 
@@ -12,11 +13,13 @@ from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.quantization.readers import load_quantized
 from replica.worker.quantization.stored import Part, StoredMatrix
 from replica.worker.weights.checkpoint import Checkpoint
-from replica.worker.weights.fusion import fuse
+from replica.worker.weights.fusion import as_floats, fuse, take_rows
 from warmroute_kernels.interface import Array, Kernels, Weight
 from warmroute_kernels.weights import MIN_GROUP_SIZE, Matrix, QuantizedWeight
 
 ALL = slice(None)
+# Of the hidden state: its name, its number of outputs, and a rank's slice or indices of them.
+Projection: TypeAlias = tuple[str, int, slice | torch.Tensor]
 
 
 class Loader:
@@ -41,19 +44,24 @@ class Loader:
         bias = self.checkpoint.load(f"{name}.bias", outputs) if has_bias else None
         return self.kernels.pack(self.matrix(name, (outputs, inputs)), bias)
 
-    def column_parallel(
-        self, projections: Sequence[tuple[str, int, slice]], has_bias: bool
-    ) -> Weight:
-        """Fuse projections of the hidden state into one matrix. Ranks split the outputs.
+    def floats(self, name: str, outputs: int) -> torch.Tensor:
+        """All of a router's or a gate's projection of the hidden state, however it is stored.
 
-        Each is its name, its number of outputs, and this rank's part of them. One may repeat.
+        It is small, and rounding its inputs would change its choices, so it is not kept quantized.
         """
+        shape = outputs, self.config.hidden_size
+        if self.checkpoint.is_dummy:
+            return self.checkpoint.load(f"{name}.weight", *shape)
+        return as_floats(self.matrix(name, shape), self.checkpoint.dtype)
+
+    def column_parallel(self, projections: Sequence[Projection], has_bias: bool) -> Weight:
+        """Fuse projections into one matrix. Ranks split the outputs. A projection may repeat."""
         matrices, biases = {}, {}
         for name, size, part in projections:
             if name not in matrices:
-                matrices[name] = self.matrix(name, (size, self.config.hidden_size), (part, ALL))
+                matrices[name] = self._outputs(name, size, part)
                 if has_bias:
-                    biases[name] = self.checkpoint.load(f"{name}.bias", size, part=(part,))
+                    biases[name] = self.checkpoint.load(f"{name}.bias", size)[part]
         names = [name for name, _, _ in projections]
         bias = torch.cat([biases[name] for name in names]) if has_bias else None
         module = names[0].rpartition(".")[0]
@@ -76,3 +84,10 @@ class Loader:
     def quantized(self, stored: StoredMatrix, part: Part) -> QuantizedWeight | None:
         quantization = self.config.quantization
         return load_quantized(stored, quantization, part) if quantization else None
+
+    def _outputs(self, name: str, size: int, part: slice | torch.Tensor) -> Matrix:
+        shape = size, self.config.hidden_size
+        if isinstance(part, slice):
+            return self.matrix(name, shape, (part, ALL))
+        span = slice(int(part.min()), int(part.max()) + 1)
+        return take_rows(self.matrix(name, shape, (span, ALL)), part - span.start)

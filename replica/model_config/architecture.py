@@ -104,7 +104,7 @@ class Architecture:
     @property
     def shared_expert_size(self) -> int:
         """The width of the expert that every token uses, or 0 if there is none."""
-        return int(self.options.get("shared_expert_intermediate_size", 0))
+        return int(self.options.get("shared_expert_intermediate_size", 0) if self.experts else 0)
 
     @property
     def active_mlp_size(self) -> int:

@@ -173,6 +173,10 @@ def read_architecture(raw: dict[str, Any]) -> Architecture:
     rows = architecture.options.get("vocab_size_per_layer_input", 0)
     if not architecture.takes_embeddings and rows < config.vocab_size:
         require("vocab_size_per_layer_input", rows, ("vocab_size or more",))
+    if not (architecture.mlp_size or architecture.experts):
+        raise SetupError("config.json has neither an intermediate_size nor experts")
+    if architecture.experts and (size := architecture.options.get(_SHARED_EXPERT, 1)) < 1:
+        require(_SHARED_EXPERT, size, ("1 or more",))
     return replace(architecture, **family.fixed)
 
 

@@ -21,7 +21,7 @@ from replica.worker.models.registry import load_model
 from serve_app.app import _engine_resources
 from tests.support.children import ROOT
 from tests.support.engines import Harness, prompt_of, spec_of
-from tests.support.families import NEWER, save_family
+from tests.support.families import HYBRID, NEWER, save_family
 from tests.support.models import REAL_MODEL, reference_logits, save_model
 from tests.support.serving.servers import eventually, is_alive
 from tests.unit.replica.executor.test_worker_process import request, serving
@@ -62,7 +62,8 @@ def test_two_ranks_match_transformers(tmp_path, family, config):
 @pytest.mark.slow
 def test_two_ranks_of_each_newer_family_match_transformers(tmp_path):
     """One pair of processes runs them all, since starting a pair takes longer than its test."""
-    folders = [save_family(tmp_path / str(n), name, vocab_size=301) for n, name in enumerate(NEWER)]
+    names = enumerate(NEWER | HYBRID)
+    folders = [save_family(tmp_path / str(n), name, vocab_size=301) for n, name in names]
     program = "from tests.unit.replica.executor.test_tensor_parallel import run_rank; run_rank()"
     command = [sys.executable, "-c", program, tmp_path / "rendezvous", *folders]
     ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT) for rank in range(2)]

@@ -9,7 +9,12 @@ import pytest
 
 from replica import LLM
 from replica.errors import SetupError
-from replica.model_config.families import KERNELS_ONLY, read_architecture, reading_needs_torch
+from replica.model_config.families import (
+    KERNELS_ONLY,
+    MULTIMODAL,
+    read_architecture,
+    reading_needs_torch,
+)
 from tests.support.engines import spec_of
 from tests.support.models import edit_json
 
@@ -47,7 +52,9 @@ def test_an_unsupported_config_feature_is_refused_by_name(folder, change, named)
 
 def test_a_config_reads_the_same_without_torch_unless_it_is_said_to_need_it():
     older = {"torch_dtype": "bfloat16", "rope_theta": 1e6, "rope_scaling": None}
-    configs = [{"model_type": family} | keys for family in KERNELS_ONLY for keys in ({}, older)]
+    families = [family for family in KERNELS_ONLY if family not in MULTIMODAL]
+    configs = [{"model_type": family} | keys for family in families for keys in ({}, older)]
+    configs += [{"model_type": f, "text_config": older} for f in KERNELS_ONLY if f in MULTIMODAL]
     assert not any(map(reading_needs_torch, configs))
     assert reading_needs_torch({"model_type": "llama", "rope_scaling": {"type": "linear"}})
     assert reading_needs_torch({"model_type": "granitemoe"})

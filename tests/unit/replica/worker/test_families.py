@@ -14,6 +14,7 @@ from replica.model_config.files import ModelFiles
 from replica.text.tokenizer import Tokenizer
 from replica.worker.models.registry import MODELS
 from tests.support.engines import Harness, prompt_of, spec_of
+from tests.support.families import FAMILIES as TESTED
 from tests.support.families import NEWER, save_family
 from tests.support.models import SHAPE, edit_json, randomize, reference_model, save_tokenizer
 from tests.unit.replica.engine.test_beam_search import expected_beams, search
@@ -29,7 +30,7 @@ def folder(request, tmp_path_factory):
 
 
 def test_every_family_has_a_model_and_a_test():
-    tested = {name.partition(",")[0] for name in NEWER} | {"llama", "mistral", "qwen2", "qwen3"}
+    tested = {name.partition(",")[0] for name in TESTED}
     assert FAMILIES.keys() == MODELS.keys() == tested
 
 

@@ -31,7 +31,7 @@ from replica.worker.models.registry import load_model
 from replica.worker.weights import checkpoint
 from tests.conftest import absent
 from tests.support.engines import logits_through_engine, prompt_of, reference_kernels, spec_of
-from tests.support.families import save_family
+from tests.support.families import FULL, LINEAR, save_family
 from tests.support.models import REAL_MODEL, edit_json, reference_logits
 from warmroute_kernels.interface import Heads
 from warmroute_kernels.reference import ReferenceKernels
@@ -316,6 +316,29 @@ def test_stacked_experts(source, tmp_path, name):
 
         edit_tensors(both[0], lambda tensors: {rename(k): t for k, t in tensors.items()})
     assert check_parts(*both) == 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "modules", "count"),
+    [
+        ("qwen3_5_moe_text", "fp8, blocks", r".*_proj(_qkv|_z)?$", 5 + 2 * (2 + 2 * 4)),
+        ("qwen3_5_moe_text", "gptq", r".*\.experts\.", 2 * 2 * 4),
+        ("qwen3_next", "W4A16, zeros", r".*(_proj|_qkvz|_ba|gate)$", 5 + 2 + 2 * 4 + 2),
+        ("qwen3_next", "awq", r".*(_proj|_qkvz)$", 5 + 2 + 2 * 4 + 2),
+        ("qwen3_5_text", REORDERED[1], r".*_proj(_qkv|_z)?$", 5 + 2 * 2),
+    ],
+    ids=["Qwen's FP8", "Qwen's GPTQ", "every matrix", "awq", "desc_act"],
+)
+def test_hybrids(tmp_path, family, name, modules, count):
+    """Gates' projections become floats, and no matrix does for being fused with them."""
+    shape = SHAPE | {"num_hidden_layers": 2, "layer_types": [LINEAR, FULL]}
+    if family != "qwen3_5_text":
+        shape |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    both = save_both(
+        save_family(tmp_path / "a", family, **shape), tmp_path, METHODS[name](), modules
+    )
+    check_logits(*both)
+    assert check_parts(*both, ranks=1 if name in REORDERED else 2) == count
 
 
 def test_a_copy_of_tied_embeddings_is_not_kept(tmp_path):

@@ -22,6 +22,11 @@ from warmroute_kernels.cpu.simd.bfloat16 import PairType
 Argument: TypeAlias = NDArray[Any] | int
 
 
+def strided(rows: NDArray[Any]) -> tuple[NDArray[Any], int]:
+    """The arguments for what may be a slice of an array's columns: its first row and its stride."""
+    return rows[0], rows.strides[0] // rows.itemsize
+
+
 class CpuGraph:
     def __init__(self) -> None:
         self._ops: list[list[int]] = []

@@ -15,8 +15,11 @@ from warmroute_kernels.cpu.graph import CpuGraph
 from warmroute_kernels.cpu.linear.backend import Matmuls, PackedWeight
 from warmroute_kernels.cpu.memory import Floats, cache_zeros
 from warmroute_kernels.cpu.mixture import add_mixture
+from warmroute_kernels.cpu.recurrent.delta_rule import add_delta_rule
+from warmroute_kernels.cpu.recurrent.short_conv import add_short_conv
 from warmroute_kernels.cpu.simd.bfloat16 import Dot
 from warmroute_kernels.interface import SILU, Activation, Batch, Experts, Heads, Layers, Pages, Pool
+from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.sync_transfers import SyncTransfers
 from warmroute_kernels.weights import Matrix
 
@@ -193,6 +196,24 @@ class CpuKernels(SyncTransfers):
     ) -> Floats:
         with self._graph(len(gate_up)) as graph:
             return rowwise.add_act_mul(graph, gate_up, activation, up)
+
+    def short_conv(self, x: Floats, weight: Floats, state: LayerState, plan: Metadata) -> Floats:
+        assert metadata.num_states.py_func(plan), "the batch has no state tables"
+        with self._graph(plan) as graph:
+            return add_short_conv(graph, x, weight, state)
+
+    def delta_rule(
+        self, qkv: Floats, gates: Floats, decay: Floats, state: LayerState, plan: Metadata
+    ) -> Floats:
+        assert metadata.num_states.py_func(plan), "the batch has no state tables"
+        with self._graph(plan) as graph:
+            return add_delta_rule(graph, qkv, gates, decay, state)
+
+    def gate(
+        self, x: Floats, gates: Floats, silu: bool = False, addend: Floats | None = None
+    ) -> None:
+        with self._graph(len(x)) as graph:
+            rowwise.add_gate(graph, x, gates, silu, addend)
 
     def argmax(self, rows: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(rows.numpy().argmax(-1))  # NumPy vectorizes it, and torch does not

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from warmroute_kernels.cpu.attention.layout import HEAD_DIM, KV_GROUP, KV_HEADS, page_of_slot
-from warmroute_kernels.cpu.graph import CpuGraph
+from warmroute_kernels.cpu.graph import CpuGraph, strided
 from warmroute_kernels.cpu.memory import Floats
 from warmroute_kernels.cpu.metadata import NUM_TOKENS, sections
 from warmroute_kernels.cpu.simd import vector
@@ -73,7 +73,14 @@ def _rms_norm(row: Pointer, scale: Pointer, width: int, eps: float, out: Pointer
 
 @entry_point
 def rope_write(
-    ctx: Any, metadata: Any, qkv: Any, width: int, rotations: Any, cache: Any, layout: Any
+    ctx: Any,
+    metadata: Any,
+    qkv: Any,
+    width: int,
+    rotations: Any,
+    rotary_dim: int,
+    cache: Any,
+    layout: Any,
 ) -> None:
     kv_heads, head_dim = layout[KV_HEADS], layout[HEAD_DIM]
     positions, slots = sections(metadata, layout[KV_GROUP])[:2]
@@ -82,7 +89,7 @@ def rope_write(
         token = ctx[TASK_ID]
         row, slot = at(qkv, token * width), slots[token]
         for start in range(0, qk_width, head_dim):
-            _rotate(at(row, start), at(rotations, positions[token] * head_dim), head_dim // 2)
+            _rotate(at(row, start), at(rotations, positions[token] * rotary_dim), rotary_dim // 2)
         for head in range(kv_heads if slot >= 0 else 0):
             page = page_of_slot(cache, layout, head, slot)
             key, value = (
@@ -101,17 +108,24 @@ def rope_write(
 
 @entry_point
 def rope(
-    ctx: Any, metadata: Any, qkv: Any, width: int, rotations: Any, head_dim: int, heads: int
+    ctx: Any,
+    metadata: Any,
+    qkv: Any,
+    width: int,
+    rotations: Any,
+    rotary_dim: int,
+    head_dim: int,
+    heads: int,
 ) -> None:
     """Apply RoPE to the first `heads` heads, without writing the KV cache."""
     positions = sections(metadata, 0)[0]
     while next_task(ctx, metadata[NUM_TOKENS]):
         row, cos_sin = (
             at(qkv, ctx[TASK_ID] * width),
-            at(rotations, positions[ctx[TASK_ID]] * head_dim),
+            at(rotations, positions[ctx[TASK_ID]] * rotary_dim),
         )
         for head in range(heads):
-            _rotate(at(row, head * head_dim), cos_sin, head_dim // 2)
+            _rotate(at(row, head * head_dim), cos_sin, rotary_dim // 2)
 
 
 @entry_point
@@ -157,7 +171,7 @@ def add_act_mul(
 ) -> Floats:
     up = gate_up[:, gate_up.shape[1] // 2 :] if up is None else up
     out, fields = graph.buffer(*up.shape), np.array(activation, np.float32)
-    halves = gate_up, gate_up.shape[1], up[0], up.strides[0] // up.itemsize
+    halves = gate_up, gate_up.shape[1], *strided(up)
     graph.add(act_mul, rows_per_token, *halves, fields, out, up.shape[1])
     return out
 
@@ -199,3 +213,42 @@ def _activate(gate: Vector, activation: Pointer) -> Vector:
     slope = vector.fma(splat(cubic) * gate, gate, splat(linear))
     decay = vector.exp(splat(0.0) - vector.maximum(slope * gate, splat(-80.0)))
     return gate / (splat(1.0) + decay)
+
+
+def add_gate(graph: CpuGraph, x: Floats, gates: Floats, silu: bool, addend: Floats | None) -> None:
+    addend_args = (x, 0) if addend is None else (addend, 1)
+    graph.add(apply_gate, x, x.shape[1], *strided(gates), gates.shape[1], int(silu), *addend_args)
+
+
+@entry_point
+def apply_gate(
+    ctx: Any,
+    metadata: Any,
+    x: Any,
+    width: int,
+    gates: Any,
+    gate_stride: int,
+    gate_width: int,
+    silu: int,
+    addend: Any,
+    has_addend: int,
+) -> None:
+    vector_end = width - width % WIDTH if gate_width > 1 else 0
+    while next_task(ctx, metadata[NUM_TOKENS]):
+        token = ctx[TASK_ID]
+        row, gate = at(x, token * width), at(gates, token * gate_stride)
+        for d in range(0, vector_end, WIDTH):
+            store(at(row, d), load(at(row, d)) * _gate_factor(load(at(gate, d)), silu))
+        for d in range(vector_end, gate_width):
+            factor = vector.first(_gate_factor(splat(gate[d]), silu))
+            for column in range(d, d + 1 if gate_width > 1 else width):
+                row[column] *= factor
+        addend_row = at(addend, token * width)
+        for d in range(width if has_addend else 0):
+            row[d] += addend_row[d]
+
+
+@inline
+def _gate_factor(gate: Vector, silu: int) -> Vector:
+    sigmoid = vector.sigmoid(gate)
+    return gate * sigmoid if silu else sigmoid

@@ -154,6 +154,24 @@ def test_a_shared_prefix_is_read_together_and_changes_no_bits(window):
         assert np.array_equal(together[start:end], alone)
 
 
+@pytest.mark.parametrize(("size", "rotary_dim"), [(256, 64), (32, 6)])
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, torch.int8])
+def test_partial_rope_matches_the_reference(size, rotary_dim, kv_dtype):
+    heads, batch = Heads(4, 2, size), batch_of([(0, 20)], np.array([[1, 0]]))
+
+    def run(kernels):
+        cache, plan = kernels.new_cache(2)[0], kernels.plan(batch)
+        rotations = kernels.from_torch(random(20, rotary_dim).cos())
+        qkv, queries = (kernels.from_torch(random(20, n * size)) for n in (8, 4))
+        kernels.rope_write(qkv, rotations, cache, plan)
+        kernels.rope_write(queries, rotations, None, plan)
+        return [kernels.to_torch(x) for x in (qkv, queries, kernels.attend(qkv, cache, plan, 0))]
+
+    got, expected = run(cpu(heads, kv_dtype)), run(reference(heads, kv_dtype))
+    assert_close(got[:2], expected[:2])
+    assert_close(got[2], expected[2], atol=1e-5 if kv_dtype == torch.float32 else 5e-3, rtol=0)
+
+
 def test_attention_ignores_stale_page_contents():
     class Dirty(CpuKernels):
         def new_cache(self, pages, layers=1):
@@ -234,6 +252,21 @@ def test_each_activation_matches_the_reference(activation, width):
         halves = kernels.act_mul(kernels.from_torch(values[:, : 2 * width]), activation)
         sliced = kernels.act_mul(gates, activation, wide[:, 2 * width : 3 * width])
         return [kernels.to_torch(x) for x in (halves, sliced)]
+
+    assert_close(run(cpu()), run(reference()), equal_nan=True)
+
+
+@pytest.mark.parametrize(("width", "gate_width"), [(2, 2), (50, 50), (50, 1)])
+@pytest.mark.parametrize(("silu", "add"), [(False, True), (True, False)])
+def test_gate_matches_the_reference(width, gate_width, silu, add):
+    values = random(7, 60) * torch.logspace(-3, 3, 7)[:, None]
+    values[3, 5] = torch.nan
+
+    def run(kernels):
+        x, addend = map(kernels.from_torch, random(2, 7, width))
+        gates = kernels.from_torch(values)[:, 5 : 5 + gate_width]
+        kernels.gate(x, gates, silu, addend if add else None)
+        return kernels.to_torch(x)
 
     assert_close(run(cpu()), run(reference()), equal_nan=True)
 

@@ -49,12 +49,13 @@ class PagedAttention:
         kv_group: int,
     ) -> None:
         heads, rows = self.heads, (qkv, qkv.shape[1])
+        rotary = rotations, rotations.shape[1]
         if cache is None:
-            return graph.add(rowwise.rope, *rows, rotations, heads.size, heads.query)
+            return graph.add(rowwise.rope, *rows, *rotary, heads.size, heads.query)
         pages = cache_arguments(cache, kv_group, heads, self._format)
         if not self._write_kv:
-            return graph.add(rowwise.rope_write, *rows, rotations, *pages)
-        graph.add(rowwise.rope, *rows, rotations, heads.size, heads.query + heads.kv)
+            return graph.add(rowwise.rope_write, *rows, *rotary, *pages)
+        graph.add(rowwise.rope, *rows, *rotary, heads.size, heads.query + heads.kv)
         graph.add(self._write_kv, *rows, *pages)
 
     def attend(

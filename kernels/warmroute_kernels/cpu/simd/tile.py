@@ -87,6 +87,12 @@ def copy_panel_row(_: Any, target: Any, source: Any) -> Any:
     return types.void(source, source), generate
 
 
+@intrinsic
+def prefetch(_: Any, pointer: Any) -> Any:
+    """Start to fetch a cache line. The address need not be valid."""
+    return types.void(pointer), lambda _, builder, __, arguments: emit_prefetch(builder, *arguments)
+
+
 def emit_row_dispatch(builder: Any, count: Any, max_rows: int, emit: Callable[[int], None]) -> None:
     """Emit a tile specialized for each row count up to `max_rows`, and a switch on `count`."""
     emit_switch(builder, count, range(1, max_rows + 1), emit)

@@ -105,14 +105,17 @@ def load(_: Any, pointer: Any) -> Any:
     return _intrinsic_impl(VECTOR(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
 
 
+def _emit_mask(builder: Any, lanes: Any) -> Any:
+    limit = emit_splat(builder, builder.trunc(lanes, INT), WIDTH)
+    return builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
+
+
 @intrinsic
 def load_masked(_: Any, pointer: Any, count: Any) -> Any:
     """Load the first `count` float32 values, and fill the other lanes with zeros."""
 
     def emit(builder: Any, source: Any, lanes: Any) -> Any:
-        limit = emit_splat(builder, builder.trunc(lanes, INT), WIDTH)
-        mask = builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
-        name = f"llvm.masked.load.v{WIDTH}f32.p0"
+        name, mask = f"llvm.masked.load.v{WIDTH}f32.p0", _emit_mask(builder, lanes)
         return emit_call(builder, name, _FLOATS, source, INT(4), mask, _FLOATS(0.0))
 
     return _intrinsic_impl(VECTOR(pointer, types.intp), emit)
@@ -121,6 +124,17 @@ def load_masked(_: Any, pointer: Any, count: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, values: Any) -> Any:
     return _intrinsic_impl(types.void(types.CPointer(types.float32), VECTOR), emit_store)
+
+
+@intrinsic
+def store_masked(_: Any, pointer: Any, count: Any, values: Any) -> Any:
+    """Store the first `count` lanes. It is slow on AMD's AVX2, unless `count` is a constant."""
+
+    def emit(builder: Any, target: Any, lanes: Any, x: Any) -> None:
+        name, mask = f"llvm.masked.store.v{WIDTH}f32.p0", _emit_mask(builder, lanes)
+        emit_call(builder, name, ir.VoidType(), x, target, INT(4), mask)
+
+    return _intrinsic_impl(types.void(types.CPointer(types.float32), types.intp, VECTOR), emit)
 
 
 @intrinsic
@@ -246,6 +260,23 @@ def minimum(limit: Vector, x: Vector) -> Vector:
     """As in `maximum`, a NaN in the second argument is kept."""
     zero = splat(0.0)
     return zero - maximum(zero - limit, zero - x)
+
+
+@inline
+def sigmoid(x: Vector) -> Vector:
+    """It never falls under e ** -60, to stay clear of the subnormal numbers."""
+    return splat(1.0) / (splat(1.0) + exp(splat(0.0) - maximum(splat(_EXP_FLOOR), x)))
+
+
+@inline
+def softplus(x: Vector) -> Vector:
+    """log(1 + e ** x), as max(x, 0) + 2 * atanh(u / (2 + u)) with u = e ** -|x|."""
+    zero = splat(0.0)
+    u = exp(minimum(zero - x, x))
+    ratio, series = u / (splat(2.0) + u), zero
+    for power in range(15, 0, -2):
+        series = fma(series, ratio * ratio, splat(2 / power))
+    return fma(series, ratio, maximum(zero, x))
 
 
 @inline

@@ -63,17 +63,21 @@ def test_beams(saved):
     assert [harness.tokens(name, n) for n in range(3)] == expected_beams(folder, *case)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
-def test_the_bits_depend_on_neither_batch_nor_chunks_nor_cache(saved, quantization):
+@pytest.mark.parametrize(
+    ("name", "quantization"), [("qwen3_5_moe_text", None), ("qwen3_5_text", "int8")]
+)
+def test_the_bits_depend_on_neither_batch_nor_chunks_nor_cache(tmp_path, name, quantization):
+    """States are small, so that the room kept for them does not prevent all preemption."""
+    folder = save_family(tmp_path, name, linear_key_head_dim=8, linear_value_head_dim=4)
+
     def start(**settings):
-        folder = saved("qwen3_5_moe_text")
         return Harness(spec_of(folder, dtype="bfloat16", quantization=quantization, **settings))
 
     cold = answers(start(enable_prefix_caching=False, cpu_threads=1), together=False)
     batched = start(cpu_threads=2)
     assert answers(batched, together=True) == answers(batched, together=True) == cold
     assert batched.cached("5") == 48
-    tight = start(kv_cache_tokens=256, max_num_batched_tokens=23, cpu_threads=2)
+    tight = start(kv_cache_tokens=144, max_num_batched_tokens=23, cpu_threads=2)
     assert answers(tight, together=True) == cold
     assert tight.engine.scheduler.preemptions
 

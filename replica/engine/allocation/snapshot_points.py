@@ -32,18 +32,22 @@ def choose_points(
     It can resume after `resumable` blocks, and its first `shared` are those of another prompt.
     """
     length = len(request.prompt)
-    end = (length - max(1, request.generation_prompt_tokens)) // block_size
-    points = {end: Point.PROMPT_END if request.ends_with_tool_result else Point.USER_TURN}
+    # Where the next turn goes on, and where the same prompt would: it must compute a last token.
+    end = (length - request.generation_prompt_tokens) // block_size
+    again = min(end, (length - 1) // block_size)
+    points = {again: Point.PROMPT_END}
+    points[end] = Point.PROMPT_END if request.ends_with_tool_result else Point.USER_TURN
     points |= {min(end, tokens // block_size): Point.BRANCH for tokens in request.branch_points}
 
     def blocks_saved(depth: int) -> int:
         return depth - max([resumable, *(point for point in points if point <= depth)])
 
-    if shared < end and blocks_saved(shared) * block_size >= TEMPLATE_TOKENS:
+    if shared < again and blocks_saved(shared) * block_size >= TEMPLATE_TOKENS:
         points[shared] = Point.BRANCH
     # A long new text may be a document, which the next prompt follows with another question.
     question = (length - _QUESTION_TOKENS) // block_size
-    if not request.ends_with_tool_result and blocks_saved(question) > state_blocks:
+    is_last = all(depth < question or depth >= again for depth in points)
+    if is_last and not request.ends_with_tool_result and blocks_saved(question) > state_blocks:
         points[question] = Point.PROMPT_END
     return {depth: point for depth, point in points.items() if depth > 0}
 

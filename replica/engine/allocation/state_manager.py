@@ -44,14 +44,13 @@ class StateManager(KVCacheManager):
         return (tokens - 1) // self.block_size
 
     def add_request(self, request: GenerationRequest, hashes: abc.Sequence[BlockHash]) -> int:
-        pool = self.pool
-        matched = pool.match(hashes := hashes[: self.reusable_blocks(len(request.prompt))])
-        resumable = pool.resumable(hashes, matched)
+        pool, reusable = self.pool, self.reusable_blocks(len(request.prompt))
+        resumable = pool.resumable(hashes, matched := min(pool.match(hashes), reusable))
         shared = bisect_left(hashes, True, matched, key=lambda h: not self._is_coming(h))
         points = choose_points(request, resumable, shared, self.block_size, self.state_blocks)
-        if hashes and hashes[-1] in pool.pinned_ends:
-            points[len(hashes)] = Point.BRANCH
-        coming = [depth for depth in points if self._is_coming(hashes[depth - 1])]
+        if reusable and hashes[reusable - 1] in pool.pinned_ends:
+            points[reusable] = Point.BRANCH
+        coming = [n for n in points if n <= reusable and self._is_coming(hashes[n - 1])]
         self._points.add(request.id, hashes, points)
         self._queued_by[request.id] = hashes[resumable:]
         self._queued.update(hashes[resumable:])
@@ -72,11 +71,14 @@ class StateManager(KVCacheManager):
         return self.pool.resumable(sequence.hashes, wanted // self.block_size)
 
     def is_next_block_pending(self, sequence: Sequence) -> bool:
-        """Also if another sequence is on its way to one of this one's snapshot points."""
-        matched, points = self.match(sequence), self._points.of_request(sequence.request.id)
-        ahead = [block_hash for depth, block_hash in points.items() if depth > matched]
-        return super().is_next_block_pending(sequence) or any(
-            block_hash in self.pending_blocks for block_hash in ahead
+        """True if a copy is bringing that block, or a snapshot further on is about to be taken."""
+        matched, reusable = self.match(sequence), self.reusable_blocks(len(sequence.tokens))
+        if matched == reusable:
+            return False
+        owner = self.pending_blocks.get(sequence.hashes[matched])
+        points = self._points.of_request(sequence.request.id).items()
+        return (owner is not None and not isinstance(owner, Sequence)) or any(
+            block_hash in self.pending_blocks for n, block_hash in points if matched < n <= reusable
         )
 
     def blocks_to_allocate(self, sequence: Sequence) -> int:

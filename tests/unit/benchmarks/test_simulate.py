@@ -200,6 +200,17 @@ def test_an_evicted_session_comes_back_from_the_store_if_that_is_quick(store_byt
     assert hits == pytest.approx((8 + reused) * 512)
 
 
+@pytest.mark.parametrize("settings", [{}, {"kv_store": "simulated"}, {"host_cache_gb": 4}])
+def test_a_hybrid_models_sessions_reuse_as_much_from_a_few_snapshots(settings):
+    trace = traces.of_sessions([session_of((0, 60), (5, 64), (600, 70), (5, 71))], hours=3)
+    plain, hybrid = (
+        Replay(trace, Setup(replicas=2, hardware=hardware, settings=settings)).run(lambda: None)
+        for hardware in (Hardware(), Hardware(state_bytes=200 << 20))
+    )
+    assert hybrid["hit_rate"] == plain["hit_rate"] > 0.7
+    assert 0 < hybrid["snapshot_share"] < 0.1
+
+
 def test_the_command_reads_sessions(tmp_path):
     request = {"t": 0, "in": 640, "out": 1, "hash_ids": [*range(10)], "think_time": 1}
     (tmp_path / "s.json").write_text(json.dumps({"block_size": 64, "requests": [request] * 2}))

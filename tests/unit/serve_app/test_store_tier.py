@@ -39,6 +39,22 @@ def test_the_store_is_blamed_only_for_what_it_had(cached, elsewhere, stored, see
     assert classify_miss(lookup, HistoryMatch(seen // 16)) == {"reason": reason}
 
 
+@pytest.mark.parametrize(
+    ("cached", "no_snapshot", "elsewhere", "seen", "reason"),
+    [
+        (0, 1600, 0, 1600, "no_snapshot"),
+        (400, 1200, 0, 0, "no_snapshot"),  # the history has forgotten it
+        (1584, 16, 0, 1600, "hit"),
+        (0, 400, 0, 1600, "evicted"),
+        (0, 1600, 1600, 1600, "routed_for_load"),
+    ],
+)
+def test_a_snapshot_is_blamed_only_for_cached_blocks(cached, no_snapshot, elsewhere, seen, reason):
+    origin = RawOrigin(None, None, False)
+    lookup = CacheLookup([5] * 1610, origin, 16, cached, elsewhere, no_snapshot=no_snapshot)
+    assert classify_miss(lookup, HistoryMatch(seen // 16)) == {"reason": reason}
+
+
 def test_replicas_share_one_store_and_each_has_its_own_trouble(tmp_path):
     settings = Settings(model="m", kv_store=str(tmp_path), kv_store_gb=2)
     well = StoreStats(b"", 0.001, 0.0, read_blocks=1, size_bytes=700)

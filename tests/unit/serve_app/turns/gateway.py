@@ -8,6 +8,7 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 from replica.protocol.outputs import EngineOutput, EngineUpdate
+from replica.protocol.requests import GenerationRequest
 from replica.structured_output.checker import GrammarChecker
 from router.view import FleetView
 from serve_app.api.registry import GENERATION_APIS
@@ -25,6 +26,8 @@ class Turn(NamedTuple):
     reply: dict
     prompt: list
     lost: int  # tokens in the full blocks of the turn before, that this one did not reuse
+    request: GenerationRequest
+    answer: list
 
 
 class Fleet:
@@ -67,4 +70,4 @@ class Gateway:
             state.add(0, EngineUpdate("r", True, [output], None), 0)
         reply = b"".join(api.formatter(body, [prompt], renderer).reply(await state.result()))
         await asyncio.gather(*self._classifier._tasks)
-        return Turn(json.loads(reply), tokens, lost)
+        return Turn(json.loads(reply), tokens, lost, prompt.request, answer)

@@ -59,7 +59,8 @@ def _measure(model: str, arguments: argparse.Namespace) -> None:
         peak = operations / _shortest_time(_multiply, operands)
         speed = median(engine.prefill_speed(generate, length) for _ in repeats)
         # A query meets a key twice, for its score and for its value.
-        keys = sum(np.arange(1, length + 1).clip(max=w or length).mean() for w in arch.windows)
+        windows = (w for n, w in enumerate(arch.windows) if n not in arch.linear_layers)
+        keys = sum(np.arange(1, length + 1).clip(max=w or length).mean() for w in windows)
         attention = 2 * keys * arch.query_heads * arch.head_size
         share = 2 * (layer_weights + attention) * speed / peak
         limit = f"{share:.0%} of {peak / 1e9:.0f} float32 GFLOP/s"
@@ -69,13 +70,17 @@ def _measure(model: str, arguments: argparse.Namespace) -> None:
 
 def _active_layer_weights(arch: Architecture) -> int:
     """The number of weights that a token multiplies by, in all layers."""
-    widths = 0
+    weights = 0
     for layer in range(len(arch.windows)):
-        shape = arch.attention_shape(layer)
-        heads = arch.query_heads + shape.kv_heads * (layer < arch.num_kv_layers)
-        widths += 2 * heads * shape.head_size + 3 * arch.active_mlp_size
-        widths += arch.experts.count if arch.experts else 0
-    return widths * arch.hidden_size
+        widths = 3 * arch.active_mlp_size + (arch.experts.count if arch.experts else 0)
+        if (linear := arch.linear_attention) and layer in linear.layers:
+            weights += linear.multiply_adds(arch.hidden_size)
+        else:
+            shape = arch.attention_shape(layer)
+            heads = arch.query_heads + shape.kv_heads * (layer < arch.num_kv_layers)
+            widths += (2 * heads + arch.query_heads * arch.gated_attention) * shape.head_size
+        weights += widths * arch.hidden_size
+    return weights
 
 
 def _link_with_longer_context(model: str, folder: Path, length: int) -> None:

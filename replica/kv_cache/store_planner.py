@@ -327,7 +327,7 @@ class StorePlanner:
         """Bounded, or the last and least of them would push the first out of a small store."""
         kept = set[BlockHash]()
         for hashes in map(self._cached_prefix, self._drain_ends):
-            kept.update(hashes)
+            kept.update(self._pool.shape.chain(hashes))
             if (excess := len(kept) - self._max_drain_blocks) > 0:
                 yield from self._writes_of(hashes[:-excess])
                 return
@@ -340,8 +340,10 @@ class StorePlanner:
                 yield StoreWrite(run, ())
 
     def _cached_prefix(self, last: BlockHash) -> list[BlockHash]:
+        """As much of it as can be resumed."""
         block = self._pool.tree.get(last)
-        return hashes_up_to(block, block.depth) if block else []
+        hashes = hashes_up_to(block, block.depth) if block else []
+        return hashes[: self._pool.resumable(hashes, len(hashes))]
 
     def _writes_of(self, hashes: Sequence[BlockHash]) -> Iterator[StoreWrite]:
         """Lazy, so that each run is judged when its turn comes."""

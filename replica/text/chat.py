@@ -86,8 +86,9 @@ class ChatRenderer:
         has_results = any(message.get("role") == "tool" for message in chat.messages)
         plan, hints = self._planner.plan(chat, wanted, tokens), None
         if self._hints:
-            shown = chat.messages if kept is None else [chat.messages[index] for index in kept]
-            hints = self._hints.find(replace(chat, messages=shown), tokens, memo)
+            if kept is not None:
+                chat = replace(chat, messages=[chat.messages[n] for n in kept], inner_marks=())
+            hints = self._hints.find(chat, tokens, memo)
         return RenderedChat(tokens, *plan, kept, has_results, hints)
 
     def grammar(self, response_format: Mapping[str, Any] | None) -> str:

@@ -1,7 +1,7 @@
 """A chat request's prompt, in the one form into which every API is translated."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -39,6 +39,8 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # then there is no generation prompt
     truncation: str = "disabled"
+    # (message, characters) where a client says that shared text ends, within a message's content.
+    inner_marks: Sequence[tuple[int, int]] = ()
 
 
 def check_tool_name(name: str | None, param: str) -> str:

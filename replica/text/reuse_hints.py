@@ -20,6 +20,7 @@ from replica.text.template.chat_template import ChatTemplate
 _OTHER_TEXT = "\x7f"  # which no real message begins with
 _QUESTION: Message = {"role": "user", "content": _OTHER_TEXT}
 _MAX_GENERATION_PROMPT = 32  # tokens
+_MAX_MARKS = 4  # as many as Anthropic allows
 
 
 class ReuseHints(NamedTuple):
@@ -71,16 +72,23 @@ class HintFinder:
 
 
 def _other_openings(chat: Chat) -> list[list[Message]]:
-    """Conversations that part from this one: after its system prompt, and in its first turn also
-    after its tools and before its last message."""
+    """Conversations that part from this one.
+
+    Each costs a rendering, so only the end of the system prompt is sought at every turn.
+    """
     roles = [message["role"] for message in chat.messages]
     system = next((n for n, role in enumerate(roles) if role not in ("system", "developer")), 0)
     openings = [[*chat.messages[:system], _QUESTION]] if system or chat.tools else []
-    if "assistant" not in roles:
+    if is_first_turn := "assistant" not in roles:
         if system and chat.tools:
             openings.append([{"role": "system", "content": _OTHER_TEXT}, _QUESTION])
         if len(roles) > system + 1:
             openings.append([*chat.messages[:-1], _QUESTION])
+    for index, end in chat.inner_marks[:_MAX_MARKS]:
+        if is_first_turn or index == len(roles) - 1:
+            message = chat.messages[index]
+            changed = message | {"content": message["content"][:end] + _OTHER_TEXT}
+            openings.append([*chat.messages[:index], changed, _QUESTION])
     return openings
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, WithJsonSchema
@@ -49,6 +50,7 @@ class _Draft:
     calls: list[dict[str, Any]] = field(default_factory=list)
     call_id: str | None = None
     cache_seconds: float = 0
+    marked: list[int] = field(default_factory=list)  # the index in `texts` of each marked block
 
     @property
     def is_empty(self) -> bool:
@@ -57,6 +59,12 @@ class _Draft:
     def mark(self, block: Block) -> None:
         if "cache_control" in block.fields:
             self.cache_seconds = max(self.cache_seconds, block.cache_seconds())
+            self.marked.append(len(self.texts))
+
+    def inner_marks(self) -> list[int]:
+        """Where marked blocks end in its content, if more text follows."""
+        ends = [*accumulate(map(len, self.texts))]
+        return [ends[n] for n in self.marked if n < len(ends) and ends[n] < ends[-1]]
 
     def message(self) -> Message:
         message: Message = {"role": self.role, "content": "".join(self.texts)}
@@ -97,6 +105,12 @@ class Conversation:
         self.sources = [draft.source for draft in drafts]
         self.marks = [
             CacheMark(i, d.cache_seconds) for i, d in enumerate(drafts) if d.cache_seconds
+        ]
+        self.inner_marks = [
+            (index, end)
+            for index, draft in enumerate(drafts)
+            if draft.marked and draft.role in ("system", "user")
+            for end in draft.inner_marks()
         ]
         self.is_prefilled = drafts[-1].role == "assistant"
 

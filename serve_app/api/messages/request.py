@@ -145,6 +145,7 @@ class CountTokensBody(SamplingBody):
         schema = form and {"type": "json_schema", "json_schema": {"schema": form.json_schema}}
         return Chat(
             messages=conversation.messages,
+            inner_marks=conversation.inner_marks,
             tools=tools.listed,
             loaded_tools=tools.loaded,
             tool_choice=choice,

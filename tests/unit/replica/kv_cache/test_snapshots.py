@@ -105,7 +105,8 @@ def test_a_resumed_answer_and_an_aborted_prefill_go_on_from_where_they_were(tiny
     harness, prompt = start(tiny_model), prompt_of(700)
     name = harness.add(prompt, max_tokens=1)
     harness.step()
-    assert (computed := len(harness.worker.computed)) >= 16
+    computed = len(harness.worker.computed)
+    assert computed >= 16
     harness.engine.abort_request(name)
     harness.drain()
     whole, request = continuation(prompt, 50), make_request(harness.spec, "b", prompt, {})
@@ -147,9 +148,8 @@ def test_a_long_session_keeps_few_snapshots_and_one_is_where_its_user_last_spoke
     for turn in range(12):
         history = history + continuation(history, 20)
         cached = (len(history) - 1) // 16 * 16
-        assert (
-            hit(harness, history := history + prompt_of(30, turn), 20, hints=TOOL_RESULT) == cached
-        )
+        history += prompt_of(30, turn)
+        assert hit(harness, history, 20, hints=TOOL_RESULT) == cached
     assert len(snapshots(harness)) <= 5
     assert hit(harness, asked + prompt_of(50, 99)) == 96  # the template has dropped all reasoning
 

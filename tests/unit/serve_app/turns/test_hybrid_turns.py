@@ -10,6 +10,7 @@ import pytest
 from replica.model_config.architecture import LinearAttentionShape
 from replica.text.messages import Chat
 from serve_app.api.cache_hints import CacheMark
+from serve_app.api.messages.request import MessagesBody
 from tests.support.api_clients import ChatClient, MessagesClient, ResponsesClient
 from tests.support.engines import FakeWorker, Harness
 from tests.unit.replica.text.formats.family import Family
@@ -120,3 +121,21 @@ def test_tools_that_come_before_the_system_prompt_are_reused_with_another(hybrid
     chats = [Chat(messages=[system, user("One. ")], tools=[TOOL]) for system in systems]
     reused, possible = reuse(renderer.spec, [(renderer.chat(c, {}).request, [5]) for c in chats])[1]
     assert reused == (possible if possible > 40 else 0)
+
+
+@pytest.mark.parametrize("in_system", [True, False])
+def test_a_cache_control_within_a_message(hybrid, in_system):
+    renderer, turns = hybrid[1].renderer, []
+    for rest in "One. ", "Two. ":
+        marked = {
+            "type": "text",
+            "text": "A document.\n" * 40,
+            "cache_control": {"type": "ephemeral"},
+        }
+        blocks = [marked, {"type": "text", "text": rest * 40}]
+        body = {"system": blocks if in_system else "Be brief.", "max_tokens": 5}
+        body["messages"] = [{"role": "user", "content": "Well?" if in_system else blocks}]
+        (prompt,) = MessagesBody.parse(body, renderer.spec).render(renderer)
+        turns.append((prompt.request, [5]))
+    reused, possible = reuse(renderer.spec, turns)[1]
+    assert reused == possible > 40

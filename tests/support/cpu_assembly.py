@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -56,14 +57,18 @@ def _call_kernel(operation, kind=""):
     from warmroute_kernels.cpu.arithmetic import INSTRUCTIONS
     from warmroute_kernels.cpu.kernels import CpuKernels
     from warmroute_kernels.cpu.simd.bfloat16 import Dot
-    from warmroute_kernels.interface import Heads
+    from warmroute_kernels.interface import Heads, StateTables
+    from warmroute_kernels.state_layout import DeltaHeads, LayerState
     from warmroute_kernels.weights import QuantizedWeight
 
     dot = Dot(kind, emulated=False) if kind in INSTRUCTIONS else None
     dtype = getattr(torch, kind, torch.bfloat16)
     kernels = CpuKernels(Heads(1, 1, 64), dtype, 1, kind == "int8", dot)
     x, weight, groups = np.zeros((1, 192), np.float32), torch.zeros(32, 192), torch.zeros(32, 3)
-    plan = kernels.plan(batch_of([(0, 1)], np.zeros((1, 1))))
+    table = np.zeros((1, 1), np.int32)
+    states = StateTables(table, table[0], table)
+    plan = kernels.plan(replace(batch_of([(0, 1)], table), state_tables=states))
+    state = LayerState(DeltaHeads(1, 1, 64, 64, 4), torch.zeros(1, 8192), 0)
     if kind == "quantized":
         kernels.linear(
             x, kernels.pack(QuantizedWeight("int4", weight.byte(), groups.half(), groups.byte()))
@@ -74,10 +79,14 @@ def _call_kernel(operation, kind=""):
         kernels.attend(x, kernels.new_cache(1)[0], plan, 0)
     elif operation == "write":
         kernels.rope_write(x, x, kernels.new_cache(1)[0], plan)
+    elif operation == "delta_rule":
+        kernels.delta_rule(x, x, x, state, plan)
     else:
         kernels.add_norm(x, x, x[0], 1e-5)
         kernels.norm_heads(x, x[:, :64], 1e-5)
         kernels.act_mul(x)
+        kernels.gate(x, x)
+        kernels.short_conv(x, x, state, plan)
         kernels.draw(torch.from_numpy(x), np.ones((1, 6)))
 
 

@@ -57,8 +57,8 @@ def norm_heads(
             _rms_norm(row, at(scales, head * head_dim), head_dim, eps[0], row)
 
 
-@jit
-def _rms_norm(row: Pointer, scale: Pointer, width: int, eps: float, out: Pointer) -> None:
+@inline
+def sum_of_squares(row: Pointer, width: int) -> Any:
     vector_end = width - width % WIDTH
     squares = splat(0.0)
     for d in range(0, vector_end, WIDTH):
@@ -66,7 +66,12 @@ def _rms_norm(row: Pointer, scale: Pointer, width: int, eps: float, out: Pointer
     total = vector.first(vector.reduce_sum(squares))
     for d in range(vector_end, width):
         total += row[d] * row[d]
-    inverse_rms = np.float32(1 / np.sqrt(total / width + eps))
+    return total
+
+
+@jit
+def _rms_norm(row: Pointer, scale: Pointer, width: int, eps: float, out: Pointer) -> None:
+    inverse_rms = np.float32(1 / np.sqrt(sum_of_squares(row, width) / width + eps))
     for d in range(width):
         out[d] = row[d] * inverse_rms * scale[d]
 
@@ -250,5 +255,4 @@ def apply_gate(
 
 @inline
 def _gate_factor(gate: Vector, silu: int) -> Vector:
-    sigmoid = vector.sigmoid(gate)
-    return gate * sigmoid if silu else sigmoid
+    return vector.silu(gate) if silu else vector.sigmoid(gate)

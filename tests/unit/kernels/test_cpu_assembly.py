@@ -25,9 +25,9 @@ CASES = {
     "AVX2": Case(
         Target(X86, "znver3", AVX2),
         {"matmul bfloat16": 12, "matmul quantized": 12, "matmul int8": 8, "attention float16": 12}
-        | {"attention int4": 12, "write float16": 0, "rowwise": 0},
+        | {"attention int4": 12, "write float16": 0, "rowwise": 0, "delta_rule": 16},
     ),
-    "AVX-512": Case(Target(X86, "skylake-avx512", AVX512), {"matmul int8": 16}),
+    "AVX-512": Case(Target(X86, "skylake-avx512", AVX512), {"matmul int8": 16, "delta_rule": 8}),
     "AVX-512 VNNI and BF16": Case(
         Target(X86, "znver4", BF16),
         {"matmul bfloat16": 16, "matmul int8": 12, "attention float16": 16}
@@ -41,7 +41,7 @@ CASES = {
     "NEON": Case(
         Target(ARM, "neoverse-v1", "+neon,+dotprod,+bf16"),
         {"matmul bfloat16": 24, "matmul int8": 16, "attention float16": 24, "write float16": 0}
-        | {"matmul bfdot": 24, "attention bfdot": 24, "write bfdot": 0},
+        | {"matmul bfdot": 24, "attention bfdot": 24, "write bfdot": 0, "delta_rule": 32},
     ),
 }
 MULTIPLY_ADD = r"^(vfmadd\d+ps|fmla|vpdpbusd|vpmaddubsw|sdot|vdpbf16ps|bfdot)\b"

@@ -23,10 +23,11 @@ from warmroute_kernels.cpu.recurrent.layout import (
     state_arguments,
     tile_of,
 )
+from warmroute_kernels.cpu.rowwise import sum_of_squares
 from warmroute_kernels.cpu.simd import vector
 from warmroute_kernels.cpu.simd.target import entry_point, inline, jit
 from warmroute_kernels.cpu.simd.tile import prefetch
-from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load_masked, splat, store_masked
+from warmroute_kernels.cpu.simd.vector import WIDTH, Pointer, at, load, splat, store
 from warmroute_kernels.cpu.work_stealing import TASK_ID, next_task
 from warmroute_kernels.state_layout import LayerState
 
@@ -38,7 +39,7 @@ def add_delta_rule(
 ) -> Floats:
     heads, (pool, layout) = state.heads, state_arguments(state)
     qk = graph.buffer(len(qkv), 2 * heads.key * heads.key_size)
-    factors = graph.buffer(len(qkv), 2 * heads.value)
+    factors = graph.buffer(len(qkv), 2 * _padded.py_func(heads.value))
     graph.add(prepare, *strided(qkv), *strided(gates), decay, layout, qk, factors)
     values, out = qkv[:, qk.shape[1] :], graph.buffer(len(qkv), heads.value * heads.value_size)
     graph.add(delta_rule, qk, *strided(values), factors, pool, layout, out)
@@ -60,8 +61,8 @@ def prepare(
 ) -> None:
     """Compute what a head's tiles share. A task is one token.
 
-    `qk` gets the normalized queries and keys, as [key heads, tokens, 2, key size]. A row of
-    `factors` gets each value head's beta, and then the share of its matrix that each one keeps.
+    `qk` gets the normalized queries and keys, as [key heads, tokens, 2, key size]. A token has
+    two padded rows in `factors`: each value head's beta, and the share of its matrix that it keeps.
     """
     tokens, key_heads, size = metadata[NUM_TOKENS], layout[KEY_HEADS], layout[KEY_SIZE]
     heads = layout[VALUE_HEADS]
@@ -72,22 +73,43 @@ def prepare(
             target = at(qk, (head * tokens + token) * 2 * size)
             _l2_norm(query, size, 1 / np.sqrt(size), target)
             _l2_norm(at(query, key_heads * size), size, 1.0, at(target, size))
-        for head in range(0, heads, WIDTH):
-            b, lanes = at(gates, token * gate_stride + head), heads - head
-            a = load_masked(at(b, heads), lanes) + load_masked(at(decay, heads + head), lanes)
-            kept = vector.exp(splat(0.0) - load_masked(at(decay, head), lanes) * vector.softplus(a))
-            target = at(factors, token * 2 * heads + head)
-            store_masked(target, lanes, vector.sigmoid(load_masked(b, lanes)))
-            store_masked(at(target, heads), lanes, kept)
+        row = at(factors, token * 2 * _padded(heads))
+        _gate_factors(at(gates, token * gate_stride), decay, heads, row, at(row, _padded(heads)))
+
+
+@inline
+def _padded(heads: int) -> int:
+    return heads + -heads % WIDTH
+
+
+@jit
+def _gate_factors(gates: Pointer, decay: Pointer, heads: int, beta: Pointer, kept: Pointer) -> None:
+    """A loop for each function, since AVX2 has too few registers for two.
+
+    softplus(x) is max(x, 0) + log1p(exp(-|x|)).
+    """
+    a, bias = at(gates, heads), at(decay, heads)
+    for head in range(heads):
+        beta[head], kept[head] = gates[head], -abs(a[head] + bias[head])
+    for head in range(0, heads, WIDTH):
+        store(at(beta, head), vector.sigmoid(load(at(beta, head))))
+    _exp_in_place(kept, heads)
+    for head in range(0, heads, WIDTH):
+        store(at(kept, head), vector.log1p(load(at(kept, head))))
+    for head in range(heads):
+        kept[head] = -decay[head] * (max(a[head] + bias[head], np.float32(0)) + kept[head])
+    _exp_in_place(kept, heads)
+
+
+@inline
+def _exp_in_place(row: Pointer, size: int) -> None:
+    for d in range(0, size, WIDTH):
+        store(at(row, d), vector.exp(load(at(row, d))))
 
 
 @jit
 def _l2_norm(x: Pointer, size: int, scale: float, out: Pointer) -> None:
-    squares = splat(0.0)
-    for d in range(0, size, WIDTH):
-        values = load_masked(at(x, d), size - d)
-        squares = vector.fma(values, values, squares)
-    factor = np.float32(scale / np.sqrt(vector.first(vector.reduce_sum(squares)) + _EPS))
+    factor = np.float32(scale / np.sqrt(sum_of_squares(x, size) + _EPS))
     for d in range(size):
         out[d] = x[d] * factor
 
@@ -105,19 +127,22 @@ def delta_rule(
     out: Any,
 ) -> None:
     tiles, columns = layout[MATRIX_TILES], layout[TILE_COLUMNS]
+    vector_end = columns - columns % WIDTH
     operands = metadata, qk, values, stride, factors, pool, layout, out
     while next_task(ctx, num_states(metadata) * tiles):
         sequence, tile = divmod(ctx[TASK_ID], tiles)
-        for column in range(0, columns, WIDTH):
-            if columns < WIDTH:
-                _run_panel(operands, sequence, tile, column, columns)
-            else:  # a constant, so that this copy is compiled without masks
-                _run_panel(operands, sequence, tile, column, np.intp(WIDTH))
+        for column in range(0, vector_end, WIDTH):
+            _run_panel(operands, sequence, tile, column, np.intp(WIDTH))
+        for column in range(vector_end, columns):
+            _run_panel(operands, sequence, tile, column, np.intp(1))
 
 
 @inline
 def _run_panel(operands: Any, sequence: int, tile: int, column: int, lanes: int) -> None:
-    """Take `lanes` of a tile's columns through a sequence's tokens."""
+    """Take `lanes` of a tile's columns through a sequence's tokens.
+
+    Each call is inlined with a constant `lanes`, so its loops have no branch on that.
+    """
     metadata, qk, values, stride, factors, pool, layout, out = operands
     start, end, is_new, table, snapshot = sequence_state(metadata, sequence)
     heads, size, columns = layout[VALUE_HEADS], layout[KEY_SIZE], layout[TILE_COLUMNS]
@@ -135,15 +160,16 @@ def _run_panel(operands: Any, sequence: int, tile: int, column: int, lanes: int)
         value, result = at(values, token * stride + channel), at(out, token * out_stride + channel)
         prefetch(at(value, 2 * stride))
         prefetch(at(result, 2 * out_stride))
-        beta, kept = factors[2 * token * heads + head], factors[(2 * token + 1) * heads + head]
-        error = splat(beta) * (load_masked(value, lanes) - splat(kept) * recalled)
+        factor = at(factors, 2 * token * _padded(heads) + head)
+        beta, kept = factor[0], factor[_padded(heads)]
+        error = splat(beta) * (panel.load_row(value, lanes) - splat(kept) * recalled)
         query, key = at(queries, 2 * token * size), at(queries, (2 * token + 1) * size)
         if token + 1 < end:
             next_key = fetched = at(key, 2 * size)
         else:
             next_key, fetched = key, at(ahead, size // 2 * WIDTH)
         output, recalled = panel.update(matrix, shape, (kept, error, key, query, next_key), fetched)
-        store_masked(result, lanes, output)
+        panel.store_row(result, lanes, output)
         snapshot_token, snapshot_table = snapshot_of(metadata, snapshot)
         if token == snapshot_token:
             panel.copy(at(tile_of(pool, layout, snapshot_table, tile), column), matrix, shape)

@@ -70,9 +70,9 @@ def short_conv(
             for c in range(0, vector_end, WIDTH):
                 prefetch(at(x, (token + 2) * stride + channel + c))
                 prefetch(at(total, 2 * channels + c))
-                store(at(total, c), load(at(total, c)) * vector.sigmoid(load(at(total, c))))
+                store(at(total, c), vector.silu(load(at(total, c))))
             for c in range(vector_end, block):
-                total[c] *= vector.first(vector.sigmoid(splat(total[c])))
+                total[c] = vector.first(vector.silu(splat(total[c])))
             snapshot_token, snapshot_table = snapshot_of(metadata, snapshot)
             if token == snapshot_token:
                 _save(state, inputs, token + 1 - start, snapshot_table, block)

@@ -105,17 +105,14 @@ def load(_: Any, pointer: Any) -> Any:
     return _intrinsic_impl(VECTOR(pointer), lambda b, p: emit_load(b, p, pointer.dtype, WIDTH))
 
 
-def _emit_mask(builder: Any, lanes: Any) -> Any:
-    limit = emit_splat(builder, builder.trunc(lanes, INT), WIDTH)
-    return builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
-
-
 @intrinsic
 def load_masked(_: Any, pointer: Any, count: Any) -> Any:
     """Load the first `count` float32 values, and fill the other lanes with zeros."""
 
     def emit(builder: Any, source: Any, lanes: Any) -> Any:
-        name, mask = f"llvm.masked.load.v{WIDTH}f32.p0", _emit_mask(builder, lanes)
+        limit = emit_splat(builder, builder.trunc(lanes, INT), WIDTH)
+        mask = builder.icmp_signed("<", _INTS([*range(WIDTH)]), limit)
+        name = f"llvm.masked.load.v{WIDTH}f32.p0"
         return emit_call(builder, name, _FLOATS, source, INT(4), mask, _FLOATS(0.0))
 
     return _intrinsic_impl(VECTOR(pointer, types.intp), emit)
@@ -124,17 +121,6 @@ def load_masked(_: Any, pointer: Any, count: Any) -> Any:
 @intrinsic
 def store(_: Any, pointer: Any, values: Any) -> Any:
     return _intrinsic_impl(types.void(types.CPointer(types.float32), VECTOR), emit_store)
-
-
-@intrinsic
-def store_masked(_: Any, pointer: Any, count: Any, values: Any) -> Any:
-    """Store the first `count` lanes. It is slow on AMD's AVX2, unless `count` is a constant."""
-
-    def emit(builder: Any, target: Any, lanes: Any, x: Any) -> None:
-        name, mask = f"llvm.masked.store.v{WIDTH}f32.p0", _emit_mask(builder, lanes)
-        emit_call(builder, name, ir.VoidType(), x, target, INT(4), mask)
-
-    return _intrinsic_impl(types.void(types.CPointer(types.float32), types.intp, VECTOR), emit)
 
 
 @intrinsic
@@ -269,14 +255,19 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @inline
-def softplus(x: Vector) -> Vector:
-    """log(1 + e ** x), as max(x, 0) + 2 * atanh(u / (2 + u)) with u = e ** -|x|."""
-    zero = splat(0.0)
-    u = exp(minimum(zero - x, x))
-    ratio, series = u / (splat(2.0) + u), zero
+def silu(x: Vector) -> Vector:
+    """x * sigmoid(x), in a form that needs no more registers than `exp` does."""
+    negated = splat(0.0) - maximum(splat(_EXP_FLOOR), x)
+    return negated / (splat(-1.0) - exp(negated))
+
+
+@inline
+def log1p(x: Vector) -> Vector:
+    """log(1 + x) for x from 0 to 1, by the series of 2 * atanh(x / (2 + x))."""
+    ratio, series = x / (splat(2.0) + x), splat(0.0)
     for power in range(15, 0, -2):
         series = fma(series, ratio * ratio, splat(2 / power))
-    return fma(series, ratio, maximum(zero, x))
+    return series * ratio
 
 
 @inline

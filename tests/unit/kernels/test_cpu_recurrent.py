@@ -100,12 +100,11 @@ def test_sequences_on_the_same_pages_leave_the_others_alone():
 
 
 def test_a_state_that_only_decays_never_becomes_subnormal():
-    layer = Layer(cpu(), REAL)
+    layer = Layer(cpu(), SHAPES[1])
     layer.inputs[:, 4:] = 0
     layer.step([(0, LENGTH)])
     sizes = layer.pool.abs()
-    assert ((sizes > 0) & (sizes < 1e-12)).any()
-    assert not ((sizes > 0) & (sizes < 1e-30)).any()
+    assert 1e-30 < sizes[sizes > 0].min() < 1e-12
 
 
 def test_gates_far_from_zero_match_the_reference():

@@ -105,10 +105,7 @@ class StateManager(KVCacheManager):
             pool.restore(snapshot)
             allocation.ready_after = max(allocation.ready_after, snapshot.ready_after)
         allocation.state_table = table = StateTable(pool.allocate_window(), deque(), matched)
-        for block in allocation.block_table[:matched]:
-            if block.window:
-                block.window.is_passed = block.depth < matched
-                self._pass(block, block.window, sequence.request)
+        self._pass(allocation.block_table[:matched], sequence.request)
         if snapshot:
             self._copy_state(snapshot, table.own)
             if snapshot.is_branch:  # like the blocks before it, it stays while it is in use
@@ -197,15 +194,24 @@ class StateManager(KVCacheManager):
             self.pool.reference(snapshot)  # it may have been spare
             self.pool.release(snapshot, keep=True)
 
-    def _pass(self, block: Block, snapshot: WindowBlocks, request: GenerationRequest) -> None:
-        """A sequence starts after this snapshot, so its conversation is unlikely to come back."""
-        if block.hash in self._points:
-            return self._label(block)
-        # Nor to the end of the answer that followed, if the template has rewritten that.
-        if not snapshot.is_branch and (end := snapshot.answer_end) and end.window:
-            self.pool.make_spare(end.window)
-        if not (snapshot.is_user_turn and request.ends_with_tool_result):
-            self.pool.make_spare(snapshot)
+    def _pass(self, blocks: list[Block], request: GenerationRequest) -> None:
+        """A sequence starts after these, so its conversation is unlikely to go back among them."""
+        previous = 0
+        for block in blocks:
+            if not (snapshot := block.window):
+                continue
+            is_small, previous = block.depth - previous < self.state_blocks, block.depth
+            snapshot.is_passed = block is not blocks[-1] and block.hash not in self._points
+            if block.hash in self._points:
+                self._label(block)
+                continue
+            # Nor to the end of the answer that followed, if the template has rewritten that.
+            if not snapshot.is_branch and (end := snapshot.answer_end) and end.window:
+                self.pool.make_spare(end.window)
+            if snapshot.is_passed and is_small and snapshot.resumes < 2:
+                snapshot.is_branch = False
+            if not (snapshot.is_user_turn and request.ends_with_tool_result):
+                self.pool.make_spare(snapshot)
 
     def _drop_latest(self, table: StateTable) -> None:
         latest, table.latest = table.latest, None

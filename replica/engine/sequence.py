@@ -57,11 +57,13 @@ class StateTable:
     writing: deque[tuple[int, WindowBlocks]]  # in the steps in flight, each with its depth
     kept_depth: int  # of its last snapshot that the next does not replace
     latest: WindowBlocks | None = None  # which the next replaces. It may have been evicted.
-    held: WindowBlocks | None = None  # the one that it started from, if others start there too
+    origin: WindowBlocks | None = None  # held: the one that it began at, if others will too
+    held: WindowBlocks | None = None  # its last, if it is long
     is_synced: bool = False  # the worker has the blocks of `own`
 
     def references(self) -> list[WindowBlocks]:
-        return [self.own, *(snapshot for _, snapshot in self.writing), *filter(None, [self.held])]
+        held = filter(None, (self.origin, self.held))
+        return [self.own, *(snapshot for _, snapshot in self.writing), *held]
 
 
 @dataclass(eq=False, slots=True)

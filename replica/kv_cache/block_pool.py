@@ -156,6 +156,10 @@ class BlockPool:
                 self._mark_evictable(block)
 
     def evict(self) -> None:
+        """Free at least one of the device's cached blocks."""
+        self._evict_leaf()
+
+    def _evict_leaf(self) -> None:
         """Evict the device's lowest-ranked leaf: to the host tier if it has room, or for good.
 
         Retained blocks are the last to be lost while they fit their share. Beyond it they compete
@@ -169,7 +173,7 @@ class BlockPool:
         if must_drop and not (block.retained_s or block.num_children or block.hash in self.pinned):
             return self._drop(block)
         if not self._host_free and self._host_leaves.ranks:
-            self._drop(self._host_leaves.pop_lowest(spare))
+            self._evict_from_host(spare)
         if not self._host_free:
             return self._drop(block)
         target = self._host_free.popleft()
@@ -230,6 +234,9 @@ class BlockPool:
     def _other_blocks(self) -> tuple[list[int], int]:
         """For `check`: the ids that a subclass holds, and how many of them count as `cached`."""
         return [], 0
+
+    def _evict_from_host(self, spare_retained: bool) -> None:
+        self._drop(self._host_leaves.pop_lowest(spare_retained))
 
     def _on_offload(self, block: Block) -> None:
         """A block has moved to the host tier."""

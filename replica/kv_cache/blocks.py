@@ -35,7 +35,7 @@ class WindowBlocks:
     is_branch: bool = False  # it is needed to resume at a point where prompts diverge
     # Of a snapshot.
     is_user_turn: bool = False  # it ends a prompt with a user's new message
-    is_passed: bool = False  # the last prompt to hit its block resumed further on
+    is_passed: bool = False  # its conversation has gone on
     previous: "Block | None" = None  # the nearest snapshot before it is at or above this block
     answer_end: "Block | None" = None  # of the last answer that was generated after it
 

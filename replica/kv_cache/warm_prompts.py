@@ -24,7 +24,7 @@ def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest
             pool.pinned.update(hashes)
             prompt = list(tokens[: len(hashes) * block_size])
             if isinstance(pool, SnapshotPool):
-                pool.pinned_ends.add(hashes[-1])
+                pool.pinned_ends[hashes[-1]] = len(hashes)
                 prompt.append(0)  # so that it can resume from a snapshot that was copied in
             requests.append(
                 GenerationRequest(

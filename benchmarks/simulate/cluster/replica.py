@@ -124,7 +124,7 @@ class Replica:
             tables = (
                 s.allocation and s.allocation.state_table for s in self.engine.scheduler.running
             )
-            held = {table.held for table in tables if table} - {None}
+            held = {s for table in tables if table for s in (table.origin, table.held) if s}
             own = self.engine.kv_cache_manager.num_allocations
             states = pool.num_device_states + len(held) - own
             share = states * pool.shape.groups / pool.total

@@ -57,7 +57,7 @@ class SnapshotPoints:
         self._by_request: dict[str, dict[int, BlockHash]] = {}
         self._by_hash: dict[BlockHash, dict[str, Point]] = {}
 
-    def __contains__(self, block_hash: BlockHash | None) -> bool:
+    def __contains__(self, block_hash: object) -> bool:
         return block_hash in self._by_hash
 
     def add(self, request_id: str, hashes: Sequence[BlockHash], points: dict[int, Point]) -> None:

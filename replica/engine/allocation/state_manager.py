@@ -15,6 +15,7 @@ from replica.engine.batch import ScheduledBatch, ScheduledSequence
 from replica.engine.sequence import Sequence, SequenceAllocation, StateTable
 from replica.kv_cache.blocks import Block, WindowBlocks
 from replica.kv_cache.windows.snapshot_pool import SnapshotPool
+from replica.kv_cache.windows.snapshot_ranking import Protection
 from replica.protocol.block_hashes import BlockHash, summary_key
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.steps import SchedulerOutput
@@ -22,6 +23,8 @@ from replica.settings import Settings
 
 # A long text keeps a spare snapshot each time that its KV has grown by this many states' size.
 _SPARE_INTERVAL = 8
+_POPULAR_RESUMES = 4  # after which a branch is kept even if it saves less than its size
+_MIN_HOLDING_LENGTH = 4  # in states too, so that a held snapshot adds at most a fifth
 
 
 class StateManager(KVCacheManager):
@@ -30,7 +33,7 @@ class StateManager(KVCacheManager):
     def __init__(self, settings: Settings, pool: SnapshotPool) -> None:
         super().__init__(settings, pool)
         self.growth, self.state_blocks = 1, pool.shape.groups
-        self._points = SnapshotPoints()
+        self._points = pool.wanted = SnapshotPoints()
         # The blocks that requests will compute once they are admitted: in all, and by request.
         self._queued = Counter[BlockHash]()
         self._queued_by: dict[str, abc.Sequence[BlockHash]] = {}
@@ -48,8 +51,9 @@ class StateManager(KVCacheManager):
         resumable = pool.resumable(hashes, matched := min(pool.match(hashes), reusable))
         shared = bisect_left(hashes, True, matched, key=lambda h: not self._is_coming(h))
         points = choose_points(request, resumable, shared, self.block_size, self.state_blocks)
-        if reusable and hashes[reusable - 1] in pool.pinned_ends:
-            points[reusable] = Point.BRANCH
+        for pinned, depth in pool.pinned_ends.items():
+            if pinned in hashes[depth - 1 : depth]:
+                points[depth] = Point.BRANCH
         coming = [n for n in points if n <= reusable and self._is_coming(hashes[n - 1])]
         self._points.add(request.id, hashes, points)
         self._queued_by[request.id] = hashes[resumable:]
@@ -108,8 +112,9 @@ class StateManager(KVCacheManager):
         self._pass(allocation.block_table[:matched], sequence.request)
         if snapshot:
             self._copy_state(snapshot, table.own)
-            if snapshot.is_branch:  # like the blocks before it, it stays while it is in use
-                table.held = snapshot
+            # Where others will start too, it stays while it is in use, like the blocks before it.
+            if snapshot.is_branch or len(sequence.request.outputs) > 1:
+                table.origin = snapshot
             else:
                 pool.release(snapshot, keep=True)
         return allocation
@@ -122,7 +127,8 @@ class StateManager(KVCacheManager):
         while table.writing and table.writing[0][0] <= allocation.num_cached_blocks:
             depth, snapshot = table.writing.popleft()
             block = allocation.block_table[depth - 1]
-            is_new = pool.cache_snapshot(snapshot, block)
+            if is_new := pool.cache_snapshot(snapshot, block):
+                self._hold_or_release(table, snapshot, depth)
             self._drop_latest(table)
             if block.hash in self._points or not is_new:
                 self._label(block)
@@ -149,19 +155,23 @@ class StateManager(KVCacheManager):
         return copy
 
     def finish_step(self, step: SchedulerOutput, batch: ScheduledBatch) -> SchedulerOutput:
-        updates, snapshots, size = [], [], self.block_size
+        updates, planned, size = [], [], self.block_size
         for index, scheduled in enumerate(batch.sequences):
             table = _table(scheduled.allocation)
             if not table.is_synced:
                 updates.append((scheduled.allocation.slot, table.own.ids))
                 table.is_synced = True
             if scheduled.end // size > scheduled.start // size:
-                for depth in self._snapshot_depths(scheduled):
-                    # Each running sequence is left a block to grow into.
-                    if self.pool.available >= self.state_blocks + self.num_allocations:
-                        table.writing.append((depth, snapshot := self.pool.allocate_window()))
-                        snapshots.append((index, depth * size, snapshot.ids))
-        return super().finish_step(step._replace(states=updates, snapshots=snapshots), batch)
+                planned += [(not wanted, index, n) for n, wanted in self._plan_snapshots(scheduled)]
+        snapshots = []
+        for is_latest, index, depth in sorted(planned):  # those at points get the room first
+            scheduled = batch.sequences[index]
+            if not (snapshot := self._allocate_snapshot(scheduled, is_latest)):
+                break
+            _table(scheduled.allocation).writing.append((depth, snapshot))
+            snapshots.append((index, depth * size, snapshot.ids))
+        step = step._replace(states=updates, snapshots=sorted(snapshots))
+        return super().finish_step(step, batch)
 
     def check(self, allocations: list[SequenceAllocation]) -> None:
         super().check(allocations)
@@ -175,12 +185,38 @@ class StateManager(KVCacheManager):
             if others := self._queued.pop(block_hash) - 1:
                 self._queued[block_hash] = others
 
-    def _snapshot_depths(self, scheduled: ScheduledSequence) -> list[int]:
+    def _plan_snapshots(self, scheduled: ScheduledSequence) -> list[tuple[int, bool]]:
+        """The depths at which a step should take them, each with whether it is a point."""
         first, last = scheduled.start // self.block_size, scheduled.end // self.block_size
-        inner = enumerate(scheduled.sequence.hashes[first : last - 1], first + 1)
-        depths = [depth for depth, block_hash in inner if block_hash in self._points] + [last]
-        writing = _table(scheduled.allocation).writing
-        return [depth for depth in depths if not writing or depth > writing[-1][0]]
+        if writing := _table(scheduled.allocation).writing:
+            first = max(first, writing[-1][0])
+        passed = enumerate(scheduled.sequence.hashes[first:last], first + 1)
+        points = {depth: True for depth, block_hash in passed if block_hash in self._points}
+        return [*({last: False} | points).items()] if last > first else []
+
+    def _allocate_snapshot(
+        self, scheduled: ScheduledSequence, is_latest: bool
+    ) -> WindowBlocks | None:
+        """Each running sequence is left a block to grow into."""
+        pool, table, reserve = self.pool, _table(scheduled.allocation), self.num_allocations
+        if is_latest:
+            return pool.allocate_snapshot(Protection.NONE, reserve)
+        if table.held and pool.available < self.state_blocks + reserve:
+            pool.release(table.held, keep=True)
+            table.held = None
+        is_marked = scheduled.sequence.request.retention
+        return pool.allocate_snapshot(
+            Protection.RETAINED if is_marked else Protection.WANTED, reserve
+        )
+
+    def _hold_or_release(self, table: StateTable, snapshot: WindowBlocks, depth: int) -> None:
+        """By the time of a preemption every idle snapshot is gone, so a long sequence holds one."""
+        released: WindowBlocks | None = snapshot
+        shared = table.origin.owner.depth if table.origin and table.origin.owner else 0
+        if depth - shared >= _MIN_HOLDING_LENGTH * self.state_blocks:
+            released, table.held = table.held, snapshot
+        if released:
+            self.pool.release(released, keep=True)
 
     def _copy_state(self, source: WindowBlocks, target: WindowBlocks) -> None:
         for source_id, target_id in zip(source.ids, target.ids, strict=True):
@@ -201,14 +237,15 @@ class StateManager(KVCacheManager):
             if not (snapshot := block.window):
                 continue
             is_small, previous = block.depth - previous < self.state_blocks, block.depth
-            snapshot.is_passed = block is not blocks[-1] and block.hash not in self._points
+            is_taken_branch = block is blocks[-1] and snapshot.is_branch
+            snapshot.is_passed = not (is_taken_branch or block.hash in self._points)
             if block.hash in self._points:
                 self._label(block)
                 continue
             # Nor to the end of the answer that followed, if the template has rewritten that.
-            if not snapshot.is_branch and (end := snapshot.answer_end) and end.window:
+            if (end := snapshot.answer_end) and end.window:
                 self.pool.make_spare(end.window)
-            if snapshot.is_passed and is_small and snapshot.resumes < 2:
+            if snapshot.is_passed and is_small and snapshot.resumes < _POPULAR_RESUMES:
                 snapshot.is_branch = False
             if not (snapshot.is_user_turn and request.ends_with_tool_result):
                 self.pool.make_spare(snapshot)

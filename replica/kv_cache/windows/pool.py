@@ -102,16 +102,11 @@ class WindowPool(BlockPool):
             self.forget(window)
 
     def evict(self) -> None:
-        if not self._evict_window():
-            super().evict()
-
-    def _evict_window(self) -> bool:
-        """Evict idle window blocks and return True, if they should go before any leaf."""
         has_excess = len(self._spare) * self.shape.groups > _SPARE_SHARE * self.total
-        if self._leaves.ranks and not has_excess:
-            return False
-        self.forget(next(iter(self._spare or self._kept)))
-        return True
+        if has_excess or not self._leaves.ranks:
+            self.forget(next(iter(self._spare or self._kept)))
+        else:
+            self._evict_leaf()
 
     # Copies from and to other caches, by the hashes of `windows/hashes.py`.
 
@@ -188,7 +183,7 @@ class WindowPool(BlockPool):
                 and self._host_leaves.lowest(True).retained_s
             ):
                 break
-            self._drop(self._host_leaves.pop_lowest(spare_retained))
+            self._evict_from_host(spare_retained)
         if not block.window:  # the block itself was the one to go
             return
         if len(self._host_free) < len(window.ids):

@@ -8,8 +8,7 @@ would save, or far more. So it competes with the blocks by the expected work tha
 """
 
 import math
-from collections.abc import Callable, Sequence
-from heapq import nsmallest
+from collections.abc import Callable, Container, Sequence
 
 from replica.kv_cache.blocks import Block, WindowBlocks
 from replica.kv_cache.eviction import LeastRecentlyUsed
@@ -17,13 +16,13 @@ from replica.kv_cache.retention import MAX_RETAINED_SHARE
 from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.windows.hashes import WindowShape
 from replica.kv_cache.windows.pool import WindowPool
+from replica.kv_cache.windows.snapshot_ranking import Protection, Ranking, Value
 from replica.protocol.block_hashes import BlockHash, summary_key
 from replica.protocol.costs import prefill_work
 
 _SPARE_SHARE = 0.02  # of the device
 # That a prompt which hits a snapshot's block resumes there, once others have gone past it.
 _PASSED_ODDS, _SPARE_ODDS = 1 / 8, 1 / 64
-_RANKED_SHARE = 1 / 16  # of the snapshots, that one ranking picks to be evicted next
 
 
 class SnapshotPool(WindowPool):
@@ -40,11 +39,14 @@ class SnapshotPool(WindowPool):
         crossover: float,
     ) -> None:
         super().__init__(total, eviction, host, block_size, clock, WindowShape(state_blocks, 1))
-        self.pinned_ends: set[BlockHash] = set()
+        self.pinned_ends: dict[BlockHash, int] = {}  # each with its depth
+        self.wanted: Container[object] = ()  # where accepted requests want snapshots
         self._block_size, self._crossover = block_size, crossover
-        self._cheapest: list[WindowBlocks] = []  # at the last ranking, with the cheapest last
-        self._leaves_first = 0  # blocks to evict before snapshots are compared with them again
-        self._num_retained = 0  # snapshots, at the last ranking
+        self._device = Ranking(self._idle_on_device, self._is_queued, self._value, state_blocks)
+        self._host = Ranking(self._idle_on_host, self._is_on_host, self._value, state_blocks)
+        self._num_retained = 0  # snapshots, at the device's last ranking
+        # Waiting requests ask at every step, and the way to a snapshot may be long.
+        self._resumable: dict[BlockHash, int] = {}
 
     @property
     def num_device_states(self) -> int:
@@ -52,16 +54,36 @@ class SnapshotPool(WindowPool):
         return len(self._kept) + len(self._spare) + len(self._uncached)
 
     def resumable(self, hashes: Sequence[BlockHash], matched: int | None = None) -> int:
-        end = self.match(hashes) if matched is None else matched
-        block = self._last_with_snapshot(self.tree[hashes[end - 1]] if end else None)
-        return block.depth if block else 0
+        if not (end := self.match(hashes) if matched is None else matched):
+            return 0
+        if (last := hashes[end - 1]) not in self._resumable:
+            block = self._last_with_snapshot(self.tree[last])
+            self._resumable[last] = block.depth if block else 0
+        return self._resumable[last]
+
+    def allocate_snapshot(self, may_evict: Protection, reserve: int) -> WindowBlocks | None:
+        """None if that and `reserve` more blocks would evict anything with more protection."""
+        while len(self._free) < self.shape.groups + reserve:
+            if not (self.cached and self._evict_up_to(may_evict)):
+                return None
+        return self.allocate_window()
 
     def cache_snapshot(self, snapshot: WindowBlocks, owner: Block) -> bool:
-        """Attach and release a snapshot that has been written. False if `owner` had one."""
-        if is_new := not self._is_whole(owner.window):
-            self.cache_window(snapshot, owner)
-        self.release(snapshot, keep=True)
-        return is_new
+        """Attach a snapshot that has been written, and return True. Or free it, if there is one."""
+        if self._is_whole(owner.window):
+            self.release(snapshot, keep=False)
+            return False
+        self.cache_window(snapshot, owner)
+        self._resumable.clear()
+        return True
+
+    def add_window_blocks(self, hashes: Sequence[BlockHash], prefix: Sequence[Block]) -> list[int]:
+        self._resumable.clear()
+        return super().add_window_blocks(hashes, prefix)
+
+    def forget(self, window: WindowBlocks) -> None:
+        self._resumable.clear()
+        super().forget(window)
 
     def make_spare(self, window: WindowBlocks) -> None:
         if not (window.owner and window.owner.hash in self.pinned_ends):
@@ -84,61 +106,78 @@ class SnapshotPool(WindowPool):
     def _summary_keys(self, block: Block) -> tuple[int, ...]:
         return ()
 
-    def _evict_window(self) -> bool:
-        if self._leaves.ranks and self._leaves_first:
-            self._leaves_first -= 1
+    # Eviction
+
+    def evict(self) -> None:
+        self._evict_up_to(Protection.PINNED)
+
+    def _evict_up_to(self, most: Protection) -> bool:
+        leaf = None
+        if self._leaves.ranks:  # which moves to the host, where another may be lost for it
+            leaf = Value(Protection.NONE, 0.0) if self._host_free else self._lowest_leaf_value()
+        snapshot, protection = self._device.choose(leaf)
+        if protection > most:
             return False
-        if not (snapshot := self._next_cheapest()):
-            return False
-        if self._leaves.ranks and self._value(snapshot)[:2] >= self._leaf_value():
-            self._leaves_first = self.shape.groups - 1
-            return False
-        self._evict_snapshot(snapshot)
+        if snapshot:
+            self._evict_snapshot(snapshot)
+        else:
+            self._evict_leaf()
         return True
 
+    def _evict_from_host(self, spare_retained: bool) -> None:
+        if snapshot := self._host.choose(self._lowest_leaf_value())[0]:
+            self._evict_snapshot(snapshot)
+        else:
+            super()._evict_from_host(spare_retained)
+
     def _evict_snapshot(self, snapshot: WindowBlocks) -> None:
-        """And the blocks before it that no other snapshot follows, which nothing could reuse."""
-        block = snapshot.owner
+        """And its tier's blocks before it that no other follows, which nothing could reuse."""
+        block, on_host = snapshot.owner, self._is_on_host(snapshot)
         self.forget(snapshot)
         while block and not (block.window or block.ref_count or block.num_children):
-            if block.retained_s or block.hash in self.pinned:
+            if block.retained_s or block.hash in self.pinned or on_host != (block.id >= self.total):
                 break
             self._drop(block)
             block = block.parent
 
-    def _next_cheapest(self) -> WindowBlocks | None:
-        while self._cheapest:
-            if (snapshot := self._cheapest.pop()) in self._kept or snapshot in self._spare:
-                return snapshot
-        self._num_retained = sum(bool(s.owner and s.owner.retained_s) for s in self._kept)
-        idle = [*self._spare, *self._kept]
-        self._cheapest = nsmallest(math.ceil(_RANKED_SHARE * len(idle)), idle, self._value)[::-1]
-        return self._cheapest.pop() if idle else None
+    def _idle_on_device(self) -> list[WindowBlocks]:
+        owners = (snapshot.owner for snapshot in self._by_key.values())
+        self._num_retained = sum(bool(owner and owner.retained_s) for owner in owners)
+        return [*self._spare, *self._kept]
 
-    def _value(self, snapshot: WindowBlocks) -> tuple[int, float, float]:
-        """The protection of an idle snapshot, the work that each of its blocks should save in a
-        unit of time, and the work that each saves at a hit."""
+    def _idle_on_host(self) -> list[WindowBlocks]:
+        return [*filter(self._is_on_host, self._by_key.values())]
+
+    def _is_queued(self, snapshot: WindowBlocks) -> bool:
+        return snapshot in self._kept or snapshot in self._spare
+
+    def _is_on_host(self, snapshot: WindowBlocks) -> bool:
+        """Cached there, and not about to be restored."""
+        is_idle = snapshot.owner and snapshot.owner.window is snapshot and not snapshot.ref_count
+        return bool(is_idle) and max(snapshot.ids[:1], default=0) >= self.total
+
+    def _value(self, snapshot: WindowBlocks) -> Value:
         owner, is_spare = snapshot.owner, snapshot in self._spare
         assert owner
         before = snapshot.previous = self._last_with_snapshot(snapshot.previous)
-        saved = self._work(before.depth if before else 0, owner.depth) / self.shape.groups
-        saved *= _SPARE_ODDS if is_spare else _PASSED_ODDS if snapshot.is_passed else 1
+        work = self._work(before.depth if before else 0, owner.depth) / self.shape.groups
+        work *= _SPARE_ODDS if is_spare else _PASSED_ODDS if snapshot.is_passed else 1
         rate = math.inf if owner.ref_count else self.eviction.hit_rate(owner)
-        is_pinned = owner.hash in self.pinned_ends
-        return 0 if is_spare else self._protection(owner, is_pinned), rate * saved, saved
+        protection = Protection.NONE if is_spare else self._protection(owner, self.pinned_ends)
+        return Value(max(protection, Protection(owner.hash in self.wanted)), rate * work, work)
 
-    def _leaf_value(self) -> tuple[int, float]:
-        """As `_value`, for the block that evicting a leaf would lose."""
-        if self._host_free:
-            return 0, 0.0
+    def _lowest_leaf_value(self) -> Value:
+        """Of the last tier that has any."""
         leaves = self._host_leaves if self._host_leaves.ranks else self._leaves
         leaf = leaves.lowest(self._retained_blocks_fit())
-        rate = self.eviction.hit_rate(leaf)
-        protection = self._protection(leaf, leaf.hash in self.pinned)
-        return protection, rate * self._work(0, leaf.depth) / leaf.depth
+        work_rate = self.eviction.hit_rate(leaf) * self._work(0, leaf.depth) / leaf.depth
+        return Value(self._protection(leaf, self.pinned), work_rate)
 
-    def _protection(self, block: Block, is_pinned: bool) -> int:
-        return 2 if is_pinned else int(bool(block.retained_s) and self._retained_blocks_fit())
+    def _protection(self, block: Block, pinned: Container[object]) -> Protection:
+        if block.hash in pinned:
+            return Protection.PINNED
+        is_retained = block.retained_s and self._retained_blocks_fit()
+        return Protection.RETAINED if is_retained else Protection.NONE
 
     def _retained_blocks_fit(self) -> bool:
         """With their snapshots."""

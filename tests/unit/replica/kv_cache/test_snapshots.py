@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from replica.engine.batch import ScheduledBatch
 from replica.errors import RequestError
 from replica.input_processor import make_request
 from replica.kv_cache import peer_connector
@@ -117,16 +116,21 @@ def test_a_resumed_answer_and_an_aborted_prefill_go_on_from_where_they_were(tiny
     assert hit(harness, prompt + whole) == 736
 
 
-def test_a_preempted_sequence_resumes_from_its_latest_snapshot(tiny_model):
-    harness = start(tiny_model)
-    name = harness.add(prompt_of(40), max_tokens=100)
-    for _ in range(80):
-        harness.step()
-    scheduler = harness.engine.scheduler
-    scheduler._preempt(scheduler.running[0], ScheduledBatch())
+def test_a_long_sequence_that_is_preempted_for_memory_can_resume(tiny_model):
+    harness, prompts = start(tiny_model, 1130), [prompt_of(400, seed) for seed in (1, 2)]
+    names = [harness.add(prompt, max_tokens=90) for prompt in prompts]
+    while not harness.engine.counters().preemptions:
+        assert harness.step()
+    (victim,) = harness.engine.scheduler.waiting
+    assert harness.engine.kv_cache_manager.match(victim) >= 24
     harness.drain()
-    assert harness.tokens(name) == continuation(prompt_of(40), 100)
-    assert len(harness.worker.computed) < 140 + 16
+    assert [*map(harness.tokens, names)] == [continuation(prompt, 90) for prompt in prompts]
+
+
+def test_choices_that_do_not_all_fit_at_once_still_share_their_prompt(tiny_model):
+    harness = start(tiny_model, 640)
+    hit(harness, prompt_of(293), 30, n=9)
+    assert len(harness.worker.computed) < 288 + 9 * (5 + 30) + 60
 
 
 def test_a_system_prompt_keeps_its_snapshot_when_running_sequences_fill_the_cache(tiny_model):
@@ -167,15 +171,28 @@ def test_an_older_snapshot_outlasts_newer_ones_that_save_less(tiny_model, policy
     assert harness.outputs["14", 0][0].no_snapshot_tokens == 0  # its block has gone with it
 
 
-def test_pinned_and_retained_prefixes_keep_their_snapshots_through_a_flood(tiny_model):
-    harness, marked = start(tiny_model, 1600), prompt_of(70, 77)
+@pytest.mark.parametrize(("length", "at_once", "n"), [(400, 1, 1), (40, 5, 1), (40, 1, 6)])
+def test_pinned_and_retained_prefixes_keep_their_snapshots(tiny_model, length, at_once, n):
+    harness, marked = start(tiny_model, 1300), prompt_of(70, 77)
     spec = replace(harness.spec, warm_prompts=(tuple(prompt_of(50)),))
     (warm,) = pin_warm_prompts(spec, harness.engine.block_pool)
     harness.engine.add_request(warm)
     hit(harness, marked, retention=[(70, 300)])
-    for seed in range(1, 9):
-        hit(harness, prompt_of(400, seed))
+    for wave in range(1, 5):
+        for seed in range(at_once):
+            harness.add(prompt_of(length, 100 * wave + seed), max_tokens=30, n=n, temperature=1)
+        harness.drain()
+    assert harness.engine.counters().evictions
     assert (hit(harness, prompt_of(60)), hit(harness, marked)) == (48, 64)
+
+
+def test_a_full_host_tier_gives_up_small_snapshots_before_a_long_prefix(tiny_model):
+    harness = start(tiny_model, 640, host_blocks=70)
+    hit(harness, document := prompt_of(600), hints=TOOL_RESULT)
+    for seed in range(1, 15):  # each takes 7 blocks
+        hit(harness, prompt_of(20, seed))
+    assert hit(harness, [*document, 5], hints=TOOL_RESULT) == 592
+    assert harness.engine.counters().restored_blocks
 
 
 def test_a_snapshot_follows_its_prefix_to_the_host_and_back(tiny_model):

@@ -20,6 +20,7 @@ class GpuPlan(NamedTuple):
     size: int  # tokens, with the padding
     programs: tuple[int, ...]  # grid sizes for the narrow tasks, the wide tasks and the merges
     window: "GpuPlan | None" = None  # for the KV groups from 1 on
+    state_programs: tuple[int, ...] = ()  # grid sizes for short sequences, long ones and chunks
 
 
 def graph_sizes(max_tokens: int) -> list[int]:

@@ -22,8 +22,9 @@ from warmroute_kernels.gpu import (
 )
 from warmroute_kernels.gpu.cascade import find_shared_prefixes
 from warmroute_kernels.gpu.graphs import CudaGraphRunner, GpuPlan, graph_sizes
+from warmroute_kernels.gpu.linear_attention import launches, tasks
 from warmroute_kernels.gpu.matmul import packing, products
-from warmroute_kernels.gpu.tiles import Tiles, choose_tiles, padded_size
+from warmroute_kernels.gpu.tiles import Tiles, choose_tiles, delta_case, delta_shape, padded_size
 from warmroute_kernels.interface import (
     SILU,
     Activation,
@@ -38,6 +39,7 @@ from warmroute_kernels.interface import (
     Weight,
 )
 from warmroute_kernels.reference import TorchKernels
+from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.weights import Matrix, QuantizedWeight
 
 _MERGE_PROGRAMS = 128
@@ -67,6 +69,7 @@ class GpuKernels(TorchKernels):
             tiles or choose_tiles(shape, value_bytes, bool(self.format), device)
             for shape in filter(None, (heads, window_heads))
         ]
+        self.delta_shape = delta_shape(delta_case(dtype, device))
         self._graph_sizes, self._cascade = graph_sizes(graph_tokens), cascade
         self._upload_stream = torch.cuda.Stream()
         self._step_metadata: Tensor | None = None  # while captured layers run
@@ -106,12 +109,15 @@ class GpuKernels(TorchKernels):
         gqa_size = self.shape_of(kv_group)[0].group
         prefixes = find_shared_prefixes(batch, tables, tiles, gqa_size) if self._cascade else []
         host = schedule.build_metadata(batch, tables, prefixes, tiles, size)
+        if batch.state_tables and not kv_group:
+            host = tasks.with_state_tasks(host, batch, self.delta_shape.chunk)
         metadata = self.upload(host)
         if batch.position_offsets is not None:
             metadata[schedule.HEADER_SIZE :: 2][:tokens].add_(batch.position_offsets)
-        counts = (host.item(field) for field in (schedule.NARROW, schedule.WIDE, schedule.MERGES))
+        fields = schedule.NARROW, schedule.WIDE, schedule.MERGES, *schedule.STATE_LISTS
         # CUDA limits a grid's second axis to 65535.
-        return GpuPlan(metadata, size, tuple(min(count, 65535) for count in counts))
+        counts = tuple(min(host.item(field), 65535) for field in fields)
+        return GpuPlan(metadata, size, counts[:3], state_programs=counts[3:])
 
     def capture(self, layers: Layers) -> Layers:
         def dummy_plan(size: int) -> GpuPlan:
@@ -120,7 +126,7 @@ class GpuKernels(TorchKernels):
                 narrow_programs = min(size, 256) + min(size, schedule.WAVES) * narrow.programs
                 wide_programs = max(wide.programs, size // wide.tokens)
                 programs = narrow_programs, wide_programs, min(size, _MERGE_PROGRAMS)
-                plan = GpuPlan(metadata, size, programs, window=plan)
+                plan = GpuPlan(metadata, size, programs, plan, tasks.graph_programs(size))
             assert plan
             return plan
 
@@ -191,7 +197,15 @@ class GpuKernels(TorchKernels):
         programs, *shape = rowwise.launch_shape(rows, pairs, arrays=2)
         rowwise.rope_write[(programs,)](
             *(qkv, rotations, None if kv_format else cache, query_scales, plan.metadata, rows),
-            *(table_row, page_stride, heads.query, kv_heads, pairs, *shape),
+            *(
+                table_row,
+                page_stride,
+                heads.query,
+                kv_heads,
+                pairs,
+                rotations.shape[1] // 2,
+                *shape,
+            ),
         )
         if kv_format and cache is not None:
             rows, pairs = len(qkv) * 2 * heads.kv * kv_format.groups, pairs // kv_format.groups
@@ -249,6 +263,23 @@ class GpuKernels(TorchKernels):
         strides = gate_up.stride(0), up.stride(0)
         rowwise.act_mul[grid](gate_up, up, out, tokens, *strides, *activation, width, *block)
         return out
+
+    def short_conv(self, x: Tensor, weight: Tensor, state: LayerState, plan: GpuPlan) -> Tensor:
+        return launches.short_conv(x, weight, state, plan)
+
+    def delta_rule(
+        self, qkv: Tensor, gates: Tensor, decay: Tensor, state: LayerState, plan: GpuPlan
+    ) -> Tensor:
+        return launches.delta_rule(qkv, gates, decay, state, plan, self.delta_shape)
+
+    def gate(
+        self, x: Tensor, gates: Tensor, silu: bool = False, addend: Tensor | None = None
+    ) -> None:
+        (tokens, width), one_gate = x.shape, gates.shape[1] == 1
+        grid, *block = rowwise.elementwise_shape(tokens, width)
+        rowwise.apply_gate[grid](
+            x, gates, addend, tokens, gates.stride(0), one_gate, silu, width, *block
+        )
 
     def edit_logits(
         self, logits: Tensor, starts: NDArray[np.int32], edits: NDArray[np.float32]

@@ -95,28 +95,38 @@ def rope_write(
     Q_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF_DIM: tl.constexpr,
+    ROTATED_PAIRS: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """NeoX-style RoPE, fused with the KV cache write. A row is one head of one token."""
+    """NeoX-style RoPE, fused with the KV cache write. A row is one head of one token.
+
+    A column is a pair of values. Those beyond the ROTATED_PAIRS turn by an angle of 0.
+    """
     row, d = row_indices(BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     token, head = row // (Q_HEADS + 2 * KV_HEADS), row % (Q_HEADS + 2 * KV_HEADS)
     position = tl.load(metadata + HEADER_SIZE + 2 * token, mask=row < rows, other=0)
     table = tl.load(metadata + HEADER_SIZE + 2 * token + 1, mask=row < rows, other=NO_WRITE)
-    mask, pointer = (row < rows) & (d < HALF_DIM), qkv + row * 2 * HALF_DIM + d
-    x1 = tl.load(pointer, mask=mask, other=0.0).to(tl.float32)
-    x2 = tl.load(pointer + HALF_DIM, mask=mask, other=0.0).to(tl.float32)
+    mask, pointer = (row < rows) & (d < HALF_DIM), qkv + row * 2 * HALF_DIM
+    rope_mask = mask & (head < Q_HEADS + KV_HEADS)
+    first, second, rotated = d, d + HALF_DIM, rope_mask
+    if ROTATED_PAIRS < HALF_DIM:
+        first = d + tl.where(d < ROTATED_PAIRS, 0, ROTATED_PAIRS)
+        second = d + tl.where(d < ROTATED_PAIRS, ROTATED_PAIRS, HALF_DIM)
+        rotated &= d < ROTATED_PAIRS
+    x1 = tl.load(pointer + first, mask=mask, other=0.0).to(tl.float32)
+    x2 = tl.load(pointer + second, mask=mask, other=0.0).to(tl.float32)
 
-    rope_mask, cos_sin = mask & (head < Q_HEADS + KV_HEADS), rotations + position * 2 * HALF_DIM + d
-    cos = tl.load(cos_sin, mask=rope_mask, other=1.0).to(tl.float32)
-    sin = tl.load(cos_sin + HALF_DIM, mask=rope_mask, other=0.0).to(tl.float32)
+    cos_sin = rotations + position * 2 * ROTATED_PAIRS + d
+    cos = tl.load(cos_sin, mask=rotated, other=1.0).to(tl.float32)
+    sin = tl.load(cos_sin + ROTATED_PAIRS, mask=rotated, other=0.0).to(tl.float32)
     if query_scales is not None:
         scale = tl.load(query_scales + position, mask=(row < rows) & (head < Q_HEADS), other=1.0)
         cos, sin = cos * scale, sin * scale
     y1 = (x1 * cos - x2 * sin).to(qkv.dtype.element_ty)
     y2 = (x2 * cos + x1 * sin).to(qkv.dtype.element_ty)
-    tl.store(pointer, y1, mask=rope_mask)
-    tl.store(pointer + HALF_DIM, y2, mask=rope_mask)
+    tl.store(pointer + first, y1, mask=rope_mask)
+    tl.store(pointer + second, y2, mask=rope_mask)
 
     if cache is not None:
         write_cache = (table != NO_WRITE) & (head >= Q_HEADS)
@@ -126,8 +136,8 @@ def rope_write(
         # KV_HEADS divides Q_HEADS, so `head % KV_HEADS` is the KV head's index.
         vector = slot * KV_HEADS + head % KV_HEADS
         target = cache + page.to(tl.int64) * PAGE_STRIDE + vector * 2 * HALF_DIM
-        tl.store(target + d, y1.to(cache.dtype.element_ty), mask=mask & write_cache)
-        tl.store(target + HALF_DIM + d, y2.to(cache.dtype.element_ty), mask=mask & write_cache)
+        tl.store(target + first, y1.to(cache.dtype.element_ty), mask=mask & write_cache)
+        tl.store(target + second, y2.to(cache.dtype.element_ty), mask=mask & write_cache)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -168,6 +178,37 @@ def gated(
         gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
     exponent = gate * (LINEAR + CUBIC * gate * gate) if CUBIC != 0 else gate * LINEAR
     return tl.div_rn(gate, 1 + tl.exp(-exponent)) * (up + UP_OFFSET)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.div_rn(1.0, 1 + tl.exp(-x))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def apply_gate(
+    x: tl.tensor,
+    gates: tl.tensor,
+    addend: tl.tensor,
+    rows: tl.tensor,
+    GATE_STRIDE: tl.constexpr,
+    ONE_GATE: tl.constexpr,
+    SILU: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    row, d = row_indices(BLOCK_M), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    offset, mask = row * WIDTH + d, (row < rows) & (d < WIDTH)
+    if ONE_GATE:
+        gate = tl.load(gates + row * GATE_STRIDE, mask=row < rows, other=0.0).to(tl.float32)
+    else:
+        gate = tl.load(gates + row * GATE_STRIDE + d, mask=mask, other=0.0).to(tl.float32)
+    y = tl.load(x + offset, mask=mask, other=0.0).to(tl.float32)
+    y *= gate * sigmoid(gate) if SILU else sigmoid(gate)
+    if addend is not None:
+        y += tl.load(addend + offset, mask=mask, other=0.0).to(tl.float32)
+    tl.store(x + offset, y.to(x.dtype.element_ty), mask=mask)
 
 
 @triton.jit(do_not_specialize=["rows"])

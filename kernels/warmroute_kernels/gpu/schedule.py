@@ -4,7 +4,8 @@ The kernels read all that varies from this array, so one CUDA graph serves any b
 
     header   (count, offset) of the narrow tasks, of the wide tasks and of the merges; then the
              distance from one KV group's page tables to the next group's; then the number of
-             tokens that are not padding
+             tokens that are not padding; then (count, offset) of the three lists that
+             `linear_attention/tasks.py` appends
     tokens   (position, page table offset, or NO_WRITE to skip the KV write)
     queries  (token, its first partial output, or -1 if the task writes the final output)
     tables   page numbers
@@ -24,8 +25,9 @@ from warmroute_kernels.gpu.cascade import MAX_LEVELS, Integers, SharedPrefix
 from warmroute_kernels.gpu.tiles import Tile, Tiles
 from warmroute_kernels.interface import PAGE_SIZE, Batch, PageTables
 
-HEADER_SIZE = 8
+HEADER_SIZE = 14
 NARROW, WIDE, MERGES, GROUP_STRIDE, TOKENS = 0, 2, 4, 6, 7  # header fields
+STATE_LISTS = 8, 10, 12  # and those of the short sequences, the long ones and the chunks
 NO_WRITE = -(1 << 30)  # a table that leaves out its first pages may have a negative offset too
 WAVES = 3  # waves of programs to aim for, so that the last wave leaves few SMs idle
 _NO_END = 1 << 30
@@ -87,7 +89,7 @@ def build_metadata(
         q_tiles.end,
     )
     tasks = np.array([*fields, splits, splits]).T[order.repeat(splits[order])]
-    tasks[:, _SPLIT_FIELD] = _concat_aranges(splits[order])
+    tasks[:, _SPLIT_FIELD] = concat_aranges(splits[order])
     num_narrow = len(tasks) - int(splits[wide].sum())
     offset = first_table + tables.pages.size
     for field, entries in (
@@ -120,14 +122,14 @@ def _query_tiles(
                 prefix_tiles.append((num_queries, sequences[0], begin, end, end - begin, 1))
         sharing = np.array([sequence for prefix in prefixes for sequence in prefix.sequences])
         tokens.append(
-            batch.starts[sharing].repeat(counts[sharing]) + _concat_aranges(counts[sharing])
+            batch.starts[sharing].repeat(counts[sharing]) + concat_aranges(counts[sharing])
         )
 
     sequence, sizes = np.arange(len(counts)), counts
     if counts.max() > tiles.wide.tokens:  # a prefill that takes several tiles
         repeats = -(-counts // tiles.wide.tokens)
         sequence = sequence.repeat(repeats)
-        left_over = counts[sequence] - _concat_aranges(repeats) * tiles.wide.tokens
+        left_over = counts[sequence] - concat_aranges(repeats) * tiles.wide.tokens
         sizes = np.minimum(left_over, tiles.wide.tokens)
     first, wide = prefix_end[sequence], counts[sequence] > tiles.narrow.tokens
     length = batch.positions[sizes.cumsum() - 1] + 1 - first
@@ -166,7 +168,7 @@ def _exclusive_cumsum(counts: NDArray[np.integer]) -> Integers:
     return ends - counts
 
 
-def _concat_aranges(counts: NDArray[np.integer]) -> Integers:
+def concat_aranges(counts: NDArray[np.integer]) -> Integers:
     """Concatenate `arange(count)` for each count."""
     firsts = _exclusive_cumsum(counts).repeat(counts)
     return np.arange(len(firsts)) - firsts

@@ -71,6 +71,21 @@ class MatmulShape(NamedTuple):
     resident: int  # programs per SM
 
 
+class DeltaCase(NamedTuple):
+    """The key of the delta rule's shape table."""
+
+    card: tuple[int, int]
+    dtype: str  # of the activations
+
+
+class DeltaShape(NamedTuple):
+    chunk: int  # tokens
+    recur_warps: int
+    solve_warps: int
+    scan_warps: int
+    scan_stages: int
+
+
 def padded_size(heads: Heads) -> int:
     return max(16, int(triton.next_power_of_2(heads.size)))
 
@@ -145,6 +160,21 @@ def matmul_shape(case: MatmulCase) -> MatmulShape:
     return MatmulShape(128, 256 if major >= 9 else 128, 64, 8, stages, resident=1)
 
 
+def delta_case(dtype: torch.dtype, device: torch.device) -> DeltaCase:
+    return DeltaCase(gpu_key(device), str(dtype).removeprefix("torch."))
+
+
+def delta_shape(case: DeltaCase) -> DeltaShape:
+    if case in MEASURED_DELTA:
+        return MEASURED_DELTA[case]
+    if case.dtype == "float32":  # with no tensor cores, a longer chunk only adds work
+        return DeltaShape(16, recur_warps=4, solve_warps=4, scan_warps=8, scan_stages=1)
+    # Where operands pass through registers, as float16's do to be converted, 64 would spill.
+    chunk = 64 if case.card[0] >= 9 and case.dtype == "bfloat16" else 32
+    return DeltaShape(chunk, recur_warps=4, solve_warps=4, scan_warps=4, scan_stages=2)
+
+
 # Paste what the sweep prints below these lines.
 MEASURED_ATTENTION: dict[AttentionCase, AttentionShape] = {}
 MEASURED_MATMUL: dict[MatmulCase, MatmulShape] = {}
+MEASURED_DELTA: dict[DeltaCase, DeltaShape] = {}

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from benchmarks.gpu.shapes import FORMATS, LLAMA_3_8B, MODELS, Config, with_one_layer_of_each_kind
+from warmroute_kernels.state_layout import DeltaHeads
 
 _TOY = LLAMA_3_8B | {
     "model_type": "qwen3",
@@ -18,6 +19,10 @@ _TOY = LLAMA_3_8B | {
 _TOY_MIXTURE = with_one_layer_of_each_kind(MODELS["gpt-oss-20b"]) | _TOY
 _TOY_MIXTURE |= {"model_type": "gpt_oss", "layer_types": ["sliding_attention"]}
 _TOY_MIXTURE |= {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}
+_TOY_HYBRID = with_one_layer_of_each_kind(MODELS["Qwen3.5-9B"]) | _TOY
+_TOY_HYBRID |= {"model_type": "qwen3_5_text", "num_hidden_layers": 2}
+_TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
+_TOY_HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _CHECKED_SETTINGS = {"kv_cache_tokens": 1024, "max_step_ms": 1e6}
 
 
@@ -25,8 +30,10 @@ _CHECKED_SETTINGS = {"kv_cache_tokens": 1024, "max_step_ms": 1e6}
 class Scale:
     # Query heads, KV heads, head size, type and window.
     attention_cases: tuple[tuple[int, int, int, str, int], ...]
+    delta_cases: tuple[tuple[DeltaHeads, str], ...]  # each with a type. The first is timed.
     checked_model: dict[str, Any]  # the config.json for correctness checks
-    model: dict[str, Any]  # and for speed
+    checked_tokens: int  # that each of their requests generates
+    model: dict[str, Any]  # the config.json for speed
     settings: dict[str, Any]
     variants: dict[str, tuple[Config, dict[str, Any]]]  # other models, each with its settings
     variant_batches: tuple[int, ...]
@@ -46,7 +53,8 @@ class Scale:
     timed_steps: int
     chat: tuple[int, int, int, int]  # requests; mean tokens of system prompt, question, output
     long_prompt: int
-    max_candidates: int | None  # shapes that the sweep tries for a tile, besides the current one
+    # Of the KV formats, the delta rule's inputs, the timed variants, and a tile's other shapes.
+    max_cases: int | None
 
     @property
     def checked_settings(self) -> dict[str, Any]:
@@ -68,8 +76,14 @@ FULL = Scale(
         (16, 2, 512, "bfloat16", 0),
         (4, 2, 24, "float32", 77),
     ),
+    delta_cases=(
+        (DeltaHeads(16, 32, 128, 128, conv_width=4), "bfloat16"),
+        (DeltaHeads(4, 12, 128, 128, conv_width=4), "float16"),
+        (DeltaHeads(2, 2, 24, 40, conv_width=3), "float32"),
+    ),
     checked_model=LLAMA_3_8B
     | {"model_type": "qwen3", "num_hidden_layers": 2, "hidden_size": 1024, "vocab_size": 9000},
+    checked_tokens=10,
     model=LLAMA_3_8B,
     settings={},
     variants={name: (config, {}) for name, config in MODELS.items()}
@@ -105,14 +119,16 @@ FULL = Scale(
     timed_steps=64,
     chat=(1000, 500, 160, 340),
     long_prompt=30_000,
-    max_candidates=None,
+    max_cases=None,
 )
 TINY = Scale(
     attention_cases=((2, 1, 16, "bfloat16", 0),),
+    delta_cases=((DeltaHeads(1, 1, 16, 32, conv_width=4), "bfloat16"),),
     checked_model=_TOY,  # the same model and settings, so that one worker process serves for both
+    checked_tokens=4,
     model=_TOY,
     settings=_CHECKED_SETTINGS | {"max_num_batched_tokens": 64, "max_num_seqs": 4},
-    variants={"toy mixture": (_TOY_MIXTURE, {})},
+    variants={"toy hybrid": (_TOY_HYBRID, {}), "toy mixture": (_TOY_MIXTURE, {})},
     variant_batches=(2,),
     matmul_formats=("AWQ",),
     timed_formats=("AWQ",),
@@ -129,5 +145,5 @@ TINY = Scale(
     timed_steps=3,
     chat=(5, 32, 8, 4),
     long_prompt=100,
-    max_candidates=1,
+    max_cases=1,
 )

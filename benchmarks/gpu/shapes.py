@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 Config: TypeAlias = dict[str, Any]
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 def _decoder(
@@ -29,6 +29,19 @@ def _decoder(
 def _windows(window: int, layers: int, full_every: int) -> Config:
     kinds = [_SLIDING if (layer + 1) % full_every else _FULL for layer in range(layers)]
     return {"sliding_window": window, "layer_types": kinds}
+
+
+def _delta_net(layers: int) -> Config:
+    """Qwen3.5's layers, of which every fourth has attention."""
+    return {
+        "layer_types": [_LINEAR if (layer + 1) % 4 else _FULL for layer in range(layers)],
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "max_position_embeddings": 262144,
+    }
 
 
 def _compressed(stored_as: str, weights: Config, inputs: Config | None = None) -> Config:
@@ -118,6 +131,11 @@ MODELS: dict[str, Config] = {
     | {"num_local_experts": 32, "num_experts_per_tok": 4}
     | {"quantization_config": {"quant_method": "mxfp4"}},
     "Ministral-3-8B": _decoder("ministral3", 34, 4096, 14336, (32, 8, 128), 131072),
+    "Qwen3.5-9B": _decoder("qwen3_5_text", 32, 4096, 12288, (16, 4, 256), 248320) | _delta_net(32),
+    "Qwen3.5-35B-A3B": _decoder("qwen3_5_moe_text", 40, 2048, 512, (16, 2, 256), 248320)
+    | _delta_net(40)
+    | {"num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
 }
 
 
@@ -132,5 +150,5 @@ def with_one_layer_of_each_kind(config: Config) -> Config:
     if "layer_types" not in config:
         return with_layers(config, 1)
     shared = {"num_kv_shared_layers": 2} if config.get("num_kv_shared_layers") else {}
-    kinds = [_SLIDING, _FULL] * (2 if shared else 1)
+    kinds = [config["layer_types"][0], _FULL] * (2 if shared else 1)
     return config | shared | {"layer_types": kinds, "num_hidden_layers": len(kinds)}

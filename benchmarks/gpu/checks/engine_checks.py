@@ -33,32 +33,34 @@ def checks(scale: Scale, device: torch.device) -> Checks:
 
     def check(**overrides: Any) -> list[Figure]:
         driver = Driver(dummy_spec(scale.checked_model, **settings | overrides))
-        return check_logprobs(driver, reference())
+        return check_logprobs(driver, reference(), scale.checked_tokens)
 
     yield "engine with graphs, cold and cached", check
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
     yield "host tier and peer copies", lambda: _check_kv_transfers(scale, settings)
     yield "grammar masks", lambda: _check_masks(scale, settings)
     for name, (config, own) in scale.variants.items():
-        yield f"{name}, cold and cached", partial(_check_variant, config, settings, own, device)
+        yield f"{name}, cold and cached", partial(_check_variant, scale, config, own, device)
 
 
 def reference_driver(config: Config, settings: dict[str, Any], device: torch.device) -> Driver:
-    spec = dummy_spec(config, device="cpu", **settings)
+    spec = dummy_spec(config, device="cpu", **settings | {"max_num_batched_tokens": 2 * _SHARED})
     heads = [Shard().heads(spec.architecture, group[0]) for group in spec.kv_groups]
     return Driver(spec, ReferenceKernels(heads[0], torch.float32, torch.float32, device, heads[-1]))
 
 
 def _check_variant(
-    config: Config, settings: dict[str, Any], own_settings: dict[str, Any], device: torch.device
+    scale: Scale, config: Config, own_settings: dict[str, Any], device: torch.device
 ) -> list[Figure]:
     """One layer of each kind at its published widths, with a window that the prompts pass."""
     gc.collect()  # the model before
     config = with_one_layer_of_each_kind(config)
     smaller = {"vocab_size": 9000, "sliding_window": _SHARED // 3}
     config |= {key: min(config[key], value) for key, value in smaller.items() if key in config}
+    settings = scale.checked_settings | {"kv_cache_tokens": 16384}  # with room for snapshots
     driver = Driver(dummy_spec(config, **settings | own_settings))
-    errors, spread = _logprob_errors(driver, reference_driver(config, settings, device), 2)
+    reference = reference_driver(config, settings, device)
+    errors, spread = _logprob_errors(driver, reference, 2, scale.checked_tokens)
     quantization = driver.spec.architecture.quantization
     rounds_inputs = quantization and any(scheme.quantize_inputs for scheme in quantization.schemes)
     has_8_bits = rounds_inputs or driver.spec.kv_dtype != driver.spec.dtype
@@ -106,8 +108,8 @@ def _check_kv_transfers(scale: Scale, settings: dict[str, Any]) -> None:
     assert read_blocks(source) == read_blocks(peer) == stored
 
 
-def check_logprobs(driver: Driver | ProcessDriver, reference: Driver) -> list[Figure]:
-    errors, _ = _logprob_errors(driver, reference, _REQUESTS)
+def check_logprobs(driver: Driver | ProcessDriver, reference: Driver, tokens: int) -> list[Figure]:
+    errors, _ = _logprob_errors(driver, reference, _REQUESTS, tokens)
     worst = float(np.max(errors))  # Python's max would pass over a NaN
     assert worst < _TOLERANCE, f"a logprob is off by {worst}"
     accepted = driver.engine.counters().accepted_draft_tokens
@@ -118,7 +120,7 @@ def check_logprobs(driver: Driver | ProcessDriver, reference: Driver) -> list[Fi
 
 
 def _logprob_errors(
-    driver: Driver | ProcessDriver, reference: Driver, requests: int
+    driver: Driver | ProcessDriver, reference: Driver, requests: int, tokens: int
 ) -> tuple[list[float], float]:
     """Generate with a cold cache and then a warm one, and compare logprobs with the reference.
 
@@ -129,7 +131,7 @@ def _logprob_errors(
     rng, vocab = Random(0), driver.spec.architecture.vocab_size
     shared = rng.choices(range(vocab), k=_SHARED)
     prompts = [shared + rng.choices((7, 8), k=12 + n) for n in range(requests)]
-    options = {"max_tokens": 10, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
+    options = {"max_tokens": tokens, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
     errors = list[float]()
     for min_cached in 0, _SHARED:
         request_ids = [

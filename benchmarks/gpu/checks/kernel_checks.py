@@ -8,6 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of, shared_tables
+from benchmarks.gpu.checks import state_checks
 from benchmarks.gpu.results import Check, Checks
 from benchmarks.gpu.scale import Scale
 from warmroute_kernels.gpu.graphs import GpuPlan
@@ -92,6 +93,23 @@ def check_codes(kernels: GpuKernels, tokens: int) -> None:
     assert_close(pages(kernels), pages(reference_for(kernels)), atol=0, rtol=0)
 
 
+def check_partial_rope(kernels: GpuKernels) -> None:
+    """A quarter of each head is rotated. Every factor is exact, so the pages' bits must agree."""
+
+    def results(backend: Kernels) -> tuple[torch.Tensor, torch.Tensor]:
+        heads, generator, tables = kernels.heads, torch.manual_seed(0), shared_tables([21])
+        qkv = torch.randn(18, (heads.query + 2 * heads.kv) * heads.size, generator=generator)
+        rotations = torch.randint(-2, 3, (21, heads.size // 4), generator=generator) / 2
+        qkv, cache = backend.from_torch(qkv), backend.new_cache(tables.size)[0].zero_()
+        plan, scales = backend.plan(batch_of([(3, 21)], tables)), 2.0 ** (torch.arange(21) % 3)
+        backend.rope_write(
+            qkv, backend.from_torch(rotations), cache, plan, 0, backend.constant(scales)
+        )
+        return qkv.cpu(), cache.cpu()
+
+    assert_close(results(kernels), results(reference_for(kernels)), atol=0, rtol=0)
+
+
 def check_edits(kernels: GpuKernels, vocab: int) -> None:
     """The kernel that applies logit bias and penalties."""
     rng, counts = np.random.default_rng(0), [vocab // 2, 0, 1, min(vocab, 513), 0]
@@ -107,7 +125,7 @@ def check_edits(kernels: GpuKernels, vocab: int) -> None:
 
 
 def check_rows(kernels: GpuKernels, width: int) -> None:
-    """The fused row-wise kernels: norms with and without a sum, gated units, and a soft cap."""
+    """The fused row-wise kernels: norms with and without a sum, gated units, gates, a soft cap."""
 
     def results(backend: GpuKernels | ReferenceKernels) -> list[torch.Tensor]:
         def random(*shape: int) -> torch.Tensor:
@@ -124,6 +142,9 @@ def check_rows(kernels: GpuKernels, width: int) -> None:
         gated = [backend.act_mul(random(5, 2 * width), unit) for unit in (SILU, clamped)]
         ups = random(5, 3 * width)[:, width : 2 * width]
         gated.append(backend.act_mul(random(5, width), GELU_TANH, ups))
+        gated += [random(5, width), random(5, width)]
+        backend.gate(gated[-2], ups, silu=True)
+        backend.gate(gated[-1], ups[:, 1:2], addend=random(5, width))
         capped = backend.to_torch(300 * random(5, width) ** 3, softcap=30.0)
         return [x.cpu() for x in (qkv, residual, *normed, *gated, capped)]
 
@@ -177,9 +198,12 @@ def checks(scale: Scale, device: torch.device) -> Checks:
         )
         yield f"{name}, with every option", bind(check_attention_options, window, case=case)
         yield f"fused operations, {heads}", bind(check_rows, queries * size + 2, case=case)
-    for kv_dtype in BITS:
+        yield f"partial RoPE, {heads}", bind(check_partial_rope, case=case)
+    for kv_dtype in [*BITS][: scale.max_cases]:
         name = "FP8" if kv_dtype.is_floating_point else f"int{BITS[kv_dtype]}"
         yield f"attention on {name} pages", bind(check_attention, 0, kv_dtype=kv_dtype)
         yield f"codes of {name} pages", bind(check_codes, scale.prefill, kv_dtype=kv_dtype)
+        yield f"partial RoPE on {name} pages", bind(check_partial_rope, kv_dtype=kv_dtype)
+    yield from state_checks.checks(scale, device)
     yield "penalties kernel", bind(check_edits, scale.model["vocab_size"])
     yield "sampler kernel", bind(check_draws, scale.model["vocab_size"])

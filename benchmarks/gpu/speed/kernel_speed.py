@@ -1,4 +1,4 @@
-"""Times single kernels at the model's shapes: attention, matmuls, mixtures and the sampler."""
+"""Times single kernels at the model's shapes: attention, recurrence, matmuls and the sampler."""
 
 from functools import partial
 from itertools import product
@@ -54,6 +54,19 @@ def checks(scale: Scale, device: torch.device) -> Checks:
         )
         return _compare(on, off, "plain attention's", target=5)
 
+    def recurrent(conv: bool, sequences: int, tokens: int) -> list[Figure]:
+        """Beside the time to read and write the states and the activations at a copy's speed."""
+        delta, spans = scale.delta_cases[0][0], [(16, 16 + tokens)] * sequences
+        time_s = kernel_times.recurrent_s(kernels(), delta, repeats, spans, conv)
+        outputs = delta.channels if conv else delta.value * delta.value_size
+        state = outputs * (delta.conv_width - 1 if conv else delta.key_size)
+        moved = sequences * (2 * 4 * state + tokens * DTYPE.itemsize * (delta.channels + outputs))
+        copying = copy_bandwidth(scale.copy_bytes, repeats, device)
+        return [
+            Figure("time_us", 1e6 * time_s, "{:.1f} µs"),
+            Figure("copy_share", moved / time_s / copying, "{:.0%} of a copy"),
+        ]
+
     def linear(name: str, tokens: int) -> list[Figure]:
         kind, plain = FORMATS[name], 0.0
         assert kind
@@ -96,6 +109,10 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     yield f"prefill attention, {scale.prefill} tokens", prefill
     name = "cascade, {} sequences with {} shared tokens and {} of their own".format(*scale.cascade)
     yield name, cascade
+    for name, conv in ("short convolution", True), ("delta rule", False):
+        for batch in scale.batches:
+            yield f"decode {name}, batch {batch}", partial(recurrent, conv, batch, 1)
+        yield f"prefill {name}, {scale.prefill} tokens", partial(recurrent, conv, 1, scale.prefill)
     for tokens, name in product((*scale.batches, scale.prefill), scale.timed_formats):
         if FORMATS[name]:
             yield f"{name} matrix products, batch {tokens}", partial(linear, name, tokens)

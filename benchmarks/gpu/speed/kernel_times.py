@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.batches import Sharing, Span, batch_of, shared_tables
 from benchmarks.gpu.checks.matmul_checks import Format, random_matrix
+from benchmarks.gpu.checks.state_checks import delta_inputs, state_batch
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.speed.timing import seconds_each
 from warmroute_kernels.gpu.kernels import GpuKernels
@@ -17,8 +18,10 @@ from warmroute_kernels.gpu.matmul import products
 from warmroute_kernels.gpu.matmul.packing import PackedMatrices, pack
 from warmroute_kernels.gpu.tiles import MatmulShape
 from warmroute_kernels.interface import Experts, Heads
+from warmroute_kernels.state_layout import DeltaHeads, LayerState
 
 DTYPE = torch.bfloat16
+_TILES_PER_PAGE = 32  # of a recurrent state, as in Qwen3.5-9B
 
 
 def heads_of(scale: Scale) -> Heads:
@@ -52,6 +55,23 @@ def decode_s(kernels: GpuKernels, repeats: int, sequences: int, length: int) -> 
 def cascade_s(kernels: GpuKernels, repeats: int, sequences: int, shared: int, own: int) -> float:
     spans = [(shared + own - 1, shared + own)] * sequences
     return attention_s(kernels, repeats, spans, (range(sequences), shared))
+
+
+def recurrent_s(
+    kernels: GpuKernels, heads: DeltaHeads, repeats: int, spans: Sequence[Span], conv: bool = False
+) -> float:
+    """Time the delta rule, or the convolution. Each call is another layer's, so that L2 is cold."""
+    page_floats = _TILES_PER_PAGE * heads.tile_floats
+    pages = heads.num_pages(repeats, 4 * page_floats)
+    plan = kernels.plan(state_batch(spans, pages))
+    pool = torch.zeros(len(spans) * pages, page_floats, device=kernels.device)
+    qkv, gates, decay = delta_inputs(heads, plan.size)
+    x, weight = kernels.from_torch(qkv), torch.ones(heads.conv_width, heads.channels)
+    call = partial(kernels.delta_rule, x, kernels.from_torch(gates), kernels.constant(decay))
+    if conv:
+        call = partial(kernels.short_conv, x, kernels.constant(weight))
+    states = (LayerState(heads, pool, layer * heads.layer_tiles) for layer in range(repeats))
+    return seconds_each([partial(call, state, plan) for state in states])
 
 
 def linear_s(

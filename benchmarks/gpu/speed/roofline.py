@@ -1,4 +1,4 @@
-"""The bytes that a decode step must read."""
+"""The bytes that a decode step must read, and those of recurrent states that it must write."""
 
 from replica.model_config.architecture import Architecture
 from replica.model_config.spec import ModelSpec
@@ -9,7 +9,12 @@ _KV_VALUE_BYTES = {"float32": 4, "int8": 1, "fp8": 1, "int4": 0.5}
 def bytes_read(spec: ModelSpec, sequences: int, context: float, tokens: float) -> float:
     """For `sequences` of `context` tokens each, and a step of `tokens` in all."""
     arch, kv = spec.architecture, 0.0
+    if linear := arch.linear_attention:
+        floats = linear.key_size * linear.value_width + (linear.conv_width - 1) * linear.channels
+        kv += 2 * 4 * floats * len(linear.layers)
     for layer, window in enumerate(arch.windows):
+        if layer in arch.linear_layers:
+            continue
         shape = arch.attention_shape(layer)
         head = shape.head_size * _KV_VALUE_BYTES.get(spec.kv_dtype, 2)
         if spec.kv_dtype in ("int8", "fp8", "int4"):  # with scales and zeros
@@ -26,6 +31,9 @@ def weight_bytes(arch: Architecture, tokens: float) -> float:
     for layer in range(len(arch.windows)):
         shape, has_kv = arch.attention_shape(layer), layer < arch.num_kv_layers
         weights = 2 * shape.head_size * (arch.query_heads + shape.kv_heads * has_kv)
+        weights += shape.head_size * arch.query_heads * arch.gated_attention
+        if (linear := arch.linear_attention) and layer in linear.layers:
+            weights = linear.channels + 2 * linear.value_width + 2 * linear.value_heads
         weights += 3 * (options.get("hidden_size_per_layer_input") or 0)
         mlp = arch.active_mlp_size * (2 if options.get("use_double_wide_mlp") and not has_kv else 1)
         if experts:

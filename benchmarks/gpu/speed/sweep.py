@@ -17,6 +17,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from benchmarks.batches import attention
 from benchmarks.gpu.checks.matmul_checks import FORMATS, RoundingReference, random_matrix
+from benchmarks.gpu.checks.state_checks import check_delta_rule
 from benchmarks.gpu.results import Candidate, Checks, Skipped
 from benchmarks.gpu.scale import Scale
 from benchmarks.gpu.speed import kernel_times
@@ -25,7 +26,7 @@ from warmroute_kernels.gpu import tiles
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.gpu.matmul import products
 from warmroute_kernels.gpu.matmul.packing import pack
-from warmroute_kernels.gpu.tiles import AttentionCase, AttentionShape, MatmulShape
+from warmroute_kernels.gpu.tiles import AttentionCase, AttentionShape, DeltaShape, MatmulShape
 from warmroute_kernels.interface import Heads, Kernels
 from warmroute_kernels.reference import ReferenceKernels
 
@@ -57,6 +58,14 @@ _MATMUL = {
         )
     ],
 }
+_DELTA = {
+    "gated": [
+        DeltaShape(chunk, recur_warps, 4, scan_warps, stages)
+        for chunk, (recur_warps, scan_warps), stages in product(
+            (32, 64), ((2, 4), (4, 4), (8, 8)), (2, 3)
+        )
+    ]
+}
 _MATMUL_TOKENS = {"narrow": (1, 16), "medium": (32, 128), "wide": (512, 4096)}
 # A prefill, a later chunk, a draft, a read long enough to split, and decodes with a shared prefix.
 _SPANS = [(0, 37), (260, 300), (40, 43), (700, 701), (330, 331), (321, 322), (340, 341), (350, 351)]
@@ -66,13 +75,14 @@ _SHARING = [(range(4, 8), 320)]
 def checks(scale: Scale, device: torch.device) -> Checks:
     families: list[tuple[str, dict[str, list[Any]], Callable[..., Candidate]]] = [
         ("attention", _ATTENTION, _try_attention),
+        ("delta rule", _DELTA, _try_delta_rule),
         *((name, _MATMUL, partial(_try_matmul, name)) for name in scale.timed_formats),
     ]
     for family, shapes, attempt in families:
         for kind, candidates in shapes.items():
             name, check = f"{kind} {family} tile", partial(attempt, scale, device, kind)
             yield f"{name}, present shape", partial(check, None)
-            for shape in candidates[: scale.max_candidates]:
+            for shape in candidates[: scale.max_cases]:
                 sizes = " ".join(f"{field}={size}" for field, size in shape._asdict().items())
                 yield f"{name}, {sizes}", partial(check, shape)
 
@@ -97,6 +107,20 @@ def _try_attention(
         times = [prefill, kernel_times.cascade_s(kernels, repeats, *scale.cascade)]
     time_us = 1e6 * geometric_mean(times)
     return Candidate("MEASURED_ATTENTION", _source(case), repr(tried), not shape, time_us)
+
+
+def _try_delta_rule(
+    scale: Scale, device: torch.device, _: str, shape: DeltaShape | None
+) -> Candidate:
+    heads, case = scale.delta_cases[0][0], tiles.delta_case(DTYPE, device)
+    kernels = GpuKernels(kernel_times.heads_of(scale), DTYPE, DTYPE, device)
+    kernels.delta_shape = tried = shape or kernels.delta_shape
+    with _skip_if_unsupported(shape):
+        check_delta_rule(kernels, heads)
+    steps = [(0, scale.prefill)], [(16, 17)] * scale.batches[-1]
+    times = [kernel_times.recurrent_s(kernels, heads, scale.repeats, spans) for spans in steps]
+    time_us = 1e6 * geometric_mean(times)
+    return Candidate("MEASURED_DELTA", _source(case), repr(tried), not shape, time_us)
 
 
 def _try_matmul(

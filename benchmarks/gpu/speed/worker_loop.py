@@ -36,7 +36,7 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     def check() -> list[Figure]:
         driver = driver_for(scale.checked_model, scale.checked_settings)
         reference = reference_driver(scale.checked_model, scale.checked_settings, device)
-        return check_logprobs(driver, reference)
+        return check_logprobs(driver, reference, scale.checked_tokens)
 
     def step(batch: int) -> list[Figure]:
         return workloads.decode_step(speed_driver(), scale, batch, workloads.SAMPLED, bandwidth())

@@ -115,7 +115,8 @@ def _decoding(
     """Prefill `batch` requests and yield their ids. Each step inside then decodes all of them."""
     capacity = _capacity(driver)
     # The first sequences decode while the others are prefilled, and then all are timed.
-    if (needed := batch * (scale.context + 4 * scale.timed_steps)) > capacity:
+    state = driver.worker.info.state_blocks * driver.spec.settings.block_size
+    if (needed := batch * (scale.context + 4 * scale.timed_steps + state)) > capacity:
         raise Skipped(f"it needs {needed} tokens of KV, and this card has {capacity}")
     gc.collect()  # a full collection among the timed steps would outweigh many of them
     preemptions = driver.engine.counters().preemptions

@@ -24,6 +24,7 @@ from triton.runtime.interpreter import InterpretedFunction
 from tests.support.gpu import cuda_streams
 from tests.support.gpu.cuda_streams import Clock, DeviceMistake, RaceDetector
 from tests.support.gpu.triton_checks import checked_interpreter
+from warmroute_kernels.reference import ReferenceKernels
 
 CARDS = {80: (108, 164, 40), 89: (142, 100, 48), 90: (132, 228, 80)}  # SMs, KiB in each, GiB
 _COPIES = "to", "_to_copy", "copy_"
@@ -67,7 +68,8 @@ class Card:
     def check_copy(self, name, tensors, flags):
         """Check an operation on both host and device tensors: it must be an asynchronous copy."""
         host = next(tensor for tensor in tensors if not tensor.is_meta)
-        if name not in _COPIES:
+        # torch copies an index from the host, and waits for that.
+        if name not in _COPIES and not (name == "index" and tensors[0].is_meta):
             raise DeviceMistake(f"{name} mixes devices")
         if self.strict and not (True in flags and self.races.is_pinned(host)):
             raise DeviceMistake(f"{name} makes the host wait")
@@ -261,6 +263,12 @@ class _HostGenerator(torch.Generator):
         return super().__new__(cls)
 
 
+@contextmanager
+def _unwatched():
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
 def _has_list(index):
     return any(isinstance(i, list) for i in (index if isinstance(index, tuple) else [index]))
 
@@ -272,7 +280,7 @@ def fake_cuda(device, arch=90, gib=None, processors=None):
     def launch(kernel, *args, **kwargs):
         if card.tape is not None:  # as on a GPU, a launch that is captured does not run
             return card.record(launch, (kernel, *args), kwargs, None)
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with _unwatched():
             run(kernel, *args, **kwargs)
             card.races.triton_launch(kernel.fn.__name__, (args, kwargs))
         return None
@@ -299,10 +307,20 @@ def fake_cuda(device, arch=90, gib=None, processors=None):
 
 
 @contextmanager
-def interpreted_gpu():
-    """A small card with real values. Yield the bytes loaded, as `checked_interpreter` does."""
+def interpreted_gpu(processors=2):
+    """A small card with real values. Yield the bytes loaded, as `checked_interpreter` does.
+
+    Programs run in turn, so it has few of them, and few graphs. The reference's slowest operations
+    are not watched for races.
+    """
+    slowest = "attend", "rope_write", "mixture", "short_conv", "delta_rule"
+    reference = {name: _unwatched()(getattr(ReferenceKernels, name)) for name in slowest}
     with (
-        fake_cuda("cpu", processors=8) as card,
+        patch.multiple(ReferenceKernels, **reference),
+        patch("warmroute_kernels.gpu.kernels._MERGE_PROGRAMS", 3),
+        patch("warmroute_kernels.gpu.linear_attention.tasks._GRAPH_PROGRAMS", (2, 1, 2)),
+        patch("warmroute_kernels.gpu.graphs._CAPTURE_SIZES", (4, 32, 64)),
+        fake_cuda("cpu", processors=processors) as card,
         checked_interpreter(card.races.triton_access) as loaded,
     ):
         yield loaded

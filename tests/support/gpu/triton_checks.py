@@ -1,14 +1,11 @@
 """Checks Triton kernels with no GPU. This patches Triton's private API, so it is for tests only."""
 
-import inspect
 import itertools
 import os
 import re
 import subprocess
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -20,7 +17,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.interpreter import interpreter_builder as builder
-from triton.runtime.interpreter import interpreter_semantic as semantic
+
+from tests.support.gpu.fast_interpreter import faster_interpreter
 
 SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
@@ -42,19 +40,19 @@ def _gpu_arithmetic():
     cast, dot, binary = builder.cast_impl, builder.create_dot, builder.binary_op
 
     def upcast(x):
-        if x.dtype.scalar != tl.bfloat16:
+        if not x.dtype.scalar.is_bf16():
             return x
         return TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
 
     def convert(x, to):
-        if to.scalar != tl.bfloat16:
+        if not to.scalar.is_bf16():
             return cast(upcast(x), to)
         rounded = torch.tensor(upcast(x).data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
     def arithmetic(a, b, op):
         out = binary(upcast(a), upcast(b), op)
-        return convert(out, a.dtype) if a.dtype == tl.bfloat16 and out.data.dtype != bool else out
+        return convert(out, a.dtype) if a.dtype.is_bf16() and out.data.dtype != bool else out
 
     def assembly(code, constraints, operands, types, is_pure, pack):
         kind, (a, b, c) = operands[0].dtype.scalar, (upcast(x).data for x in operands)
@@ -81,66 +79,11 @@ def _gpu_arithmetic():
     )
 
 
-@cache
-def _builtins_of(owner):
-    return [name for name, member in inspect.getmembers(owner) if tl.core.is_builtin(member)]
-
-
-@contextmanager
-def _faster_interpreter():
-    """Leave out work that decides nothing, which is much of the interpreter's time."""
-    np_dtype, np_dtypes, block_types = interpreter._get_np_dtype, {}, {}
-
-    def cached_np_dtype(kind):
-        if (name := kind.scalar.name) not in np_dtypes:
-            np_dtypes[name] = np_dtype(kind.scalar)
-        return np_dtypes[name]
-
-    def cached_block_type(element, shape):
-        if (key := (element.name, *shape)) not in block_types:
-            block_types[key] = tl.block_type(element, shape)
-        return block_types[key]
-
-    init, broadcast, fields = tl.tensor.__init__, semantic.broadcast_impl_value, {}
-
-    def cached_init(tensor, handle, kind):
-        if (key := (kind.scalar.name, *getattr(kind, "shape", ()))) not in fields:
-            init(tensor, handle, kind)
-            fields[key] = dict(vars(tensor))
-        vars(tensor).update(fields[key], handle=handle)
-
-    def quick_broadcast(*pair):
-        shapes = [x.handle.data.shape if x.type.is_block() else () for x in pair]
-        if shapes[0] == shapes[1] or not all(shapes):
-            return pair if shapes[0] == shapes[1] else broadcast(*pair)
-        shape = list(np.broadcast_shapes(*shapes))
-        return [
-            tl.tensor(builder.create_broadcast(x.handle, shape), cached_block_type(x.dtype, shape))
-            for x in pair
-        ]
-
-    # It computes overflow checks, and then asserts them only in debug mode.
-    listing = {"getmembers": lambda owner: [(n, getattr(owner, n)) for n in _builtins_of(owner)]}
-    options = replace(builder.options, sanitize_overflow=builder.options.debug)
-    with (
-        patch.object(interpreter, "_get_np_dtype", cached_np_dtype),
-        patch.object(tl.tensor, "__init__", cached_init),
-        patch.object(semantic, "broadcast_impl_value", quick_broadcast),
-        patch.object(interpreter, "inspect", SimpleNamespace(**vars(inspect) | listing)),
-        patch.multiple(builder, options=options, get_block_ty=cached_block_type),
-        patch.object(
-            tl.block_type, "with_element_ty", lambda self, to: cached_block_type(to, self.shape)
-        ),
-    ):
-        yield
-
-
 @contextmanager
 def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
     """Bounds-check loads and stores. Yield the bytes loaded, by each argument's data_ptr()."""
     convert = interpreter._implicit_cvt
     load, store = builder.create_masked_load, builder.create_masked_store
-    patch_tensor = interpreter._patch_lang_tensor
     spans, loaded, tags = {}, Counter(), itertools.cycle(range(1, 128))
 
     patched = set()
@@ -189,20 +132,36 @@ def checked_interpreter(on_access=lambda base, offsets, width, writes: None):
     def checked_store(pointers, value, mask, *rest):
         return store(check(pointers, mask, writes=True)[0], value, mask, *rest)
 
-    def patch_index(tensor, scope):
-        """Triton calls int() on a one-element array, which NumPy 2.4 rejects."""
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
     with (
         _gpu_arithmetic(),
-        _faster_interpreter(),
+        faster_interpreter(),
         np.errstate(all="ignore"),  # rows of padding hold anything
         patch.object(interpreter.InterpretedFunction, "__call__", call),
-        patch.multiple(interpreter, _implicit_cvt=tag, _patch_lang_tensor=patch_index),
+        patch.object(interpreter, "_implicit_cvt", tag),
         patch.multiple(builder, create_masked_load=checked_load, create_masked_store=checked_store),
     ):
         yield loaded
+
+
+@contextmanager
+def programs_by_byte(tensor):
+    """In `checked_interpreter`, yield the programs that load or store at each of its offsets."""
+    programs = defaultdict(set)
+
+    def noting(access, mask_index):
+        def noted(*arguments):
+            pointers, mask = arguments[0].data, arguments[mask_index].data
+            addresses = pointers[np.broadcast_to(mask, pointers.shape).astype(bool)] % (1 << 56)
+            offsets = addresses.astype(np.int64) - tensor.data_ptr()
+            for offset in offsets[(offsets >= 0) & (offsets < tensor.nbytes)].tolist():
+                programs[offset].add(builder.grid_idx)
+            return access(*arguments)
+
+        return noted
+
+    load, store = noting(builder.create_masked_load, 1), noting(builder.create_masked_store, 2)
+    with patch.multiple(builder, create_masked_load=load, create_masked_store=store):
+        yield programs
 
 
 @contextmanager
@@ -231,8 +190,8 @@ def compile_only(arch):
 def check_resources(kernel, arch, tuned=True, load_bits=128):
     """Assert that a compiled kernel fits the GPU and divides exactly.
 
-    A `tuned` kernel must not spill, and a tuned matmul or attention kernel must use tensor cores
-    and wide asynchronous loads.
+    A `tuned` kernel must not spill, and a tuned one that multiplies matrices must use tensor
+    cores and wide asynchronous loads.
     """
     tool, cubin = triton.knobs.nvidia.cuobjdump.path, kernel.metadata_group[f"{kernel.name}.cubin"]
     text = subprocess.check_output(
@@ -246,8 +205,13 @@ def check_resources(kernel, arch, tuned=True, load_bits=128):
     inexact = re.findall(r"\b(?:div|rcp)\.(?:full|approx)\S*", ptx := kernel.asm["ptx"])
     assert not inexact, f"{kernel.name} divides with {inexact[0]}: use tl.div_rn"
     assert not (tuned and spilled), f"{kernel.name} spills {spilled} bytes"
-    if tuned and kernel.name in ("attend", "multiply"):
+    if tuned and kernel.name in ("attend", "multiply", "solve", "scan"):
         assert re.search(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx), "no tensor cores"
+    if tuned and kernel.name in ("recur", "short_conv"):
+        assert "st.global.b32" not in ptx, "a state is stored a float at a time"
+    if tuned and kernel.name == "recur":  # it needs several programs on an SM, to keep memory busy
+        assert registers <= 128
+    if tuned and kernel.name in ("attend", "multiply", "scan"):
         sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (0x\w+)", ptx)
         assert any(8 * int(size, 16) >= load_bits for size in sizes), "no wide asynchronous loads"
     if tuned and kernel.name == "multiply":

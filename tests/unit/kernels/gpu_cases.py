@@ -4,6 +4,7 @@ Triton reads TRITON_INTERPRET at import, so test_gpu.py runs this file in a proc
 """
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,24 +13,28 @@ import triton
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of, shared_tables
-from benchmarks.gpu.checks import kernel_checks, matmul_checks
+from benchmarks.gpu.checks import kernel_checks, matmul_checks, state_checks
 from benchmarks.gpu.checks.matmul_checks import Format, random_matrix
+from benchmarks.gpu.checks.state_checks import SNAPSHOTS, SPANS, delta_inputs, random_step
 from replica.protocol.steps import NO_TOKEN
 from tests.support.gpu.fake_cuda import interpreted_gpu
+from tests.support.gpu.triton_checks import programs_by_byte
 from tests.unit.replica.worker.test_sampler import expected_token, mixed, sample
 from warmroute_kernels.gpu.kernels import GpuKernels
-from warmroute_kernels.interface import PAGE_SIZE, Experts, Heads
+from warmroute_kernels.interface import PAGE_SIZE, Experts, Heads, StateTables
+from warmroute_kernels.state_layout import DeltaHeads
 from warmroute_kernels.weights import QuantizedWeight
 
 INTERPRETED = triton.knobs.runtime.interpret
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
 ANY = Heads(1, 1, 16)
+DELTA = DeltaHeads(1, 2, 16, 32, conv_width=4)
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs the interpreter's checks")
 
 
 @pytest.fixture(autouse=True)
 def loaded():
-    with interpreted_gpu() if INTERPRETED else nullcontext() as counts:
+    with interpreted_gpu(processors=8) if INTERPRETED else nullcontext() as counts:
         yield counts
 
 
@@ -91,6 +96,98 @@ def test_attention_on_quantized_pages_matches_the_reference(heads, kv_dtype):
 @pytest.mark.parametrize("kv_dtype", [torch.int8, torch.int4, torch.float8_e4m3fn], ids=str)
 def test_quantized_pages_match_the_reference_bit_for_bit(kv_dtype):
     kernel_checks.check_codes(GpuKernels(Heads(2, 2, 128), torch.bfloat16, kv_dtype, DEVICE), 100)
+
+
+@pytest.mark.parametrize(
+    "kv_dtype", [torch.bfloat16, torch.int8, torch.int4, torch.float8_e4m3fn], ids=str
+)
+def test_partial_rope_matches_the_reference_bit_for_bit(kv_dtype):
+    kernel_checks.check_partial_rope(GpuKernels(Heads(4, 2, 96), torch.bfloat16, kv_dtype, DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype"),
+    [(DeltaHeads(2, 4, 16, 32, 4), torch.bfloat16), (DeltaHeads(1, 2, 24, 24, 2), torch.float32)],
+    ids=str,
+)
+def test_the_recurrent_layers_match_the_reference(heads, dtype):
+    state_checks.check_conv(gpu(ANY, dtype), heads)
+    state_checks.check_delta_rule(gpu(ANY, dtype), heads)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("repeated tokens", torch.bfloat16),
+        ("strong decays", torch.float32),
+        ("large values", torch.float16),
+    ],
+    ids=str,
+)
+def test_the_delta_rule_stays_accurate(kind, dtype):
+    state_checks.check_delta_rule(gpu(ANY, dtype), DeltaHeads(1, 3, 128, 32, 4), kind)
+
+
+def recurrent_layer(kernels, state):
+    """The convolution and then the delta rule, as a function of x, the plan and the gates."""
+    weight = kernels.constant(torch.linspace(-1, 1, 4 * DELTA.channels).view(4, -1))
+    decay = kernels.constant(delta_inputs(DELTA, 1)[2])
+
+    def layer(x, plan, gates):
+        out = kernels.delta_rule(
+            kernels.short_conv(x, weight, state, plan), gates, decay, state, plan
+        )
+        return out.repeat(1, 2)[:, : x.shape[1]]  # a graph's output has its input's shape
+
+    return layer
+
+
+def run_layer(layer, kernels, batch):
+    x, gates, _ = delta_inputs(DELTA, len(batch.positions))
+    return layer(kernels.from_torch(x), kernels.plan(batch), kernels.from_torch(gates)).cpu()
+
+
+def test_a_graph_gives_the_same_states_on_few_programs_and_with_padding():
+    spans, results = [(7, 8), (0, 1), (15, 16), (10, 50), (0, 12)], []
+    for kernels in gpu(ANY, graph_tokens=64), gpu(ANY):
+        batch, state = random_step(DELTA, spans, [(2, 16), (3, 16)])
+        state = state._replace(pool=state.pool.to(DEVICE))
+        layer = kernels.capture(recurrent_layer(kernels, state))
+        own, tokens, copies = batch.state_tables
+        decodes = batch_of([(8, 9), (1, 2), (16, 17)], np.zeros((3, 2), int))
+        steps = batch, replace(decodes, state_tables=StateTables(own[:3], tokens[:0], copies[:0]))
+        results.append([*(run_layer(layer, kernels, step).clone() for step in steps), state.pool])
+    assert_close(*results, atol=0, rtol=0, equal_nan=True)
+    assert all(out.isfinite().all() for out in results[0][:2])
+
+
+@interpreted
+def test_no_two_programs_touch_the_same_part_of_a_state():
+    """The interpreter runs programs in turn, so such a race would not change its results."""
+    (batch, state), kernels = random_step(DELTA, SPANS, SNAPSHOTS), gpu(ANY)
+    with programs_by_byte(state.pool) as programs:
+        run_layer(recurrent_layer(kernels, state), kernels, batch)
+    assert {len(each) for each in programs.values()} == {1}
+
+
+@interpreted
+def test_a_decode_reads_its_state_once_and_none_at_position_0(loaded):
+    (batch, state), kernels = random_step(DELTA, [(5, 6), (0, 1), (9, 10)]), gpu(ANY)
+    run_layer(recurrent_layer(kernels, state), kernels, batch)
+    assert loaded[state.pool.data_ptr()] == 2 * 4 * (2 * 16 * 32 + 3 * DELTA.channels)
+
+
+@interpreted
+def test_state_offsets_do_not_overflow_int32():
+    (batch, near), kernels = random_step(DELTA, [(5, 6), (3, 20)], [(1, 16)]), gpu(ANY)
+    first_page = 2**31 // near.pool.shape[1] + 1
+    far = near._replace(pool=torch.empty(first_page + len(near.pool), near.pool.shape[1]))
+    far.pool[first_page:] = near.pool
+    own, tokens, copies = batch.state_tables
+    moved = replace(batch, state_tables=StateTables(own + first_page, tokens, copies + first_page))
+    got = run_layer(recurrent_layer(kernels, far), kernels, moved), far.pool[first_page:]
+    expected = run_layer(recurrent_layer(kernels, near), kernels, batch), near.pool
+    assert_close(got, expected, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)

@@ -29,23 +29,23 @@ def test_the_engine_matches_transformers():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("heads", "dtype", "window", "arch"),
+    ("heads", "dtype", "window", "softcap", "arch"),
     on_cards(
-        ((Heads(9, 3, 64), torch.float16, 0), None),
-        ((Heads(32, 32, 96), torch.bfloat16, 2047), 89),
-        ((Heads(32, 1, 128), torch.float16, 4096), 90),
-        ((Heads(4, 2, 128), torch.float32, 0), 89),
+        ((Heads(9, 3, 64), torch.float16, 0, 0.0), None),
+        ((Heads(32, 32, 96), torch.bfloat16, 2047, 50.0), 89),
+        ((Heads(32, 1, 128), torch.float16, 4096, 0.0), 90),
+        ((Heads(4, 2, 128), torch.float32, 0, 0.0), 89),
     ),
     ids=str,
 )
-def test_attention_compiles_for_other_shapes(arch, heads, dtype, window):
+def test_attention_compiles_for_other_shapes(arch, heads, dtype, window, softcap):
     with fake_cuda("meta", arch) as card, compile_only(arch) as compiled:
         kernels = GpuKernels(heads, dtype, dtype, card.device)
         plan = kernels.plan(batch_of([(0, 200), (999, 1000)], np.zeros((2, 64), int)))
         qkv = torch.empty(
             plan.size, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype, device="meta"
         )
-        kernels.attend(qkv, kernels.new_cache(100)[0], plan, window)
+        kernels.attend(qkv, kernels.new_cache(100)[0], plan, window, softcap=softcap)
     assert sorted(kernel.name for kernel in compiled.values()) == ["attend", "attend", "merge"]
     for kernel in compiled.values():
         check_resources(kernel, arch, tuned=dtype != torch.float32)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support.children import ROOT, run_pytest
 from warmroute_kernels.interface import Heads
@@ -56,13 +57,17 @@ def test_every_check_passes_in_the_interpreter(tmp_path):
 
 @pytest.mark.slow
 def test_the_sweeps_table_can_be_pasted(monkeypatch):
-    child = benchmark("--tiny", "--sweep", "--json", "--only", "(narrow attention|wide AWQ).*=")
-    assert len(results_of(child)) == 2
-    for table in "MEASURED_ATTENTION", "MEASURED_MATMUL":
+    child = benchmark(
+        "--tiny", "--sweep", "--json", "--only", "(narrow attention|wide AWQ|delta).*="
+    )
+    assert len(results_of(child)) == 3
+    for table in "MEASURED_ATTENTION", "MEASURED_MATMUL", "MEASURED_DELTA":
         monkeypatch.setattr(tiles, table, {})
     exec(child.stderr.partition("timed them.")[2].partition("Done in")[0], vars(tiles))
     with fake_cuda("meta") as card:
         narrow = tiles.choose_tiles(Heads(2, 1, 16), 2, False, card.device).narrow
         case = tiles.MatmulCase("wide", tiles.gpu_key(card.device), 4, 2)
+        delta = tiles.delta_case(torch.bfloat16, card.device)
     assert (narrow.keys, narrow.warps, narrow.stages) == (32, 2, 3)
     assert tiles.matmul_shape(case) == (64, 128, 64, 8, 3, 1)
+    assert tiles.delta_shape(delta) == (32, 2, 4, 4, 2)

@@ -20,9 +20,7 @@ SMALL = {"kv_cache_tokens": 512, "max_num_batched_tokens": 32, "max_num_seqs": 3
 
 
 @pytest.fixture(autouse=True)
-def card(monkeypatch):
-    if triton.knobs.runtime.interpret:  # where each capture takes long
-        monkeypatch.setattr("warmroute_kernels.gpu.graphs._CAPTURE_SIZES", (4, 32))
+def card():
     with interpreted_gpu() if triton.knobs.runtime.interpret else nullcontext():
         yield
 
@@ -56,6 +54,32 @@ def test_logprobs_match_transformers_cold_and_cached_with_drafts(tmp_path, famil
         assert (outputs[0].cached_tokens, len(entries)) == (cached, 69 - cached)
         assert [entry.logprob for entry in entries] == pytest.approx(expected[cached:], abs=1e-3)
     assert driver.engine.counters().accepted_draft_tokens
+
+
+def test_a_hybrids_logprobs_match_transformers_cold_and_from_snapshots(tmp_path):
+    """A stream decodes beside both prompts. The second resumes from the first one's output."""
+    small = {"num_attention_heads": 2, "num_key_value_heads": 1, "linear_num_key_heads": 1}
+    small |= {"linear_num_value_heads": 2, "linear_value_head_dim": 16}
+    folder = save_family(tmp_path, "qwen3_5_moe_text", **small)
+    driver = on("cuda", folder, kv_cache_tokens=2048)
+
+    def check(name, prompt, cached):
+        outputs, tokens = driver.outputs[name], prompt + driver.tokens(name)
+        logprobs = reference_logits(folder, tokens).log_softmax(-1)
+        expected = logprobs[range(len(tokens) - 1), tokens[1:]][len(prompt) - 1 :]
+        got = [entry.logprob for output in outputs for entry in output.logprobs]
+        assert (outputs[0].cached_tokens, got) == (cached, pytest.approx(expected, abs=1e-3))
+        return tokens
+
+    greedy = {"temperature": 0, "logprobs": 0}
+    stream = driver.add([5, 6, 7], max_tokens=9, **greedy)
+    first = driver.add(prompt := prompt_of(46), max_tokens=4, **greedy)
+    driver.run_until(lambda: len(driver.tokens(first)) == 4)
+    longer = check(first, prompt, cached=0) + prompt_of(12)
+    second = driver.add(longer, max_tokens=2, **greedy)
+    driver.drain()
+    check(second, longer, cached=48)
+    check(stream, [5, 6, 7], cached=0)
 
 
 def test_drafts_in_overlapped_steps_keep_the_tokens_of_plain_decoding(tmp_path):

@@ -37,6 +37,21 @@ def new_worker(enforce_eager=True):
     return Driver(dummy_spec(TINY.model, enforce_eager=enforce_eager, **SETTINGS)).worker
 
 
+def hybrid_step_after_a_restore(restored):
+    """The step has its KV in block 0, its state in the next blocks, and then a snapshot."""
+    settings = SETTINGS | {"host_cache_gb": 1e-4}
+    worker = Driver(
+        dummy_spec(TINY.variants["toy hybrid"][0], enforce_eager=True, **settings)
+    ).worker
+    size = worker.info.state_blocks
+    blocks = {"state": range(1, 1 + size), "snapshot": range(1 + size, 1 + 2 * size)}
+    step = prefill(0)._replace(
+        states=[(0, blocks["state"])], snapshots=[(0, 1, blocks["snapshot"])]
+    )
+    host = range(worker.info.blocks, worker.info.blocks + size)
+    run(worker, transfer(host, blocks[restored]), step)
+
+
 def prefill(block):
     """A step that writes a token's keys and values to `block`."""
     return SchedulerOutput(
@@ -153,6 +168,17 @@ def test_a_scenario_fails_without_its_wait(name):
     scenario, failure = CASES[name]
     with removed(name), pytest.raises(AssertionError, match=failure):
         scenario()
+
+
+@pytest.mark.parametrize("restored", ["state", "snapshot"])
+def test_a_step_waits_for_transfers_of_its_states_and_snapshots(restored):
+    hybrid_step_after_a_restore(restored)
+    failure = "a write by short_conv .* a write by _copy"
+    with (
+        removed("KVOffloader.wait_for_transfers: wait_for_pages"),
+        pytest.raises(AssertionError, match=failure),
+    ):
+        hybrid_step_after_a_restore(restored)
 
 
 def test_a_step_runs_beside_a_transfer_of_other_pages():

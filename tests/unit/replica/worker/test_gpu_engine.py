@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import FULL
-from benchmarks.gpu.shapes import LLAMA_3_8B, MODELS, with_one_layer_of_each_kind
+from benchmarks.gpu.shapes import FORMATS, LLAMA_3_8B, MODELS, with_one_layer_of_each_kind
 from benchmarks.gpu.speed.roofline import bytes_read, weight_bytes
 from replica.errors import SetupError
 from replica.worker.device import create_kernels
@@ -78,16 +78,21 @@ VARIANTS = FULL.variants | {
         FULL.awq_model,
         {"kv_cache_dtype": "int4"},
     ),
-    "Qwen3-30B-A3B-FP8 with int8 KV": (MODELS["Qwen3-30B-A3B-FP8"], {"kv_cache_dtype": "int8"}),
+    "Qwen3.5-35B-A3B-FP8 with int8 KV": (
+        MODELS["Qwen3.5-35B-A3B"] | {"quantization_config": FORMATS["FP8 by block"]},
+        {"kv_cache_dtype": "int8"},
+    ),
     "Gemma-4-31B with FP8 KV": (MODELS["Gemma-4-31B"], {"kv_cache_dtype": "fp8"}),
     "Gemma-2-9B with FP8 KV": (MODELS["Gemma-2-9B"], {"kv_cache_dtype": "fp8"}),
+    "Qwen3.5-9B in float16": (MODELS["Qwen3.5-9B"] | {"dtype": "float16"}, {}),
+    "Qwen3.5-9B with FP8 KV": (MODELS["Qwen3.5-9B"], {"kv_cache_dtype": "fp8"}),
 }
 # Between them, these have every kernel and most of their branches.
 USUAL_CARDS = {
     "Llama-3-8B in float16 AWQ, with int4 KV": 80,
-    "Gemma-2-9B with FP8 KV": 80,
+    "Qwen3.5-9B with FP8 KV": 80,
     "Gemma-4-26B-A4B": 89,
-    "Qwen3-30B-A3B-FP8 with int8 KV": 90,
+    "Qwen3.5-35B-A3B-FP8 with int8 KV": 90,
     "gpt-oss-20b": 90,
 }
 
@@ -116,12 +121,14 @@ def test_published_shapes_fit_the_card_and_compile_early(name, arch, monkeypatch
     assert set(compiled) == at_ready
     names = {kernel.name for kernel in compiled.values()}
     assert ("multiply" in names) == bool(model.experts or model.quantization)
+    assert ({"short_conv", "recur", "solve", "scan"} <= names) == bool(model.linear_attention)
     for kernel in compiled.values():
         check_resources(kernel, arch, load_bits=64 if "kv_cache_dtype" in settings else 128)
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt-oss-20b", "Llama-3-8B in AWQ", "Llama-3-8B in FP8 by block", "Gemma-4-E2B"]
+    "name",
+    ["gpt-oss-20b", "Llama-3-8B in AWQ", "Llama-3-8B in FP8 by block", "Gemma-4-E2B", "Qwen3.5-9B"],
 )
 def test_the_roofline_counts_the_weights_that_a_card_holds(name):
     config = with_one_layer_of_each_kind(VARIANTS[name][0])
@@ -142,6 +149,12 @@ def test_the_roofline_counts_only_chosen_experts_and_a_windows_tokens():
     assert weight_bytes(mixtral.architecture, 100) == pytest.approx(2 * 46.7e9, rel=0.01)
     kv = bytes_read(gemma, 1, 5000, 1) - weight_bytes(gemma.architecture, 1)
     assert kv == (10 * 5000 + 52 * 1024) * 2 * 16 * 128 * 2
+
+
+def test_the_roofline_counts_a_recurrent_state_twice():
+    qwen = dummy_spec(MODELS["Qwen3.5-9B"])
+    state, kv = 24 * 4 * (32 * 128 * 128 + 3 * 8192), 8 * 100 * 2 * 4 * 256 * 2
+    assert bytes_read(qwen, 1, 100, 1) - weight_bytes(qwen.architecture, 1) == 2 * state + kv
 
 
 def test_a_step_is_launched_before_the_previous_one_is_waited_for():

@@ -16,9 +16,6 @@ _TOY = LLAMA_3_8B | {
     "num_key_value_heads": 1,
     "head_dim": 16,
 }
-_TOY_MIXTURE = with_one_layer_of_each_kind(MODELS["gpt-oss-20b"]) | _TOY
-_TOY_MIXTURE |= {"model_type": "gpt_oss", "layer_types": ["sliding_attention"]}
-_TOY_MIXTURE |= {"intermediate_size": 32, "num_local_experts": 2, "num_experts_per_tok": 1}
 _TOY_HYBRID = with_one_layer_of_each_kind(MODELS["Qwen3.5-9B"]) | _TOY
 _TOY_HYBRID |= {"model_type": "qwen3_5_text", "num_hidden_layers": 2}
 _TOY_HYBRID |= {"linear_num_key_heads": 1, "linear_num_value_heads": 1}
@@ -53,7 +50,7 @@ class Scale:
     timed_steps: int
     chat: tuple[int, int, int, int]  # requests; mean tokens of system prompt, question, output
     long_prompt: int
-    # Of the KV formats, the delta rule's inputs, the timed variants, and a tile's other shapes.
+    # Of the KV formats, the delta rule's inputs, and a tile's other shapes.
     max_cases: int | None
 
     @property
@@ -128,7 +125,7 @@ TINY = Scale(
     checked_tokens=4,
     model=_TOY,
     settings=_CHECKED_SETTINGS | {"max_num_batched_tokens": 64, "max_num_seqs": 4},
-    variants={"toy hybrid": (_TOY_HYBRID, {}), "toy mixture": (_TOY_MIXTURE, {})},
+    variants={"toy hybrid": (_TOY_HYBRID, {})},
     variant_batches=(2,),
     matmul_formats=("AWQ",),
     timed_formats=("AWQ",),

@@ -45,7 +45,7 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     def prefill(name: str) -> list[Figure]:
         return workloads.prefill(fresh_driver(name), scale.prefill)
 
-    for name in [*scale.variants][: scale.max_cases]:
+    for name in scale.variants:
         yield f"{name}, start-up", partial(start_up, name)
         for batch in scale.variant_batches:
             yield f"{name}, decode step, batch {batch}", partial(step, name, batch)

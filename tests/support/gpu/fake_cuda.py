@@ -207,6 +207,10 @@ class _Operations(TorchDispatchMode):
         super().__init__()
         self.card = card
 
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # nothing is compiled here, and importing Dynamo takes seconds
+
     def __torch_dispatch__(self, operation, _, args=(), kwargs=None):
         card, kwargs, name = self.card, kwargs or {}, operation.overloadpacket.__name__
         leaves = tree_leaves((args, kwargs))
@@ -310,12 +314,13 @@ def fake_cuda(device, arch=90, gib=None, processors=None):
 def interpreted_gpu(processors=2):
     """A small card with real values. Yield the bytes loaded, as `checked_interpreter` does.
 
-    Programs run in turn, so it has few of them, and few graphs. The reference's slowest operations
-    are not watched for races.
+    Programs run in turn, so it has few of them, and few graphs. A worker does not time its steps,
+    and the reference's slowest operations are not watched for races.
     """
     slowest = "attend", "rope_write", "mixture", "short_conv", "delta_rule"
     reference = {name: _unwatched()(getattr(ReferenceKernels, name)) for name in slowest}
     with (
+        patch("replica.worker.warmup.measure_speed", lambda *_: (1e-3, 100.0)),
         patch.multiple(ReferenceKernels, **reference),
         patch("warmroute_kernels.gpu.kernels._MERGE_PROGRAMS", 3),
         patch("warmroute_kernels.gpu.linear_attention.tasks._GRAPH_PROGRAMS", (2, 1, 2)),

@@ -32,8 +32,8 @@ def test_the_engine_matches_transformers():
     ("heads", "dtype", "window", "softcap", "arch"),
     on_cards(
         ((Heads(9, 3, 64), torch.float16, 0, 0.0), None),
-        ((Heads(32, 32, 96), torch.bfloat16, 2047, 50.0), 89),
-        ((Heads(32, 1, 128), torch.float16, 4096, 0.0), 90),
+        ((Heads(32, 32, 96), torch.bfloat16, 2047, 0.0), 89),
+        ((Heads(32, 1, 128), torch.float16, 4096, 50.0), 90),
         ((Heads(4, 2, 128), torch.float32, 0, 0.0), 89),
     ),
     ids=str,

@@ -72,14 +72,18 @@ def test_launches_fit_the_card_and_steps_neither_compile_nor_wait():
         check_resources(kernel, 90)
 
 
+# Each quantized matrix takes three more compilations, and each expert some time to load.
+PARTLY_FP8 = FORMATS["FP8 by block"] | {
+    "modules_to_not_convert": ["mlp.gate", "self_attn", "shared_expert"]
+}
 VARIANTS = FULL.variants | {
     "Llama-3-8B": (LLAMA, {}),
     "Llama-3-8B in float16 AWQ, with int4 KV": (
         FULL.awq_model,
         {"kv_cache_dtype": "int4"},
     ),
-    "Qwen3.5-35B-A3B-FP8 with int8 KV": (
-        MODELS["Qwen3.5-35B-A3B"] | {"quantization_config": FORMATS["FP8 by block"]},
+    "Qwen3.5-35B-A3B, cut down, in FP8 with int8 KV": (
+        MODELS["Qwen3.5-35B-A3B"] | {"quantization_config": PARTLY_FP8, "num_experts": 32},
         {"kv_cache_dtype": "int8"},
     ),
     "Gemma-4-31B with FP8 KV": (MODELS["Gemma-4-31B"], {"kv_cache_dtype": "fp8"}),
@@ -92,7 +96,7 @@ USUAL_CARDS = {
     "Llama-3-8B in float16 AWQ, with int4 KV": 80,
     "Qwen3.5-9B with FP8 KV": 80,
     "Gemma-4-26B-A4B": 89,
-    "Qwen3.5-35B-A3B-FP8 with int8 KV": 90,
+    "Qwen3.5-35B-A3B, cut down, in FP8 with int8 KV": 90,
     "gpt-oss-20b": 90,
 }
 

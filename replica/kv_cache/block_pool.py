@@ -169,7 +169,8 @@ class BlockPool:
         spare = self.retention.num_blocks > 0 and self._retained_blocks_fit()
         # A move to the host loses nothing, unless it would push a retained block out of there.
         must_drop = spare and not self._host_has_ordinary_room()
-        block = self._leaves.pop_lowest(must_drop)
+        # Or unless the host lacks room for a retained block's window.
+        block = self._leaves.pop_lowest(must_drop or (spare and self.shape.groups > 0))
         if must_drop and not (block.retained_s or block.num_children or block.hash in self.pinned):
             return self._drop(block)
         if not self._host_free and self._host_leaves.ranks:

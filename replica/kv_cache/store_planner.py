@@ -115,6 +115,8 @@ class StorePlanner:
 
     def on_listing(self, known: KnownRuns, size_bytes: int) -> None:
         self._known, self.size_bytes = known, size_bytes
+        for run in self._damaged:  # the listing may have begun before it was deleted
+            known.discard(run)
 
     def on_damage(self, run: Run) -> None:
         """An object was damaged, and is gone. It is written again once it has been computed."""

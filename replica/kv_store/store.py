@@ -64,5 +64,7 @@ class KVStore:
         self.backend.put(self.namespace.marker_path(run), memoryview(b""), overwrite=True)
 
     def _discard(self, run: Run, reason: str) -> None:
-        self._on_damage(run, reason)
-        self.backend.delete([self.namespace.path(run)])
+        try:  # first, or the write that mends it could still find it there
+            self.backend.delete([self.namespace.path(run)])
+        finally:
+            self._on_damage(run, reason)

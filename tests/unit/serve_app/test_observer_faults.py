@@ -4,12 +4,12 @@ import asyncio
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
 from replica.logger import logger
 from replica.protocol.block_hashes import hash_blocks, root_hash
+from replica.protocol.outputs import EngineOutput, EngineUpdate
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
 from replica.settings import Settings
@@ -56,7 +56,7 @@ def answer(meters, classifier):
         observer.on_rendered([ORIGIN])
         observer.on_send(0, request_of(tokens))
         observer.on_routed("new")
-        update = SimpleNamespace(replica="a", started=True, outputs=[SimpleNamespace(choice=0)])
+        update = EngineUpdate("a", True, [EngineOutput("", 0, [5], (), (), cached, None)], None)
         observer.on_update(0, update, 1, cached)
         return await observer.miss_reason()
 

@@ -1,7 +1,8 @@
-"""Random adds, steps, cancels, evictions and retention under tight memory."""
+"""Random adds, steps, cancels, evictions and retention in a tight cache of each kind."""
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -26,8 +27,12 @@ _HINTS = [
 ]
 
 
-def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model):
-    base, totals = spec_of(tiny_model), []
+@pytest.mark.parametrize(
+    "runs", [135, pytest.param(1000, marks=[pytest.mark.slow, pytest.mark.long])]
+)
+@pytest.mark.timeout(900)
+def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model, runs):
+    base, totals, resumed = spec_of(tiny_model), [], []
     ample = spec_of(tiny_model, kv_cache_tokens=4096)
     roomy = Harness(ample, FakeWorker(ample))
     roomy.engine.check = lambda: None
@@ -180,9 +185,16 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             harness.now += 3600
             assert harness.engine.stats().load.retained_blocks == 0
             totals.append(harness.engine.counters())
+            hits = (outputs[0].cached_tokens for outputs in harness.outputs.values() if outputs)
+            resumed.append(pool.lists_snapshots and any(hits))
             assert harness.spec.settings.enable_prefix_caching or not pool.cached
 
-    chosen = settings(max_examples=300, stateful_step_count=40, deadline=None, database=None)
+    chosen = settings(max_examples=runs, stateful_step_count=40, deadline=None, database=None)
+    # Shrinking a failure would take minutes.
+    chosen = settings(chosen, phases=["generate"], report_multiple_bugs=False)
     run_state_machine_as_test(Machine, settings=chosen)
     for event in "preemptions", "restored_blocks", "copied_blocks":
-        assert sum(bool(getattr(run, event)) for run in totals) > 15, f"too few runs have {event}"
+        assert sum(bool(getattr(run, event)) for run in totals) > runs / 20, (
+            f"too few runs have {event}"
+        )
+    assert sum(resumed) > runs / 20, "too few runs resume from a snapshot"

@@ -17,13 +17,14 @@ def test_it_describes_the_bodies(server):
 
 
 @pytest.mark.slow
-def test_schemathesis_finds_no_server_error(server, tmp_path):
+@pytest.mark.parametrize("phase", ["fuzzing", pytest.param("coverage", marks=pytest.mark.long)])
+def test_schemathesis_finds_no_server_error(server, tmp_path, phase):
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
     command += ["--header", f"Authorization: Bearer {KEY}", "--checks=not_a_server_error"]
     command += [
         "--max-examples=15",
         "--seed=1",
-        "--phases=coverage,fuzzing",
+        f"--phases={phase}",
         "--request-timeout=60",
     ]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)

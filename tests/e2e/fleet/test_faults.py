@@ -222,6 +222,7 @@ def test_a_gateways_death_breaks_only_its_own_streams_and_frees_their_blocks(clu
     assert server.metric("prompt_tokens_total") >= counted  # its counts outlive it
 
 
+@pytest.mark.long
 def test_a_settings_update_loses_nothing(cluster, server, settings, expected):
     def members():
         return {r["replica_id"] for name in ("Engine", "Gateway") for r in cluster.actors(name)}

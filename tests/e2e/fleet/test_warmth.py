@@ -49,6 +49,7 @@ def ask(server, system):
     return reply.headers["x-warmroute-replica"], share
 
 
+@pytest.mark.long
 def test_hot_tenants_stay_warm_through_a_scale_up_and_a_scale_down(cluster, server):
     resize(cluster, 1)
     first, pinned = ask(server, TENANTS[0])

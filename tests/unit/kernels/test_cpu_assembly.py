@@ -69,9 +69,12 @@ def matching(loop, *patterns):
     return [line for line in loop if all(re.search(pattern, line) for pattern in patterns)]
 
 
-@pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=pytest.mark.slow) for name in CASES]
-)
+def marks_of(name):
+    """CI compiles for the processors on which no other test runs."""
+    return [pytest.mark.slow] + [pytest.mark.long] * (name in ("AVX2", "AVX-512 VNNI and BF16"))
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=marks_of(name)) for name in CASES])
 def case(request):
     return CASES[request.param]
 

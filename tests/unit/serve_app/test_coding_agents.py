@@ -163,6 +163,7 @@ def test_a_session_outlives_an_image_in_a_result(session, tmp_path, agent, word)
     session(agent, "gallery", f"Look at the {word}.")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("server", ["qwen3_instruct_2507"], indirect=True)
 @pytest.mark.parametrize("agent", [CLAUDE_CODE, OPENCODE, PI], ids=lambda a: a.command[0])
 def test_tools_first_keeps_the_tools_of_a_template_that_puts_them_last(session, agent):

@@ -255,9 +255,12 @@ class BlockPool:
         self._rerank_after = min(len(self._stale), _RERANK_BATCH) // 8
         del self._stale[-_RERANK_BATCH:]
 
+    def _num_retained_blocks(self) -> int:
+        return self.retention.num_blocks
+
     def _retained_blocks_fit(self) -> bool:
         unpinned = self.total + self.host_total - len(self.pinned)
-        return self.retention.num_blocks <= MAX_RETAINED_SHARE * unpinned
+        return self._num_retained_blocks() <= MAX_RETAINED_SHARE * unpinned
 
     def _host_has_ordinary_room(self) -> bool:
         """Whether the host tier can take a block without losing a retained one."""

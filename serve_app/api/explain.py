@@ -67,13 +67,13 @@ class Explainer:
         asked.update(r.id for r in ranked[:1] if is_hybrid)  # which may lack only a snapshot
         # Empty contexts, for the reason that Dispatcher.dispatch gives.
         in_store = asyncio.create_task(self._store_tokens(request, ranked), context=Context())
-        rows = await asyncio.gather(
+        answers = await asyncio.gather(
             *(
                 asyncio.create_task(self._row(request, r, r.id in asked), context=Context())
                 for r in ranked
             )
         )
-        no_snapshot = [row.pop("no_snapshot_up_to") for row in rows][:1]
+        rows, present = [row for row, _ in answers], answers[0][1] if answers else 0
         chosen: Any = rows[0] if rows else {"id": None, "cached_tokens": 0, "tier": None}
         elsewhere = max((row["cached_tokens"] for row in rows[1:]), default=0)
         cached, tier = chosen["cached_tokens"], chosen["tier"]
@@ -84,7 +84,7 @@ class Explainer:
             cached, tier = stored, "store"
         if request.sampling.prompt_logprobs is not None:
             cached, tier = 0, None
-        hits = cached, elsewhere, stored, max([cached, *no_snapshot]) - cached
+        hits = cached, elsewhere, stored, max(0, present - cached)
         reason = await self._classifier.predict(prompt.request, prompt.origin, *hits)
         return {
             "prompt_tokens": len(request.prompt),
@@ -109,19 +109,20 @@ class Explainer:
 
     async def _row(
         self, request: GenerationRequest, replica: ReplicaEstimate, ask: bool
-    ) -> dict[str, Any]:
+    ) -> tuple[dict[str, Any], int]:
+        """And how far the replica has the prompt's blocks, if it lacks a snapshot there, or 0."""
         hit, on_host, no_snapshot = replica.hit, replica.on_host, 0
         if ask and (counts := await _ask(self._client.count_cached(replica.id, request.hashes))):
             hit, on_host, no_snapshot = (blocks * self._settings.block_size for blocks in counts)
         cached = min(hit, len(request.prompt) - 1)
-        return {
+        row = {
             "id": replica.id,
             "cached_tokens": cached,
             "host_tokens": min(on_host, cached),
             "tier": "host" if on_host else "device" if cached else None,
             "cost_s": round(replica.cost_s, 4),
-            "no_snapshot_up_to": no_snapshot and cached + no_snapshot,
         }
+        return row, no_snapshot and cached + no_snapshot
 
 
 async def _ask(call: Awaitable[_T]) -> _T | None:

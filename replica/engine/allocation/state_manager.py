@@ -71,8 +71,11 @@ class StateManager(KVCacheManager):
 
     def match(self, sequence: Sequence) -> int:
         """Count the leading blocks that it can resume after."""
-        wanted = sequence.first_position(super().match(sequence) * self.block_size)
-        return self.pool.resumable(sequence.hashes, wanted // self.block_size)
+        return self.pool.resumable(sequence.hashes, self._ideal_hit(sequence) // self.block_size)
+
+    def _ideal_hit(self, sequence: Sequence) -> int:
+        """The tokens that it would reuse if it needed no snapshot."""
+        return sequence.first_position(super().match(sequence) * self.block_size)
 
     def is_next_block_pending(self, sequence: Sequence) -> bool:
         """True if a copy is bringing that block, or a snapshot further on is about to be taken."""
@@ -98,8 +101,7 @@ class StateManager(KVCacheManager):
         pool, is_first = self.pool, sequence.num_hit_tokens is None
         if is_first:
             self._dequeue(sequence.request.id)
-            wanted = sequence.first_position(super().match(sequence) * self.block_size)
-            sequence.num_no_snapshot_tokens = wanted - matched * self.block_size
+            sequence.num_no_snapshot_tokens = self._ideal_hit(sequence) - matched * self.block_size
         if snapshot := pool.tree[sequence.hashes[matched - 1]].window if matched else None:
             pool.reference(snapshot)
         allocation = super()._allocate(sequence, matched)

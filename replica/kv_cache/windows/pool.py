@@ -77,7 +77,7 @@ class WindowPool(BlockPool):
             window.resumes, window.is_branch = old.resumes, old.is_branch
             self.forget(old)
         self._uncached.discard(window)
-        window.owner, window.previous, owner.window = owner, owner.parent, window
+        window.owner, owner.window = owner, window
         self._by_key[owner_key(owner.hash or b"")] = window
         return window
 

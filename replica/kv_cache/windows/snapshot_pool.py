@@ -12,7 +12,6 @@ from collections.abc import Callable, Container, Sequence
 
 from replica.kv_cache.blocks import Block, WindowBlocks
 from replica.kv_cache.eviction import LeastRecentlyUsed
-from replica.kv_cache.retention import MAX_RETAINED_SHARE
 from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.windows.hashes import WindowShape
 from replica.kv_cache.windows.pool import WindowPool
@@ -21,7 +20,7 @@ from replica.protocol.block_hashes import BlockHash, summary_key
 from replica.protocol.costs import prefill_work
 
 _SPARE_SHARE = 0.02  # of the device
-# That a prompt which hits a snapshot's block resumes there, once others have gone past it.
+# That a prompt which hits a snapshot's block resumes there, once its conversation has gone on.
 _PASSED_ODDS, _SPARE_ODDS = 1 / 8, 1 / 64
 
 
@@ -74,8 +73,12 @@ class SnapshotPool(WindowPool):
             self.release(snapshot, keep=False)
             return False
         self.cache_window(snapshot, owner)
-        self._resumable.clear()
         return True
+
+    def cache_window(self, window: WindowBlocks, owner: Block) -> WindowBlocks:
+        self._resumable.clear()
+        window.previous = owner.parent
+        return super().cache_window(window, owner)
 
     def add_window_blocks(self, hashes: Sequence[BlockHash], prefix: Sequence[Block]) -> list[int]:
         self._resumable.clear()
@@ -179,16 +182,15 @@ class SnapshotPool(WindowPool):
         is_retained = block.retained_s and self._retained_blocks_fit()
         return Protection.RETAINED if is_retained else Protection.NONE
 
-    def _retained_blocks_fit(self) -> bool:
-        """With their snapshots."""
-        retained = self.retention.num_blocks + self._num_retained * self.shape.groups
-        return retained <= MAX_RETAINED_SHARE * (self.total + self.host_total - len(self.pinned))
+    def _num_retained_blocks(self) -> int:
+        """With their snapshots'."""
+        return self.retention.num_blocks + self._num_retained * self.shape.groups
 
     def _work(self, start: int, end: int) -> float:
         return prefill_work(start * self._block_size, end * self._block_size, self._crossover)
 
     def _last_with_snapshot(self, block: Block | None) -> Block | None:
         """This block or its nearest ancestor."""
-        while block and not (block.window and len(block.window.ids) == self.shape.groups):
+        while block and not (block.window and self._is_whole(block.window)):
             block = block.parent
         return block

@@ -38,12 +38,8 @@ class Ranking:
         value: Callable[[WindowBlocks], Value],
         state_blocks: int,
     ) -> None:
-        self._idle, self._is_idle, self._value, self._state_blocks = (
-            idle,
-            is_idle,
-            value,
-            state_blocks,
-        )
+        self._idle, self._is_idle, self._value = idle, is_idle, value
+        self._state_blocks = state_blocks
         self._cheapest: list[WindowBlocks] = []  # at the last ranking, with the cheapest last
         self._leaves_first = 0  # blocks to evict before snapshots are compared with them again
 

@@ -36,6 +36,7 @@ _FLUSH_S = 0.2  # for an update to leave this process
 _WATCHDOG_PERIOD_S = 0.5
 _HEARTBEAT_S = 1.0
 _LEASE_S = 70  # longer than a replica may drain, since no renewal reaches it then
+_SPARE_CALLS = 64  # for renewals and for peers
 _SLOW_STEP = 10  # times its expected length that a step may take, if that exceeds the timeout
 # Above the objects that a step makes and frees for each sequence, or every step would collect.
 _GC_OBJECTS_PER_SEQUENCE = 20
@@ -219,7 +220,7 @@ class AsyncEngine:
             await asyncio.sleep(_HEARTBEAT_S)
             # Serve holds calls back from a full replica, renewals too.
             calls = len(self._streams) + len(self._outboxes)
-            is_full = calls > 2 * self._spec.settings.max_num_seqs
+            is_full = calls > self._spec.settings.max_replica_calls - _SPARE_CALLS
             for outbox in [self._outboxes[gateway] for gateway in self._outboxes if gateway]:
                 outbox.unrenewed_s += 0 if is_full else _HEARTBEAT_S
                 if outbox.unrenewed_s > _LEASE_S:

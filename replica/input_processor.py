@@ -3,21 +3,20 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 from replica.errors import RequestError, check_count
 from replica.memo import NO_MEMO, Memo
 from replica.model_config.spec import ModelSpec
-from replica.protocol.block_hashes import BlockHash, hash_blocks, root_hash
-from replica.protocol.requests import GenerationRequest, check_request, hash_request
+from replica.prompt_hashes import hash_prompt
+from replica.protocol.namespace import SHARED, CacheNamespace
+from replica.protocol.requests import GenerationRequest, check_request
 from replica.protocol.sampling_params import NOT_FOR_BEAMS, RANGES, SamplingParams, parse_options
-from replica.protocol.token_ids import TokenIds, token_ids
+from replica.protocol.token_ids import token_ids
 
 # A grammar decides when its answer may end.
 _NOT_FOR_GRAMMARS = "min_tokens", "ignore_eos", "use_beam_search"
 _MAX_SALT_LENGTH = 1024
-_RUN_BLOCKS = 64  # whose hashes are remembered together
 
 
 class CheckedOptions(NamedTuple):
@@ -42,11 +41,13 @@ def make_request(
     end_token: int | None = None,
     ceiling: bool = False,
     memo: Memo = NO_MEMO,
+    namespace: CacheNamespace = SHARED,
 ) -> GenerationRequest:
     """`prompt` is token ids, or float32 embeddings. `end_token` is the tokenizer's EOS.
 
     With `ceiling`, a `max_tokens` beyond the room left is not refused.
     A caller with many prompts gives CheckedOptions, since a large `logit_bias` is slow to check.
+    `namespace` has the caller's group and adapter, and gets its salt from the options.
     """
     if not isinstance(options, CheckedOptions):
         options = check_options(options)
@@ -64,36 +65,17 @@ def make_request(
         prompt=prompt,
         sampling=sampling,
         outputs={choice: [] for choice in range(sampling.n)},
-        cache_salt=options.cache_salt,
+        namespace=namespace._replace(salt=options.cache_salt),
         embeds=embeds,
         max_tokens_is_ceiling=ceiling,
     )
     check_request(request, spec.architecture.vocab_size, spec.max_length, spec.max_length_note)
-    tokens, block_size = token_ids(prompt), spec.settings.block_size  # the ids are in range
-    root = root_hash(spec.fingerprint, request.cache_salt)
-    if not spec.settings.enable_prefix_caching:
-        hashes = []
-    elif embeds:
-        hashes = hash_request(request, tokens, root, 0, block_size)
-    else:
-        hashes = _hash_in_runs(root, tokens, block_size, memo)
-    return replace(request, prompt=tokens, hashes=hashes)
-
-
-def _hash_in_runs(
-    root: BlockHash, tokens: TokenIds, block_size: int, memo: Memo
-) -> list[BlockHash]:
-    """`hash_blocks`, which costs a call for each block, with a call for each run that is known."""
-
-    def hash_run(parent: BlockHash, run: TokenIds) -> tuple[BlockHash, ...]:
-        return tuple(hash_blocks(parent, run, block_size))
-
-    hashes, size = [root], _RUN_BLOCKS * block_size
-    whole = len(tokens) - len(tokens) % size
-    for start in range(0, whole, size):
-        parent, run = hashes[-1], tokens[start : start + size]
-        hashes += memo.get(b"block hashes", parent + run.tobytes(), partial(hash_run, parent, run))
-    return hashes[1:] + hash_blocks(hashes[-1], tokens[whole:], block_size)
+    request = replace(
+        request, prompt=token_ids(prompt)
+    )  # now that the ids are known to be in range
+    if spec.settings.enable_prefix_caching:
+        request = replace(request, hashes=hash_prompt(spec, request, memo))
+    return request
 
 
 def _sampling_params(

@@ -7,6 +7,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from replica.protocol.namespace import SHARED, CacheNamespace
+
 _Result = TypeVar("_Result", bound=tuple[Any, ...])
 
 MAX_BYTES = 128 << 20
@@ -20,8 +22,8 @@ class MemoStore:
         self._results, self._lock = OrderedDict[bytes, Any](), threading.Lock()
         self._free_bytes = max_bytes
 
-    def memo(self, cache_salt: str) -> "Memo":
-        return Memo(self, hashlib.sha256(cache_salt.encode(errors="surrogatepass")).digest())
+    def memo(self, namespace: CacheNamespace = SHARED) -> "Memo":
+        return Memo(self, namespace.key)
 
     def get(self, key: bytes) -> Any:
         with self._lock:
@@ -39,7 +41,7 @@ class MemoStore:
 
 
 class Memo(NamedTuple):
-    """One `cache_salt`'s results. No other salt finds them, so none can tell by a reply's speed."""
+    """One namespace's results. No other finds them, so none can tell by a reply's speed."""
 
     store: MemoStore | None  # None: nothing is remembered
     salt: bytes = b""

@@ -57,6 +57,10 @@ class Settings:
     max_model_len: int | None = _setting(
         None, "The most tokens in a prompt and its answer.", positive=True
     )
+    lora_modules: tuple[str, ...] = _setting(
+        (), "A LoRA adapter in PEFT's format, as NAME=PATH or a hub name."
+    )
+    max_loras: int = _setting(8, "The most adapters that a replica runs at once.", positive=True)
 
     max_num_seqs: int = _setting(256, "The most sequences that run at once.", positive=True)
     max_num_batched_tokens: int = _setting(4096, "The most tokens in a step.", positive=True)
@@ -125,6 +129,16 @@ class Settings:
     )
     api_key: str | None = _setting(
         None, "The key that clients must send. WARMROUTE_API_KEY sets it too.", shown=False
+    )
+    tenants_file: str | None = _setting(None, "A YAML list of tenants, with their keys and limits.")
+    metrics_key: str | None = _setting(
+        None, "A key that can only scrape /metrics. WARMROUTE_METRICS_KEY sets it too.", shown=False
+    )
+    otlp_traces_endpoint: str | None = _setting(
+        None, "The URL of an OpenTelemetry collector, which gets a trace of each request."
+    )
+    extra_models: tuple[dict[str, Any], ...] = _setting(
+        (), "The settings of one more model to serve at the same address.", shown=False
     )
 
     def __post_init__(self) -> None:
@@ -203,6 +217,15 @@ class Settings:
     @property
     def effective_max_queued_requests(self) -> int:
         return self.max_queued_requests or max(64, self.max_num_seqs * self.effective_max_replicas)
+
+    @property
+    def max_replica_calls(self) -> int:
+        """The calls that Serve lets a replica have open. More wait in Serve, in order of arrival.
+
+        With tenants, all that the gateways admit must reach the scheduler, which orders them.
+        """
+        queued = self.effective_max_queued_requests * self.effective_max_gateways
+        return 2 * self.max_num_seqs + 64 + (queued if self.tenants_file else 0)
 
     @property
     def effective_admission_timeout_s(self) -> float:

@@ -17,6 +17,8 @@ _DUPLICATE_WEIGHT = 0.5  # a second copy of a token displaces some other token
 _EVICTION_WEIGHT = 0.25  # the chance that an evicted token would have been reused
 _SESSION_MEMORY_WEIGHT = 16  # for a token on a replica that requests and live sessions fill
 _SESSION_EVICTION_WEIGHT = 4  # and for one that evicts a live session's
+# In tokens of prefill: to load an adapter, and to wait for another adapter's slot.
+ADAPTER_LOAD_TOKENS, ADAPTER_WAIT_TOKENS = 256, 4096
 _FULLNESS_MARGIN = 0.1  # the share of capacity by which a cache counts as fuller than another
 _SESSION_STREAMS = 2  # by which a session's replica may be busier than the cheapest
 
@@ -63,6 +65,7 @@ class Candidate:
     active_tokens: int = 0  # of the running and waiting sequences
     session_tokens: int = 0  # of agents' sessions that will be back when their tool has run
     agent_tokens: int = 0  # of those sessions, and of the agents' turns that it has now
+    adapter_tokens: int = 0  # the cost of getting the request's adapter, if it lacks that
 
     @property
     def room(self) -> int:
@@ -105,6 +108,7 @@ def cost(
         replica.pending_prefill_work
         + _OWN_PREFILL_WEIGHT * work
         + transfer
+        + replica.adapter_tokens
         + _STREAM_DELAY_WEIGHT * replica.streams * (work + output_tokens)
         + _EVICTION_WEIGHT * evicted
         + shortfall  # it would wait for other sequences to finish
@@ -178,10 +182,11 @@ def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate
         eligible = tied if affinity.replica else [r for r in tied if not is_fuller(r)]
         home = _session_replica(affinity, eligible, best)
 
-    def tie_break(replica: Candidate) -> tuple[bool, bool, float, int, bytes]:
+    def tie_break(replica: Candidate) -> tuple[bool, int, bool, float, int, bytes]:
         # Replicas that are about as full take turns: full caches differ only by noise.
         return (
             replica is not home,
+            replica.adapter_tokens,
             is_fuller(replica),
             replica.last_new_prefix_at,
             replica.stored_tokens,

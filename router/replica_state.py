@@ -6,8 +6,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
+from replica.protocol.requests import GenerationRequest
 from replica.protocol.stats import EngineLoad, EngineStats
-from router.ranking import Candidate
+from router.ranking import ADAPTER_LOAD_TOKENS, ADAPTER_WAIT_TOKENS, Candidate
 
 # Why a replica was chosen. prefix: it had the longest hit. new: no replica had a hit. load: another
 # had a longer hit, but would have cost more.
@@ -24,6 +25,7 @@ class Assignment:
     work: float  # as in `prefill_work`
     streams: int
     decision: RoutingDecision
+    adapter: str = ""
     accepted_version: int | None = None  # the first version of the replica's load that includes it
 
 
@@ -43,6 +45,12 @@ class ReplicaState:
                 if not self.assigned_keys[key]:
                     del self.assigned_keys[key]
 
+    def can_serve(self, request: GenerationRequest) -> bool:
+        """During an update, some replicas may have another tokenizer or other adapters."""
+        adapter = request.namespace.adapter
+        has_adapter = not adapter or adapter in self.stats.adapters
+        return has_adapter and self.stats.tokenizer_fingerprint == request.tokenizer_fingerprint
+
     def update_load(self, load: EngineLoad) -> None:
         if load.version > self.load.version:
             self.load = load
@@ -55,6 +63,13 @@ class ReplicaState:
         # The assigned keys are a prefix of `keys`, so bisection finds the first that is not.
         found = bisect_left(keys, True, key=lambda key: key not in assigned)
         return depths[keys[found - 1]]
+
+    def adapter_tokens(self, adapter: str) -> int:
+        """See `Candidate`."""
+        sent = (assignment.adapter for assignment in self.assignments.values())
+        if adapter in self.load.loaded_adapters or adapter in sent:
+            return 0
+        return ADAPTER_LOAD_TOKENS if self.load.free_adapter_slots else ADAPTER_WAIT_TOKENS
 
     def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
         load, stats, size = self.load, self.stats, self.stats.block_size

@@ -289,6 +289,7 @@ class FleetView:
             work=prefill_work(to.hit, length, to.crossover),
             streams=len(request.outputs),
             decision=decision,
+            adapter=request.namespace.adapter,
         )
         replica.assigned_keys.update(keys)
 
@@ -305,14 +306,15 @@ class FleetView:
         holder = request.holder and self._replicas.get(request.holder.replica)
         reported = zip(self._replicas.items(), hits.blocks, hits.device_blocks, strict=True)
         for (name, replica), blocks, on_device in reported:
-            compatible = replica.stats.tokenizer_fingerprint == request.tokenizer_fingerprint
-            if compatible and name not in self._silent:
+            if replica.can_serve(request) and name not in self._silent:
                 assigned = replica.assigned_blocks(keys, depths)
                 candidate = replica.as_candidate(
                     name, max(blocks, assigned), max(on_device, assigned)
                 )
                 if holder and holder.stats.arithmetic != replica.stats.arithmetic:
                     candidate.copy_s_per_token = math.inf  # the holder would give it nothing
+                if adapter := request.namespace.adapter:
+                    candidate.adapter_tokens = replica.adapter_tokens(adapter)
                 candidates.append(candidate)
         return candidates
 

@@ -69,7 +69,7 @@ def bind(
         name="Engine",
         **_engine_count(settings),
         ray_actor_options=_engine_resources(settings),
-        max_ongoing_requests=2 * settings.max_num_seqs + 64,
+        max_ongoing_requests=settings.max_replica_calls,
         request_router_config={
             "request_router_class": PrefixRouter,
             "request_router_kwargs": {"policy": settings.routing_policy},

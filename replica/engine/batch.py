@@ -32,6 +32,7 @@ class ScheduledBatch:
     work: float = 0.0  # as StepCostModel counts it
     transfers_queued: int = 0  # in this step and all earlier ones
     new_request_bytes: int = 0  # roughly, as encoded
+    draining_adapter: str | None = None  # gets no more sequences, since another waits for its slot
 
     def add_new_request(self, new: NewRequestData) -> None:
         self.new_requests.append(new)

@@ -21,6 +21,7 @@ from replica.kv_cache.connector import KVConnector, PeerCopy
 from replica.kv_cache.live_sessions import LiveSessions
 from replica.kv_cache.store_planner import StorePlanner, StoreRead
 from replica.model_config.spec import ModelSpec
+from replica.prompt_hashes import hash_prompt
 from replica.protocol.block_hashes import BlockHash, root_hash
 from replica.protocol.costs import is_new_prefix
 from replica.protocol.outputs import EngineOutput, Logprobs
@@ -148,11 +149,11 @@ class Engine:
         """Return the root of the request's hash chain, and its prompt's block hashes."""
         spec = self._spec
         if spec.settings.enable_prefix_caching:
-            root = root_hash(spec.fingerprint, request.cache_salt)
-            if request.hashes and request.fingerprint == spec.fingerprint:
-                return root, request.hashes
-        else:  # A root of its own: its choices still share the prompt, and no other request can.
-            root = root_hash("", str(next(self._order)))
+            root = request.namespace.root(spec.fingerprint)
+            is_hashed = request.hashes and request.fingerprint == spec.fingerprint
+            return root, request.hashes if is_hashed else hash_prompt(spec, request)
+        # A root of its own: its choices still share the prompt, and no other request can.
+        root = root_hash("", str(next(self._order)))
         return root, hash_request(request, request.prompt, root, 0, self._block_size)
 
     def _estimate_prefill(
@@ -348,6 +349,8 @@ class Engine:
             prefill_s_per_token=self.step_cost.prefill_s_per_token,
             copy_s_per_token=self.kv_connector.copy_s_per_token,
             last_new_prefix_at=self._last_new_prefix_at,
+            loaded_adapters=kv.adapters.loaded,
+            free_adapter_slots=kv.adapters.num_free,
         )
 
     def counters(self) -> EngineCounters:
@@ -385,6 +388,7 @@ class Engine:
             host_summary=host_summary,
             store=store,
             lists_snapshots=pool.lists_snapshots,
+            adapters=frozenset(adapter.digest for adapter in spec.adapters),
         )
 
     def check(self) -> None:

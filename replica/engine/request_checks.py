@@ -9,6 +9,8 @@ def checked_max_length(request: GenerationRequest, spec: ModelSpec, cache_tokens
     """Return the length at which the request's sequences end, or raise RequestError."""
     if request.tokenizer_fingerprint != spec.tokenizer_fingerprint:
         raise RequestError("The request was prepared for another model.", "model")
+    if (digest := request.namespace.adapter) and all(a.digest != digest for a in spec.adapters):
+        raise RequestError("The request was prepared for another adapter.", "model")
     embeds_size = 4 * len(request.prompt) * spec.architecture.embedding_size
     if request.embeds and len(request.embeds) != embeds_size:
         raise RequestError("The embeddings are for another model.", "prompt_embeds")

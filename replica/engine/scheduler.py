@@ -141,6 +141,8 @@ class Scheduler:
                     continue
                 if self._kv.is_next_block_pending(sequence):
                     continue
+                if not self._has_adapter_slot(sequence, batch):
+                    continue
                 if passing and not self._policy.may_pass(sequence, passing, self.running):
                     break
                 if batch.new_request_bytes > _MAX_NEW_REQUEST_BYTES:
@@ -163,6 +165,14 @@ class Scheduler:
             if allocation.remaining_prefill:
                 break
         return blocked
+
+    def _has_adapter_slot(self, sequence: Sequence, batch: ScheduledBatch) -> bool:
+        """While one waits for a slot, those behind it start unless they would keep that slot."""
+        adapters = self._kv.adapters
+        if not adapters.has_room(sequence.adapter):
+            batch.draining_adapter = adapters.least_used()
+            return False
+        return sequence.adapter != batch.draining_adapter
 
     def _admit(self, batch: ScheduledBatch, candidate: Candidate) -> bool:
         """Start a waiting sequence, if there is room for all of its tokens or room can be made."""
@@ -216,4 +226,5 @@ def _new_request_data(
         choice=sequence.choice,
         sampling=sampling,
         embeds=request.embeds[min(start, length - 1) * (len(request.embeds) // length) :],
+        adapter_slot=allocation.adapter_slot,
     )

@@ -9,7 +9,7 @@ from replica.kv_cache.blocks import Block, WindowBlocks
 from replica.protocol.block_hashes import BlockHash
 from replica.protocol.outputs import FinishReason, Logprobs
 from replica.protocol.requests import GenerationRequest, hash_request
-from replica.protocol.steps import GRAMMAR_FAILED, NO_TOKEN
+from replica.protocol.steps import GRAMMAR_FAILED, NO_ADAPTER, NO_TOKEN
 from replica.protocol.token_ids import TokenIds
 
 
@@ -81,6 +81,7 @@ class SequenceAllocation:
     num_pending_outputs: int = 0  # the most tokens that the steps in flight may add
     num_synced_blocks: int = 0  # leading entries of the block table that the worker has
     ready_after: int = 0  # its blocks are on the device once this many transfers are done
+    adapter_slot: int = NO_ADAPTER
     window_table: WindowTable | None = None
     state_table: StateTable | None = None
 
@@ -109,6 +110,10 @@ class Sequence:
     num_no_snapshot_tokens: int = 0  # found after those, with no snapshot to resume from
     # Gathered here until its first output. None if they are not wanted, or have been sent.
     prompt_logprobs: list[Logprobs] | None = field(default=None, repr=False)
+
+    @property
+    def adapter(self) -> str:
+        return self.request.namespace.adapter
 
     def hash_up_to(self, length: int, block_size: int) -> None:
         """Hash the full blocks among the first `length` tokens."""

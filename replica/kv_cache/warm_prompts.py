@@ -4,7 +4,8 @@ from replica.kv_cache.block_pool import BlockPool
 from replica.kv_cache.windows.snapshot_pool import SnapshotPool
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
-from replica.protocol.block_hashes import hash_blocks, root_hash
+from replica.protocol.block_hashes import hash_blocks
+from replica.protocol.namespace import SHARED
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.sampling_params import SamplingParams
 
@@ -13,7 +14,7 @@ _MAX_PINNED_SHARE = 0.5  # of the device's blocks
 
 def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest]:
     """Pin as much as fits, in the order given. Return the requests that compute it."""
-    block_size, root, requests = spec.settings.block_size, root_hash(spec.fingerprint, ""), []
+    block_size, root, requests = spec.settings.block_size, SHARED.root(spec.fingerprint), []
     for number, tokens in enumerate(spec.warm_prompts, 1):
         hashes = hash_blocks(root, tokens, block_size)
         room = int(_MAX_PINNED_SHARE * pool.total) - len(pool.pinned) + len(pool.pinned & {*hashes})

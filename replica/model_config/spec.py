@@ -2,13 +2,18 @@
 
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.kv_store.location import resolve_location
 from replica.logger import logger
+from replica.model_config.adapters import AdapterSpec
 from replica.model_config.architecture import Architecture
 from replica.model_config.compute_dtype import resolve_compute_dtype
 from replica.model_config.families import KERNELS_ONLY, has_family, read_architecture
@@ -59,7 +64,7 @@ _UNIMPLEMENTED = {
 
 @dataclass(frozen=True)
 class ModelSpec:
-    # With `device` chosen, `revision` pinned, `chat_template` read and `api_key` removed.
+    # With `device` chosen, `revision` pinned, `chat_template` read and the keys removed.
     # `cpu_compute_dtype` is float32 if the model allows nothing else. `kv_store` is absolute.
     settings: Settings
     name: str  # the first served model name, which replies have
@@ -78,10 +83,15 @@ class ModelSpec:
     checkpoint_digest: str = ""  # the part of `fingerprint` that comes from the files
     aliases: tuple[str, ...] = ()  # the other served model names
     suppressed_tokens: tuple[int, ...] = ()  # never sampled
+    adapters: tuple[AdapterSpec, ...] = ()  # of `lora_modules`
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.name, *self.aliases
+
+    @cached_property
+    def warm_prompt_arrays(self) -> list[NDArray[np.uint32]]:
+        return [np.array(tokens, np.uint32) for tokens in self.warm_prompts]
 
     @property
     def kv_groups(self) -> KVGroups:
@@ -162,6 +172,7 @@ def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
             chat_template=_template_text(settings.chat_template),
             kv_store=resolve_location(settings.kv_store) if settings.kv_store else None,
             api_key=None,
+            metrics_key=None,
             # A recurrent state cannot take back a rejected draft.
             speculative_tokens=0 if architecture.linear_attention else settings.speculative_tokens,
         ),

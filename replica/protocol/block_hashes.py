@@ -36,11 +36,14 @@ def root_hash(fingerprint: str, cache_salt: str) -> BlockHash:
     return hashlib.blake2b(named, digest_size=HASH_BYTES, person=b"root").digest()
 
 
-def hash_blocks(parent: BlockHash, tokens: Sequence[int], block_size: int) -> list[BlockHash]:
-    """Hash each full block of `tokens`, chained from `parent`."""
+def hash_blocks(
+    parent: BlockHash, tokens: Sequence[int], block_size: int, salt: bytes = b""
+) -> list[BlockHash]:
+    """Hash each full block of `tokens`, chained from `parent`. `salt` is a namespace's group's."""
     data, size, hashes = token_ids(tokens).tobytes(), 4 * block_size, []
     for end in range(size, len(data) + 1, size):
-        parent = hashlib.blake2b(parent + data[end - size : end], digest_size=HASH_BYTES).digest()
+        block = parent + data[end - size : end]
+        parent = hashlib.blake2b(block, digest_size=HASH_BYTES, salt=salt).digest()
         hashes.append(parent)
     return hashes
 

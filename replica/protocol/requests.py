@@ -10,11 +10,22 @@ import numpy as np
 
 from replica.errors import ContextLengthError, RequestError
 from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks
+from replica.protocol.namespace import SHARED, CacheNamespace
 from replica.protocol.sampling_params import SamplingParams, unpack_bias
 from replica.protocol.token_ids import token_ids
 
 # Clients look for these words.
 CONTEXT_LENGTH = "This model's maximum context length"
+
+
+class TenantShare(NamedTuple):
+    """Whose request it is. Tenants that compete get work done in proportion to their weights."""
+
+    name: str = ""  # empty for the operator, and for everybody where there are no tenants
+    weight: float = 1.0
+
+
+NO_TENANT = TenantShare()
 
 
 class PrefixHolder(NamedTuple):
@@ -71,7 +82,9 @@ class GenerationRequest:
     sampling: SamplingParams = field(repr=False)
     # The unfinished choices by index, each with its tokens so far: none, unless it is resumed.
     outputs: dict[int, list[int]] = field(default_factory=lambda: {0: []}, repr=False)
-    cache_salt: str = field(default="", repr=False)
+    namespace: CacheNamespace = field(default=SHARED, repr=False)
+    tenant: TenantShare = NO_TENANT
+    priority: int = 0  # among its tenant's requests. The lowest goes first, as in vLLM.
     # The prompt's block hashes, if the caller has computed them.
     hashes: list[BlockHash] = field(default_factory=list, repr=False)
     suspect: bool = False  # replicas have crashed while running it
@@ -111,14 +124,15 @@ def hash_request(
     This is `hash_blocks`, except that it also covers the request's `embeds`.
     """
     hashes, row = [], len(request.embeds) // len(request.prompt)
+    salt = request.namespace.group_salt
     embedded = len(request.prompt) - start if request.embeds else 0
     for first in range(0, min(embedded, len(tokens) - block_size + 1), block_size):
         # Such a block has a hash function of its own, so that it can never equal one of tokens.
-        digest = hashlib.blake2b(parent, digest_size=HASH_BYTES, person=b"embeds")
+        digest = hashlib.blake2b(parent, digest_size=HASH_BYTES, person=b"embeds", salt=salt)
         digest.update(token_ids(tokens[first : first + block_size]))
         digest.update(request.embeds[(start + first) * row : (start + first + block_size) * row])
         hashes.append(parent := digest.digest())
-    return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size)
+    return hashes + hash_blocks(parent, tokens[len(hashes) * block_size :], block_size, salt)
 
 
 def check_request(request: GenerationRequest, vocab_size: int, max_length: int, note: str) -> None:

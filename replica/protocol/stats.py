@@ -29,6 +29,8 @@ class EngineLoad(NamedTuple):
     agent_turn_blocks: int = 0  # of the prompts of agents' turns that run or wait here
     held_requests: float = 0.0  # its share of those that gateways hold back for lack of room
     held_blocks: float = 0.0
+    loaded_adapters: tuple[str, ...] = ()  # their digests
+    free_adapter_slots: int = 0  # that no running sequence uses
 
     @property
     def backlog_s(self) -> float:
@@ -68,3 +70,4 @@ class EngineStats(NamedTuple):
     store: StoreStats | None = None  # None without `kv_store`
     # A hybrid model's summaries list just the blocks that have a snapshot, at any depth.
     lists_snapshots: bool = False
+    adapters: frozenset[str] = frozenset()  # the digests of all that it can load

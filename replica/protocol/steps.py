@@ -13,6 +13,7 @@ from replica.settings import Settings
 
 NO_TOKEN = -1  # sampled where the logits were not finite
 GRAMMAR_FAILED = -3  # sampled where a grammar allowed no token, or was too costly to follow
+NO_ADAPTER = -1  # the adapter slot of a sequence that runs the base model
 _DRAFT_ROWS = 256  # a step with more is bound by arithmetic, and has no use for drafts
 _TOKEN_IDS = 0  # msgpack's extension type for them
 
@@ -44,6 +45,7 @@ class NewRequestData(NamedTuple):
     sampling: SamplingParams
     # As in GenerationRequest, but only the rows to compute, or else the last row.
     embeds: bytes = b""
+    adapter_slot: int = NO_ADAPTER  # a beam keeps its parent's
 
 
 class BlockTransfer(NamedTuple):
@@ -81,6 +83,8 @@ class SchedulerOutput(NamedTuple):
     states: Sequence[tuple[int, Sequence[int]]] = ()
     # (index in `scheduled_tokens`, tokens, block ids): copy its state there once it has so many.
     snapshots: Sequence[tuple[int, int, Sequence[int]]] = ()
+    # (adapter slot, digest): load this adapter there, before anything is computed.
+    adapter_loads: Sequence[tuple[int, str]] = ()
 
 
 class StepTimings(NamedTuple):

@@ -8,6 +8,7 @@ from replica.errors import RequestError
 from replica.input_processor import make_request
 from replica.memo import NO_MEMO, Memo
 from replica.model_config.spec import ModelSpec
+from replica.protocol.namespace import SHARED, CacheNamespace
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.token_ids import TokenIds
 from replica.structured_output.checker import GrammarChecker
@@ -40,6 +41,7 @@ class RenderedChat(NamedTuple):
         options: Mapping[str, Any],
         end_token: int | None,
         memo: Memo = NO_MEMO,
+        namespace: CacheNamespace = SHARED,
     ) -> GenerationRequest:
         if self.banned_tokens and not options.get("use_beam_search"):
             bias = {
@@ -50,9 +52,8 @@ class RenderedChat(NamedTuple):
         if self.stop_tokens and not options.get("ignore_eos"):
             stops = [*(options.get("stop_token_ids") or ()), *self.stop_tokens]
             options = {**options, "stop_token_ids": stops}
-        request = make_request(
-            spec, request_id, self.tokens, options, self.grammar, end_token, ceiling=True, memo=memo
-        )
+        prompt = request_id, self.tokens, options, self.grammar, end_token
+        request = make_request(spec, *prompt, ceiling=True, memo=memo, namespace=namespace)
         if self.hints:
             request = replace(request, **self.hints._asdict())
         may_call = self.parser_config and self.parser_config.tool_format

@@ -83,7 +83,7 @@ def with_session(
     name = next((name for name in names if name and isinstance(name, str)), None)
     if name is None:
         return request
-    salted = f"{len(request.cache_salt)}:{request.cache_salt}{name}".encode(errors="surrogatepass")
+    salted = request.namespace.key + name.encode(errors="surrogatepass")
     session = hashlib.blake2b(salted, digest_size=8, person=b"session").digest()
     return replace(request, session=session)
 

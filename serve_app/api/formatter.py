@@ -44,7 +44,7 @@ class ChoicesFormatter(ABC):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.reply_object,
             "created": int(time.time()),
-            "model": renderer.spec.name,
+            "model": renderer.name,
         }
         if self._with_usage:
             self._head["usage"] = None

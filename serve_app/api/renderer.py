@@ -1,14 +1,17 @@
 """Turns chats and raw prompts into requests for engines. Every API's translation ends here."""
 
+import copy
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 from replica.input_processor import CheckedOptions, make_request
 from replica.memo import NO_MEMO, Memo, MemoStore
+from replica.model_config.adapters import AdapterSpec
 from replica.model_config.spec import ModelSpec
+from replica.protocol.namespace import SHARED, CacheNamespace
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.token_ids import TokenIds
 from replica.text.chat import ChatRenderer
@@ -51,20 +54,29 @@ class Renderer:
         ends = *spec.end_tokens, self.tokenizer.end_token
         self.replayer = Replayer(self.chats, self.tokenizer, ends)
         self._memos = MemoStore()
+        self.name, self._namespace = spec.name, SHARED  # `name` is the `model` of replies
+
+    def for_caller(self, group: str, adapter: AdapterSpec | None) -> Self:
+        """The same renderer, for one cache group's requests to the model or to an adapter."""
+        own = copy.copy(self)
+        own.name = adapter.name if adapter else self.spec.name
+        own._namespace = CacheNamespace(group=group, adapter=adapter.digest if adapter else "")
+        return own
 
     def chat(
         self, chat: Chat, options: Mapping[str, Any], marks: Sequence[CacheMark] = ()
     ) -> RenderedPrompt:
-        memo = self._memo(salt := options.get("cache_salt") or "")
+        namespace = self._namespace._replace(salt=options.get("cache_salt") or "")
+        memo = self._memo(namespace)
         rendered = self.chats.render(chat, options.get("max_tokens"), memo)
         if rendered.kept is not None:
             chat = replace(chat, messages=[chat.messages[index] for index in rendered.kept])
         room = self.spec.max_length - 1
         if chat.truncation == "auto":
             room -= answer_room(self.spec.max_length, options.get("max_tokens")) // 2
-        replay = self.replayer.replay(chat, rendered.tokens, salt, room, memo)
+        replay = self.replayer.replay(chat, rendered.tokens, namespace, room, memo)
         request = rendered._replace(tokens=replay.tokens).to_request(
-            self.spec, "", options, self.tokenizer.end_token, memo
+            self.spec, "", options, self.tokenizer.end_token, memo, namespace
         )
         template = self.chats.template
         return RenderedPrompt(
@@ -79,11 +91,11 @@ class Renderer:
 
     def encode(self, chat: Chat, limit: TokenLimit, cache_salt: Any = None) -> TokenIds:
         """The tokens that `chat` would give, however long the context is."""
-        salt = cache_salt if isinstance(cache_salt, str) else ""
-        # A tenant may leave its salt out here, where no block is cached.
-        memo = self._memo(salt) if salt else NO_MEMO
-        rendered = self.chats.template.encode_prompt(chat, limit, memo)
-        return self.replayer.replay(chat, rendered, salt, self.spec.max_length - 1, memo).tokens
+        namespace = self._namespace._replace(salt=cache_salt if isinstance(cache_salt, str) else "")
+        # A user may leave its salt out here, where no block is cached.
+        memo = self._memo(namespace) if namespace.salt else NO_MEMO
+        rendered, room = self.chats.template.encode_prompt(chat, limit, memo), self.spec.max_length
+        return self.replayer.replay(chat, rendered, namespace, room - 1, memo).tokens
 
     async def remember(self, prompt: RenderedPrompt, output: OutputProcessor) -> None:
         """Keep a finished answer for the next turn. That must precede the reply's last event."""
@@ -98,13 +110,13 @@ class Renderer:
         add_special_tokens: bool,
     ) -> RenderedPrompt:
         """`prompt` is a text, token ids or embeddings."""
-        tokenizer, text, memo = self.tokenizer, None, self._memo(options.cache_salt)
+        namespace = self._namespace._replace(salt=options.cache_salt)
+        tokenizer, text, memo = self.tokenizer, None, self._memo(namespace)
         if isinstance(prompt, str):
             limit = TokenLimit(self.spec.max_length, "prompt", note=self.spec.max_length_note)
             text, prompt = prompt, tokenizer.encode_prompt(prompt, add_special_tokens, limit, memo)
-        request = make_request(
-            self.spec, "", prompt, options, grammar, tokenizer.end_token, memo=memo
-        )
+        given = prompt, options, grammar, tokenizer.end_token
+        request = make_request(self.spec, "", *given, memo=memo, namespace=namespace)
         return RenderedPrompt(request, RawOrigin(tokenizer, text, add_special_tokens))
 
     def output_processor(self, prompt: RenderedPrompt) -> OutputProcessor:
@@ -115,6 +127,6 @@ class Renderer:
             parser_config=prompt.parser_config,
         )
 
-    def _memo(self, cache_salt: str) -> Memo:
+    def _memo(self, namespace: CacheNamespace) -> Memo:
         """With no prefix caching, a reply's speed must tell nothing of earlier prompts."""
-        return self._memos.memo(cache_salt) if self.spec.settings.enable_prefix_caching else NO_MEMO
+        return self._memos.memo(namespace) if self.spec.settings.enable_prefix_caching else NO_MEMO

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from replica.protocol.requests import NO_TENANT, TenantShare
 from replica.settings import Settings
 from router.view import FleetView
 from serve_app.http.errors import ApiError
@@ -26,7 +27,7 @@ class AdmissionController:
         self.num_queued = 0
         self.is_stopping = False
 
-    def check(self) -> None:
+    def check(self, tenant: TenantShare = NO_TENANT) -> None:
         """Refuse at once a request that has no room, or would likely wait in vain."""
         if self.is_stopping:
             raise server_stopping()
@@ -39,9 +40,9 @@ class AdmissionController:
             raise _overloaded(f"{self.num_queued} requests are waiting to start", retry_s)
 
     @contextmanager
-    def queued(self) -> Iterator[None]:
+    def queued(self, tenant: TenantShare = NO_TENANT) -> Iterator[None]:
         """Count a request as waiting for the length of the block, or refuse it."""
-        self.check()
+        self.check(tenant)
         self.num_queued += 1
         try:
             yield
@@ -49,7 +50,7 @@ class AdmissionController:
             self.num_queued -= 1
 
     @contextmanager
-    def choices(self, count: int) -> Iterator[None]:
+    def choices(self, count: int, tenant: TenantShare = NO_TENANT) -> Iterator[None]:
         """Count a request's choices for the length of the block.
 
         Too many refuse only a request that has several, so a batch job locks nobody else out.

@@ -10,14 +10,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from replica.protocol.namespace import CacheNamespace
 from replica.text.messages import Chat, Message
 
 _CALL_ID = re.compile(r"call_[0-9a-f]{24}")  # as `RenderedPrompt.call_id` makes them
 
 
 class TurnKeys:
-    def __init__(self, chat: Chat, cache_salt: str) -> None:
-        self._chat, self._salt, self._call_id = chat, cache_salt, ""
+    def __init__(self, chat: Chat, namespace: CacheNamespace) -> None:
+        self._chat, self._namespace, self._call_id = chat, namespace, ""
         functions = (tool["function"] for tool in (*chat.tools, *chat.loaded_tools))
         self._parameters = {f["name"]: f.get("parameters") or {} for f in functions}
         self.earlier = dict(self._earlier())  # the messages' indices, by key
@@ -33,7 +34,7 @@ class TurnKeys:
         if not (call_id := self._latest_call_id(turn)):
             return None
         texts = [(turn.get(name) or "").strip() for name in ("reasoning_content", "content")]
-        return _digest([self._salt, call_id, index, texts])
+        return _digest([*self._namespace, call_id, index, texts])
 
     def calls(self, turn: Message) -> bytes:
         """A digest of a turn's calls. It is costly, and few turns need it, so it is in no key."""

@@ -17,6 +17,7 @@ import numpy as np
 
 from replica.errors import RequestError
 from replica.memo import Memo
+from replica.protocol.namespace import CacheNamespace
 from replica.protocol.token_ids import TokenIds, token_ids
 from replica.text.chat import ChatRenderer
 from replica.text.formats.probes import PROBE_TOOLS
@@ -67,10 +68,10 @@ class Replayer:
         self._shapes = {shape for shape in shapes if self._is_closed(chats, shape)}
 
     def replay(
-        self, chat: Chat, rendered: TokenIds, cache_salt: str, room: int, memo: Memo
+        self, chat: Chat, rendered: TokenIds, namespace: CacheNamespace, room: int, memo: Memo
     ) -> Replay:
         """Nothing is replayed if that would take the prompt past `room` tokens."""
-        keys = TurnKeys(chat, cache_salt)
+        keys = TurnKeys(chat, namespace)
         found = self.memory.find(list(keys.earlier))
         turns = sorted((turn, key) for key, turn in found.items() if turn)
         ends = np.flatnonzero(np.isin(rendered, [*self._ends])).tolist() if turns else []

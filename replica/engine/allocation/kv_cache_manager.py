@@ -5,6 +5,7 @@ from collections import abc
 from dataclasses import replace
 from operator import attrgetter
 
+from replica.engine.allocation.adapter_pool import AdapterPool
 from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceAllocation
 from replica.kv_cache.block_pool import BlockPool
@@ -26,6 +27,7 @@ class KVCacheManager:
         max_tokens = settings.max_num_batched_tokens
         self.num_slots = min(settings.max_num_seqs, max_tokens)
         self._free_slots = list(reversed(range(self.num_slots)))
+        self.adapters = AdapterPool(settings.max_loras)
         # Changes that the next step tells the worker of.
         self._freed_slots: list[int] = []
         self._forks: dict[int, tuple[int, int, int]] = {}  # by slot
@@ -99,7 +101,10 @@ class KVCacheManager:
         return len(table) - bisect_left(table, True, key=lambda block: block.ref_count == 1)
 
     def allocate(self, sequence: Sequence, reserve: int) -> SequenceAllocation | None:
-        """Give a sequence blocks for all of its tokens, if `reserve` blocks would remain."""
+        """Give a sequence blocks for all of its tokens, if `reserve` blocks would remain.
+
+        The caller has made sure that there is room for its adapter.
+        """
         if not self.has_room(self.blocks_to_allocate(sequence) + reserve):
             return None
         sequence.allocation = self._allocate(sequence, self.match(sequence))
@@ -126,6 +131,7 @@ class KVCacheManager:
             prefill_end=length,
             num_scheduled_tokens=position,
             ready_after=ready_after,
+            adapter_slot=self.adapters.acquire(sequence.adapter),
         )
 
     def grow(self, allocation: SequenceAllocation) -> None:
@@ -174,6 +180,7 @@ class KVCacheManager:
         self.pool.eviction.on_free(cached, prompt_blocks, sequence.request.is_agent_turn)
         self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
+        self.adapters.release(sequence.adapter)
         self._forks.pop(allocation.slot, None)
         self._freed_slots.append(allocation.slot)
         self._free_slots.append(allocation.slot)
@@ -202,10 +209,12 @@ class KVCacheManager:
             self.pool.transfers.move(partial.id, table[-1].id)
         synced = min(source.num_synced_blocks, source.num_cached_blocks)
         slot = self._free_slots.pop()
+        self.adapters.acquire(parent.adapter)
         return replace(source, slot=slot, block_table=table, num_synced_blocks=synced)
 
     def check(self, allocations: list[SequenceAllocation]) -> None:
         self.pool.check(allocation.block_table for allocation in allocations)
+        self.adapters.check([allocation.adapter_slot for allocation in allocations])
 
     def finish_step(self, step: SchedulerOutput, batch: ScheduledBatch) -> SchedulerOutput:
         """Add what the worker has yet to be told of slots, block tables and transfers."""
@@ -224,4 +233,5 @@ class KVCacheManager:
             block_table_updates=updates,
             transfers=self.pool.transfers.take(),
             forks=forks,
+            adapter_loads=self.adapters.take_loads(),
         )

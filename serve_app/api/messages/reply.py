@@ -39,7 +39,7 @@ class MessagesFormatter:
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
-            "model": renderer.spec.name,
+            "model": renderer.name,
             "content": self._blocks,
             "stop_reason": None,
             "stop_sequence": None,

@@ -30,7 +30,7 @@ class ResponsesFormatter:
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": renderer.spec.name,
+            "model": renderer.name,
             "status": "in_progress",
             "output": self._output.items,
             "error": None,

@@ -1,7 +1,6 @@
 """The prompts and chats' answers that the fleet has seen, as hashes, which outlive the caches.
 
-Every hash is chained from a root that covers the `cache_salt`, so prompts with different salts
-never match.
+Prompts of different cache namespaces never match, even in a warm prompt that they share.
 """
 
 import hashlib
@@ -14,8 +13,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks, root_hash
+from replica.protocol.block_hashes import HASH_BYTES, BlockHash, hash_blocks
 from replica.protocol.costs import TEMPLATE_TOKENS
+from replica.protocol.namespace import CacheNamespace
 from replica.protocol.requests import GenerationRequest
 from serve_app.observability.misses.edits import MessageDigest, MessageHistory, digest_messages
 
@@ -43,6 +43,13 @@ class PromptDigest(NamedTuple):
     head_sketch: tuple[bytes, ...]  # of the start of its uncached tokens
     full_sketch: tuple[bytes, ...]  # of all of them
     messages: tuple[MessageDigest, ...]  # its first few
+    group: str = ""  # of its cache namespace
+
+    @property
+    def own_keys(self) -> NDArray[np.uint64]:
+        """Its keys, made to differ from those of any other group."""
+        mask = int.from_bytes(CacheNamespace(group=self.group).group_salt[:8])
+        return np.frombuffer(self.keys, np.uint64) ^ np.uint64(mask)
 
 
 class HistoryMatch(NamedTuple):
@@ -59,14 +66,14 @@ class HistoryMatch(NamedTuple):
 def digest_prompt(
     request: GenerationRequest, origin: "Origin", block_size: int, cached: int
 ) -> PromptDigest:
-    keys = _keys(request.hashes)
+    keys, group = _keys(request.hashes), request.namespace.group
     reused = -(-cached // block_size) * (cached > TEMPLATE_TOKENS)
     if request.embeds:
-        return PromptDigest(keys, reused, (), (), ())
-    root = root_hash(request.fingerprint, request.cache_salt)
+        return PromptDigest(keys, reused, (), (), (), group)
+    root = request.namespace.root(request.fingerprint) + request.namespace.group_salt
     messages = tuple(digest_messages(root, *origin.opening(request.prompt)))
     if len(uncached := request.prompt[cached + _SKIPPED_TOKENS :]) < _WINDOW_TOKENS:
-        return PromptDigest(keys, reused, (), (), messages)
+        return PromptDigest(keys, reused, (), (), messages, group)
     windows = sliding_window_view(np.array(uncached, np.uint64), _WINDOW_TOKENS) @ _WEIGHTS
 
     def sketch(hashes: NDArray[np.uint64]) -> tuple[bytes, ...]:
@@ -75,15 +82,17 @@ def digest_prompt(
         lowest = ordered[np.append(True, ordered[1:] != ordered[:-1])][:_SKETCH_SIZE]
         return tuple(hashlib.blake2b(h.tobytes(), digest_size=8, key=root).digest() for h in lowest)
 
-    return PromptDigest(keys, reused, sketch(windows[:_HEAD_WINDOWS]), sketch(windows), messages)
+    sketches = sketch(windows[:_HEAD_WINDOWS]), sketch(windows)
+    return PromptDigest(keys, reused, *sketches, messages, group)
 
 
 def digest_answer(request: GenerationRequest, answer: list[int], block_size: int) -> PromptDigest:
     """The blocks of a prompt with its answer."""
-    hashes = request.hashes
-    parent = hashes[-1] if hashes else root_hash(request.fingerprint, request.cache_salt)
-    added = hash_blocks(parent, [*request.prompt[len(hashes) * block_size :], *answer], block_size)
-    return PromptDigest(_keys(hashes + added), 0, (), (), ())
+    hashes, namespace = request.hashes, request.namespace
+    parent = hashes[-1] if hashes else namespace.root(request.fingerprint)
+    rest = [*request.prompt[len(hashes) * block_size :], *answer]
+    added = hash_blocks(parent, rest, block_size, namespace.group_salt)
+    return PromptDigest(_keys(hashes + added), 0, (), (), (), namespace.group)
 
 
 def _keys(hashes: list[BlockHash]) -> bytes:
@@ -119,7 +128,7 @@ class History:
         A prompt that arrived after the request did cannot have been evicted before it.
         """
         blocks, diverges = 0, False
-        for node, shared in self._path(np.frombuffer(digest.keys, np.uint64)):
+        for node, shared in self._path(digest.own_keys):
             if node.seen_at > before:
                 break
             blocks += shared
@@ -141,7 +150,7 @@ class History:
 
     def add(self, digest: PromptDigest, now: float) -> None:
         self._messages.add(digest.messages, now)
-        path = self._path(keys := np.frombuffer(digest.keys, np.uint64))
+        path = self._path(keys := digest.own_keys)
         if (blocks := sum(shared for _, shared in path)) < len(keys):
             if path:
                 last, shared = path[-1]

@@ -7,6 +7,7 @@ import pytest
 from openai.types.responses.response_create_params import PromptCacheOptions
 from starlette.datastructures import Headers
 
+from replica.protocol.namespace import CacheNamespace
 from replica.text.messages import Chat
 from serve_app.api.cache_hints import CacheMark, openai_marks, with_retention, with_session
 from serve_app.api.renderer import Renderer
@@ -88,7 +89,7 @@ def test_a_session_is_a_salted_digest_and_changes_no_hash(renderer):
     request = renderer.chat(CHAT, {}).request
 
     def session(headers=None, key=None, salt=""):
-        salted = replace(request, cache_salt=salt)
+        salted = replace(request, namespace=CacheNamespace(salt))
         result = with_session(salted, Headers(headers or {}), {"prompt_cache_key": key})
         assert replace(result, session=b"") == salted
         return result.session

@@ -49,7 +49,7 @@ def edited(rng, new):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_text_has_the_tokens_of_the_whole_whatever_is_remembered(kind, seed):
-    backend, memo = train(kind, rng := Random(seed)), MemoStore().memo("")
+    backend, memo = train(kind, rng := Random(seed)), MemoStore().memo()
     encoder = PieceEncoder(backend, b"text")
 
     def new():
@@ -68,7 +68,7 @@ def test_a_text_has_the_tokens_of_the_whole_whatever_is_remembered(kind, seed):
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_so_has_a_chat_whose_messages_spell_control_tokens(kind, seed):
-    backend, memo = train(kind, rng := Random(seed)), MemoStore().memo("")
+    backend, memo = train(kind, rng := Random(seed)), MemoStore().memo()
     control = [backend.token_to_id(token.content) for token in CONTROL]
     escaper = Escaper(backend, control)
     frames = ["<|im_end|>\n", " <|left|>", "<|right|> \n", "\n<|both|> "]
@@ -110,7 +110,7 @@ def test_a_control_token_that_starts_with_a_space_is_escaped_in_linear_time():
 
 
 def test_a_real_tokenizer_gives_a_long_text_and_a_chat_the_tokens_of_transformers(real, template):
-    rng, memo = Random(0), MemoStore().memo("")
+    rng, memo = Random(0), MemoStore().memo()
     text = mixed_text(rng, 5000, WORDS) + mixed_text(rng, 2000)
     assert real.encode_prompt(text, memo=memo).tolist() == real.hf_tokenizer.encode(text)
     messages = [user(mixed_text(rng, count, WORDS) + ".") for count in (5, 5000, 300, 300, 5)]

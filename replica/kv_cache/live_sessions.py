@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from replica.protocol.block_hashes import BlockHash, summary_keys
-from replica.protocol.requests import HeldRequests
+from replica.protocol.requests import NO_TENANT, HeldRequests, TenantShare
 
 LIVE_S = 40.0  # after a tool call. Seven in eight of the recorded results came sooner.
 _HELD_S = 5.0  # for which a gateway's count holds, if it sends no other
@@ -16,6 +16,7 @@ class _Session(NamedTuple):
     expires_at: float
     spans: dict[int | BlockHash, int]  # its blocks, by the summary key or the hash that ends them
     last_block: BlockHash
+    tenant: TenantShare
 
 
 class LiveSessions:
@@ -27,6 +28,7 @@ class LiveSessions:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.num_blocks = 0
+        self.blocks_by_tenant = Counter[TenantShare]()  # shared ones count for each session
         self._clock = clock
         self._sessions = OrderedDict[BlockHash, _Session]()  # the first to expire is first
         self._holders = Counter[int | BlockHash]()  # sessions, by span
@@ -35,7 +37,9 @@ class LiveSessions:
     def __len__(self) -> int:
         return len(self._sessions)
 
-    def add(self, hashes: Sequence[BlockHash], prompt_blocks: int) -> None:
+    def add(
+        self, hashes: Sequence[BlockHash], prompt_blocks: int, tenant: TenantShare = NO_TENANT
+    ) -> None:
         """A turn that may have called a tool has ended, and left these blocks cached."""
         # Not the last block: the next turn may not repeat the template's opening of the answer.
         if not (depths := summary_keys(hashes[: max(0, prompt_blocks - 1)])):
@@ -45,7 +49,8 @@ class LiveSessions:
         spans: dict[int | BlockHash, int] = dict(zip([*depths, key], sizes, strict=True))
         self.num_blocks += sum(size for span, size in spans.items() if span not in self._holders)
         self._holders.update(spans.keys())
-        self._sessions[key] = _Session(self._clock() + LIVE_S, spans, hashes[-1])
+        self._sessions[key] = _Session(self._clock() + LIVE_S, spans, hashes[-1], tenant)
+        self.blocks_by_tenant[tenant] += sum(spans.values())
 
     def end(self, hashes: Iterable[BlockHash]) -> list[BlockHash]:
         """Forget the sessions that a prompt repeats or continues. Return each one's last block."""
@@ -79,4 +84,5 @@ class LiveSessions:
             if not holders[span]:
                 del holders[span]
                 self.num_blocks -= size
+        self.blocks_by_tenant -= Counter({session.tenant: sum(session.spans.values())})
         return session.last_block

@@ -27,7 +27,7 @@ def admitting(
     work = prefill_work(hit, length, best.crossover)
     prefill_s = work * min(replica.prefill_s_per_token for replica in replicas)
     is_small = length - hit <= max(_UNCACHED_SHARE * length, _CACHE_SHARE * best.capacity)
-    if is_small or waited_s > _MAX_WAIT * prefill_s:
+    if is_small or request.is_within_share or waited_s > _MAX_WAIT * prefill_s:
         return replicas
 
     def admits(replica: Candidate) -> bool:

@@ -41,6 +41,7 @@ class RoutingRequest:
     affinity: Affinity | None = None
     store_hit: int = 0  # leading tokens that the KV store has
     is_agent_turn: bool = False  # so more will follow
+    is_within_share: bool = False  # of the caches, so others' sessions are no reason to hold it
 
 
 @dataclass(slots=True)

@@ -6,13 +6,16 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from replica.protocol.requests import GenerationRequest
-from replica.protocol.stats import EngineLoad, EngineStats
+from replica.protocol.requests import NO_TENANT, GenerationRequest, TenantShare
+from replica.protocol.stats import EngineLoad, EngineStats, TenantLoad
 from router.ranking import ADAPTER_LOAD_TOKENS, ADAPTER_WAIT_TOKENS, Candidate
+from router.shares import FeltLoad, felt_load
 
 # Why a replica was chosen. prefix: it had the longest hit. new: no replica had a hit. load: another
 # had a longer hit, but would have cost more.
 RoutingDecision: TypeAlias = Literal["prefix", "new", "load", "round_robin"]
+
+_STEP_S, _STREAM_TOKENS = 0.1, 32  # about a step's length, and the work that a stream counts as
 
 
 @dataclass
@@ -26,6 +29,7 @@ class Assignment:
     streams: int
     decision: RoutingDecision
     adapter: str = ""
+    tenant: TenantShare = NO_TENANT
     accepted_version: int | None = None  # the first version of the replica's load that includes it
 
 
@@ -70,6 +74,38 @@ class ReplicaState:
         if adapter in self.load.loaded_adapters or adapter in sent:
             return 0
         return ADAPTER_LOAD_TOKENS if self.load.free_adapter_slots else ADAPTER_WAIT_TOKENS
+
+    def unaccepted_blocks(self, tenant: TenantShare) -> int:
+        """That a tenant's requests will need, which its load does not show yet."""
+        own = (sent for sent in self.assignments.values() if sent.tenant.name == tenant.name)
+        tokens = sum(sent.uncached_tokens for sent in own if sent.accepted_version is None)
+        return tokens // self.stats.block_size
+
+    def discount_overtaken(self, candidate: Candidate, tenant: TenantShare, tokens: int) -> None:
+        """Take other tenants' load out of a candidate, as far as a request would overtake it.
+
+        `tokens` is the request's length. What it overtakes still costs it up to a step.
+        """
+        load, tenants = self.load, dict(self.load.tenants)
+        sequences = load.running + load.waiting
+        for sent in self.assignments.values():
+            if sent.accepted_version is None:
+                old = tenants.get(sent.tenant.name) or TenantLoad(sent.tenant.weight)
+                tenants[sent.tenant.name] = old._replace(
+                    sequences=old.sequences + sent.streams,
+                    prefill_work=old.prefill_work + sent.work,
+                )
+                sequences += sent.streams
+        total = FeltLoad(candidate.pending_prefill_work, sequences)
+        felt = felt_load(total, tenants, tenant, own_work=tokens - candidate.hit)
+        work, streams = total.prefill_work - felt.prefill_work, sequences - felt.sequences
+        step_tokens = _STEP_S / load.prefill_s_per_token
+        candidate.pending_prefill_work += min(step_tokens, work + _STREAM_TOKENS * streams) - work
+        candidate.streams *= 1 - streams / max(1, sequences)
+        waiting_tokens = load.waiting_blocks * self.stats.block_size
+        passed = int(waiting_tokens * work / max(1.0, total.prefill_work))
+        candidate.free_tokens += passed
+        candidate.active_tokens -= passed
 
     def as_candidate(self, name: str, blocks: int, device_blocks: int) -> Candidate:
         load, stats, size = self.load, self.stats, self.stats.block_size

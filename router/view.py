@@ -18,6 +18,7 @@ from router.index import PrefixIndex
 from router.ranking import Candidate, RoutingRequest, costs, plan_fetch, rank
 from router.replica_state import Assignment, ReplicaState, RoutingDecision
 from router.sessions import Sessions
+from router.shares import is_within_share
 
 _ASSIGNMENT_TTL_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that identify a prefix: past the template, before the question
@@ -273,6 +274,10 @@ class FleetView:
         with self._lock:
             return {name: replica.load for name, replica in self._replicas.items()}
 
+    def responsive_loads(self) -> list[EngineLoad]:
+        with self._lock:
+            return [r.load for name, r in self._replicas.items() if name not in self._silent]
+
     def set_silent(self, names: set[str]) -> None:
         """Send these replicas nothing, and leave them out of `names` and `snapshot`."""
         with self._lock:
@@ -290,6 +295,7 @@ class FleetView:
             streams=len(request.outputs),
             decision=decision,
             adapter=request.namespace.adapter,
+            tenant=request.tenant,
         )
         replica.assigned_keys.update(keys)
 
@@ -315,6 +321,8 @@ class FleetView:
                     candidate.copy_s_per_token = math.inf  # the holder would give it nothing
                 if adapter := request.namespace.adapter:
                     candidate.adapter_tokens = replica.adapter_tokens(adapter)
+                if replica.load.tenants:
+                    replica.discount_overtaken(candidate, request.tenant, _num_tokens(request))
                 candidates.append(candidate)
         return candidates
 
@@ -332,7 +340,17 @@ class FleetView:
             affinity=self._sessions.affinity(request),
             store_hit=self._store_hit(request),
             is_agent_turn=request.is_agent_turn,
+            is_within_share=self._is_within_share(request),
         )
+
+    def _is_within_share(self, request: GenerationRequest) -> bool:
+        loads = [replica.load for replica in self._replicas.values()]
+        if not any(
+            load.tenants and (load.session_blocks or load.agent_turn_blocks) for load in loads
+        ):
+            return False
+        sent = sum(replica.unaccepted_blocks(request.tenant) for replica in self._replicas.values())
+        return is_within_share(loads, request.tenant, sent + len(request.hashes))
 
     def _store_hit(self, request: GenerationRequest) -> int:
         blocks = self._index().find(request.hashes).store_blocks

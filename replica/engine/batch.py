@@ -25,11 +25,14 @@ class PrefillChunk(NamedTuple):
 
 @dataclass
 class ScheduledBatch:
+    # The decodes, and once the step is complete, `prefill_sequences` after them.
     sequences: list[ScheduledSequence] = field(default_factory=list)
+    prefill_sequences: list[ScheduledSequence] = field(default_factory=list)
     new_requests: list[NewRequestData] = field(default_factory=list)
     prefills: list[PrefillChunk] = field(default_factory=list)
     num_tokens: int = 0
     work: float = 0.0  # as StepCostModel counts it
+    decode_work: float = 0.0  # the decodes' part of that
     transfers_queued: int = 0  # in this step and all earlier ones
     new_request_bytes: int = 0  # roughly, as encoded
     draining_adapter: str | None = None  # gets no more sequences, since another waits for its slot

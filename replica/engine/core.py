@@ -1,7 +1,6 @@
 """The engine: it takes requests, schedules steps, and turns the steps' results into outputs."""
 
 import math
-import os
 from collections import abc, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,9 +8,9 @@ from itertools import count
 from weakref import WeakValueDictionary
 
 from replica.engine.allocation.factory import make_kv_cache_manager
-from replica.engine.backlog import measure_backlog
 from replica.engine.batch import ScheduledBatch, ScheduledSequence
 from replica.engine.beam_search import BeamSearch
+from replica.engine.reports import Reports
 from replica.engine.request_checks import checked_max_length
 from replica.engine.scheduler import Scheduler
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceStatus, Share
@@ -31,7 +30,6 @@ from replica.protocol.steps import NO_TOKEN, ModelRunnerOutput, SchedulerOutput,
 from replica.protocol.token_ids import token_ids
 
 STEPS_IN_FLIGHT = 2  # the worker finds its next step waiting when it ends one
-_FLEET_SUMMARY_BYTES = 1 << 20  # Serve sends every replica's stats whenever one changes
 
 
 @dataclass
@@ -47,13 +45,7 @@ class Engine:
 
     def __init__(self, spec: ModelSpec, worker: WorkerInfo, clock: Callable[[], float]) -> None:
         settings, size = spec.settings, spec.settings.block_size
-        self._spec, self._hardware, self._clock, self._block_size = (
-            spec,
-            worker.hardware,
-            clock,
-            size,
-        )
-        self._arithmetic = worker.arithmetic
+        self._spec, self._clock, self._block_size = spec, clock, size
         self.kv_cache_manager = kv = make_kv_cache_manager(spec, worker, clock)
         self.block_pool = kv.pool
         self.kv_connector = KVConnector(kv.pool, kv.pending_blocks, spec, worker.block_bytes, clock)
@@ -68,12 +60,24 @@ class Engine:
         )
         self.scheduler = Scheduler(settings, kv, self.step_cost)
         self._beam_search = BeamSearch(self.scheduler, kv, settings.enable_prefix_caching)
+        self._reports = Reports(
+            spec,
+            worker,
+            self.scheduler,
+            kv,
+            self.step_cost,
+            self.kv_connector,
+            self.sessions,
+            self.store_planner,
+            clock,
+        )
         self._requests: dict[str, _SequenceGroup] = {}
         self._shares = WeakValueDictionary[str, Share]()
         self._in_flight: deque[ScheduledBatch] = deque()
         self._order = count()
         self._counters = EngineCounters()
         self._last_new_prefix_at, self._agent_turn_blocks = -math.inf, 0
+        self._last_step_s = 0.0
         self.version = 0  # rises with every change of the load
 
     # Requests
@@ -183,7 +187,7 @@ class Engine:
         if hit_tokens is not None and (request.is_agent_turn or self.store_planner):
             cached = sequence.hashes[: self.block_pool.match(sequence.hashes)]
             if request.is_agent_turn and len(cached) >= len(request.hashes):
-                self.sessions.add(cached, len(request.hashes))
+                self.sessions.add(cached, len(request.hashes), request.tenant)
             if self.store_planner:
                 self.store_planner.on_finish(request, cached, hit_tokens)
         if all(map(_is_finished, self._requests[sequence.request.id].sequences)):
@@ -208,6 +212,9 @@ class Engine:
         """Return the next step, or None if there is nothing to do or enough are in flight."""
         transfers = self.block_pool.transfers
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or transfers):
+            return None
+        longest_s = self.scheduler.policy.max_overlapped_s
+        if self._in_flight and max(self.expected_step_s(), self._last_step_s) > longest_s:
             return None
         self.version += 1
         self._expire()
@@ -305,7 +312,7 @@ class Engine:
     def _count_step(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
         prefill_tokens = sum(chunk.num_tokens for chunk in batch.prefills)
         self.step_cost.observe(prefill_tokens, batch.work, result.seconds)
-        counters = self._counters
+        counters, self._last_step_s = self._counters, result.seconds
         counters.steps += 1
         counters.forward_s += result.timings.forward_us / 1e6
         counters.logits_s += result.timings.logits_us / 1e6
@@ -322,35 +329,9 @@ class Engine:
         )
 
     def load(self) -> EngineLoad:
-        in_flight = [chunk for batch in self._in_flight for chunk in batch.prefills]
-        pool, kv, held = self.block_pool, self.kv_cache_manager, self.sessions.held()
-        backlog = measure_backlog(self.scheduler, kv, in_flight, self.step_cost, self._clock())
-        window_blocks = pool.shape.groups * pool.shape.blocks  # at the end of each session
-        waiting = len(self.scheduler.waiting)
-        return EngineLoad(
-            version=self.version,
-            running=len(self.scheduler.running),
-            waiting=waiting,
-            pending_prefill_tokens=backlog.prefill_tokens,
-            pending_prefill_work=backlog.prefill_work,
-            waiting_blocks=backlog.waiting_tokens // self._block_size + waiting * kv.state_blocks,
-            streams_ahead=backlog.streams_ahead,
-            total_blocks=pool.total,
-            used_blocks=pool.total - pool.available,
-            cached_blocks=pool.cached,
-            retained_blocks=pool.retention.num_blocks,
-            sessions=len(self.sessions),
-            session_blocks=self.sessions.num_blocks + len(self.sessions) * window_blocks,
-            agent_turn_blocks=self._agent_turn_blocks,
-            held_requests=held.requests,
-            held_blocks=held.blocks,
-            host_blocks=pool.host_total,
-            host_cached_blocks=pool.on_host,
-            prefill_s_per_token=self.step_cost.prefill_s_per_token,
-            copy_s_per_token=self.kv_connector.copy_s_per_token,
-            last_new_prefix_at=self._last_new_prefix_at,
-            loaded_adapters=kv.adapters.loaded,
-            free_adapter_slots=kv.adapters.num_free,
+        in_flight = [chunk for batch in self._in_flight for chunk in batch.prefill_sequences]
+        return self._reports.load(
+            self.version, in_flight, self._agent_turn_blocks, self._last_new_prefix_at
         )
 
     def counters(self) -> EngineCounters:
@@ -364,32 +345,7 @@ class Engine:
 
     def stats(self) -> EngineStats:
         self._expire()  # an idle engine schedules nothing
-        spec, pool = self._spec, self.block_pool
-        summary, host_summary, store = b"", b"", None
-        if spec.settings.enable_prefix_caching:
-            room = _FLEET_SUMMARY_BYTES // spec.settings.effective_max_replicas
-            if self.store_planner:
-                store = self.store_planner.stats(room // 4)
-                room -= len(store.summary)
-            on_device, on_host = pool.summaries()
-            summary = on_device.encode(room - min(room // 2, on_host.size))
-            host_summary = on_host.encode(room - len(summary))
-        return EngineStats(
-            pid=os.getpid(),
-            tokenizer_fingerprint=spec.tokenizer_fingerprint,
-            fingerprint=spec.fingerprint,
-            arithmetic=self._arithmetic,
-            hardware=self._hardware,
-            block_size=self._block_size,
-            crossover=spec.architecture.attention_crossover,
-            load=self.load(),
-            counters=self.counters(),
-            summary=summary,
-            host_summary=host_summary,
-            store=store,
-            lists_snapshots=pool.lists_snapshots,
-            adapters=frozenset(adapter.digest for adapter in spec.adapters),
-        )
+        return self._reports.stats(self.load(), self.counters())
 
     def check(self) -> None:
         """Assert that no block and no sequence is lost, and that each status is true."""

@@ -5,13 +5,10 @@ from operator import attrgetter
 
 from replica.engine.allocation.kv_cache_manager import KVCacheManager
 from replica.engine.batch import PrefillChunk, ScheduledBatch, ScheduledSequence
-from replica.engine.request_queue import RequestQueue
-from replica.engine.scheduling_policy import (
-    SHORT_SHARE,
-    Candidate,
-    SchedulingPolicy,
-    short_candidates,
-)
+from replica.engine.policies.fair_shares import FairShares
+from replica.engine.policies.interface import Candidate, SchedulingPolicy
+from replica.engine.policies.shortest_first import SHORT_SHARE, ShortestFirst, short_candidates
+from replica.engine.request_queue import TenantQueues
 from replica.engine.sequence import Sequence, SequenceAllocation, SequenceStatus, Share
 from replica.engine.speculation import reserve_draft_tokens
 from replica.engine.step_cost import StepCostModel
@@ -23,18 +20,24 @@ _MAX_NEW_REQUEST_BYTES = 4 << 20  # in one step
 
 
 class Scheduler:
+    """It is the `BatchBuilder` of its policy."""
+
     def __init__(self, settings: Settings, kv: KVCacheManager, cost: StepCostModel) -> None:
         self.running: list[Sequence] = []  # oldest first
-        self.waiting = RequestQueue()
+        self.waiting = TenantQueues()
         self.preemptions = 0
         self._settings, self._kv, self._cost = settings, kv, cost
-        self._policy = SchedulingPolicy(kv, cost)
+        self.policy: SchedulingPolicy = (
+            FairShares(self, kv, cost, settings.max_num_batched_tokens)
+            if settings.tenants_file
+            else ShortestFirst(self, kv, cost)
+        )
 
     def schedule(self) -> ScheduledBatch:
         """Choose the next step's tokens, which may be none."""
         batch = ScheduledBatch()
-        self._schedule_decodes(batch)
-        self._schedule_prefills(batch)
+        self.policy.fill(batch)
+        batch.sequences += batch.prefill_sequences
         reserve_draft_tokens(batch, self._kv, self._settings)
         return batch
 
@@ -62,9 +65,11 @@ class Scheduler:
         elif sequence.status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
 
-    def _preempt(self, sequence: Sequence, batch: ScheduledBatch) -> None:
+    def preempt(self, sequence: Sequence, batch: ScheduledBatch) -> None:
         """Its full blocks stay in the prefix cache, so it may have little to compute again."""
-        batch.sequences[:] = [s for s in batch.sequences if s.sequence is not sequence]
+        kept = [s for s in batch.sequences if s.sequence is not sequence]
+        batch.num_tokens -= len(batch.sequences) - len(kept)
+        batch.sequences[:] = kept
         self._dequeue(sequence)
         self._kv.free(sequence)
         sequence.hash_up_to(len(sequence.tokens), self._kv.block_size)
@@ -72,10 +77,11 @@ class Scheduler:
         self.waiting.prepend(sequence)
         self.preemptions += 1
 
-    def _schedule_decodes(self, batch: ScheduledBatch) -> None:
+    def add_decodes(self, batch: ScheduledBatch, sequences: list[Sequence]) -> None:
         """This runs for every sequence at every step, so its usual path calls no method."""
         kv, size, scheduled, positions = self._kv, self._kv.block_size, batch.sequences, 0
-        for sequence in list(self.running):
+        before = len(scheduled)
+        for sequence in sequences:
             allocation = sequence.allocation
             if allocation is None:  # preempted for another
                 continue
@@ -96,20 +102,27 @@ class Scheduler:
             allocation.num_pending_outputs += 1
             scheduled.append(ScheduledSequence(sequence, allocation, start, start + 1, 1))
             positions += start
-        batch.num_tokens = len(scheduled)
-        batch.work = self._cost.decode_work(len(scheduled), positions)
+        batch.num_tokens = len(scheduled) + sum(chunk.num_tokens for chunk in batch.prefills)
+        work = self._cost.decode_work(max(0, len(scheduled) - before), positions)
+        batch.work += work
+        batch.decode_work += work
 
     def _make_room(self, sequence: Sequence, blocks: int, batch: ScheduledBatch) -> bool:
         """Preempt until these blocks are available. Return False if `sequence` had to go."""
         while self._kv.pool.available < blocks and sequence.status is SequenceStatus.RUNNING:
-            self._preempt(self._policy.victim_for_decode(self.running), batch)
+            # The step cannot take back a prefill, or a sequence that it brings to the worker.
+            kept = {s.allocation.slot for s in batch.prefill_sequences}
+            kept |= {new.slot for new in batch.new_requests}
+            others = [s for s in self.running if s.allocation and s.allocation.slot not in kept]
+            self.preempt(self.policy.victim_for_decode(others), batch)
         return sequence.status is SequenceStatus.RUNNING
 
-    def _schedule_prefills(self, batch: ScheduledBatch) -> None:
-        if not (candidates := self._policy.candidates(self.running, self.waiting)):
-            return
-        max_tokens = self._settings.max_num_batched_tokens
-        work, short = self._cost.prefill_budget(batch.work), short_candidates(candidates)
+    def add_prefills(
+        self, batch: ScheduledBatch, candidates: list[Candidate], work: float
+    ) -> Candidate | None:
+        if not candidates:
+            return None
+        max_tokens, short = self._settings.max_num_batched_tokens, short_candidates(candidates)
         max_work, reserved = batch.work + work, SHORT_SHARE if short else 0
         reserved_tokens = int(reserved * (max_tokens - batch.num_tokens))
         blocked = self._fill(
@@ -118,9 +131,10 @@ class Scheduler:
         if short:
             # The smallest chunk of a long prefill may have taken more than was meant for it.
             max_work = max(max_work, batch.work + reserved * work)
-            scheduled = {s.sequence for s in batch.sequences}
+            scheduled = {s.sequence for s in batch.prefill_sequences}
             rest = [c for c in short if c.sequence not in scheduled and c is not blocked]
             self._fill(batch, rest, max_tokens, max_work, passing=blocked)
+        return blocked
 
     def _fill(
         self,
@@ -143,7 +157,7 @@ class Scheduler:
                     continue
                 if not self._has_adapter_slot(sequence, batch):
                     continue
-                if passing and not self._policy.may_pass(sequence, passing, self.running):
+                if passing and not self.policy.may_pass(sequence, passing):
                     break
                 if batch.new_request_bytes > _MAX_NEW_REQUEST_BYTES:
                     break
@@ -154,7 +168,7 @@ class Scheduler:
                         blocked = candidate
             allocation = sequence.allocation
             # While its blocks come from the host, it would hold up the others in the step.
-            if allocation is None or (batch.sequences and self._kv.is_loading(allocation)):
+            if allocation is None or (batch.num_tokens and self._kv.is_loading(allocation)):
                 continue
             fitting = self._cost.chunk(allocation.num_scheduled_tokens, max_work - batch.work)
             tokens = min(allocation.remaining_prefill, max_tokens - batch.num_tokens, fitting)
@@ -181,12 +195,9 @@ class Scheduler:
         if not kv.has_room(
             needed := kv.blocks_to_allocate(sequence) + len(self.running) * kv.growth
         ):
-            decodes = [
-                s.sequence for s in batch.sequences[: len(batch.sequences) - len(batch.prefills)]
-            ]
-            for victim in self._policy.victims_for(candidate, decodes, needed - kv.pool.available):
-                self._preempt(victim, batch)
-                batch.num_tokens -= 1
+            decodes = [s.sequence for s in batch.sequences]
+            for victim in self.policy.victims_for(candidate, decodes, needed - kv.pool.available):
+                self.preempt(victim, batch)
         if not (allocation := kv.allocate(sequence, reserve=len(self.running) * kv.growth)):
             return False
         self._dequeue(sequence)
@@ -201,7 +212,7 @@ class Scheduler:
         allocation.num_scheduled_tokens += tokens
         outputs = 0 if allocation.remaining_prefill else 1
         allocation.num_pending_outputs += outputs
-        batch.sequences.append(
+        batch.prefill_sequences.append(
             ScheduledSequence(sequence, allocation, start, start + tokens, outputs)
         )
         batch.prefills.append(PrefillChunk(start, tokens))

@@ -115,6 +115,10 @@ class Sequence:
     def adapter(self) -> str:
         return self.request.namespace.adapter
 
+    @property
+    def tenant(self) -> str:
+        return self.request.tenant.name
+
     def hash_up_to(self, length: int, block_size: int) -> None:
         """Hash the full blocks among the first `length` tokens."""
         start = len(self.hashes) * block_size

@@ -23,6 +23,16 @@ class StepCostModel:
             prefill_s_per_token,
         )
 
+    @property
+    def step_work(self) -> float:
+        """The work that fills a step."""
+        return self._step_s / self.prefill_s_per_token
+
+    @property
+    def efficient_work(self) -> float:
+        """A step with less has arithmetic to spare."""
+        return min(self.step_work, _EFFICIENT_WORK)
+
     def work(self, position: int, tokens: int) -> float:
         return prefill_work(position, position + tokens, self._crossover)
 
@@ -32,9 +42,9 @@ class StepCostModel:
 
     def prefill_budget(self, decode_work: float) -> float:
         """Decodes go first, but prefills always get half a step, so that they cannot starve."""
-        whole = self._step_s / self.prefill_s_per_token
+        whole = self.step_work
         if decode_work:
-            whole = max(_STREAMING_SHARE * whole, min(whole, _EFFICIENT_WORK))
+            whole = max(_STREAMING_SHARE * whole, self.efficient_work)
         return max(whole - decode_work, whole / 2)
 
     def chunk(self, position: int, work: float) -> int:

@@ -1,10 +1,20 @@
 """What an engine reports to routers, to the autoscaler and to /metrics."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from replica.protocol.store_stats import StoreStats
+
+
+class TenantLoad(NamedTuple):
+    """One tenant's part of an `EngineLoad`."""
+
+    weight: float
+    sequences: int = 0  # running or waiting
+    prefill_work: float = 0.0
+    blocks: int = 0  # that those and its live sessions need. Shared ones count for each.
 
 
 class EngineLoad(NamedTuple):
@@ -31,6 +41,7 @@ class EngineLoad(NamedTuple):
     held_blocks: float = 0.0
     loaded_adapters: tuple[str, ...] = ()  # their digests
     free_adapter_slots: int = 0  # that no running sequence uses
+    tenants: Mapping[str, TenantLoad] = {}  # the largest, by name. Empty without `tenants_file`.
 
     @property
     def backlog_s(self) -> float:

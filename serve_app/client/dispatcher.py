@@ -4,6 +4,7 @@ import asyncio
 import gc
 import time
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
 from contextvars import Context
@@ -35,7 +36,7 @@ class Dispatcher:
     def __init__(self, spec: ModelSpec, client: EngineClient, monitor: ReplicaMonitor) -> None:
         self._spec, self._client, self._view, self._monitor = spec, client, client.view, monitor
         self._requests: set[RequestState] = set()
-        self._batches: set[RequestState] = set()  # those with more than one prompt
+        self._batches = Counter[str]()  # those with more than one prompt, by tenant
         self._failure: ApiError | None = None
         self._gc_threshold = gc.get_threshold()[0]
 
@@ -50,8 +51,8 @@ class Dispatcher:
             raise self._failure
         self._requests.add(state)
         gc.set_threshold(self._gc_threshold + _GC_OBJECTS_PER_REQUEST * len(self._requests))
-        if len(state.processors) > 1:
-            self._batches.add(state)
+        batch = Counter([_tenant(state)] if len(state.processors) > 1 else [])
+        self._batches += batch
         # If an engine would refuse any prompt, it would the longest. The status must wait for that.
         order = list(range(len(state.processors)))
         order.insert(
@@ -63,7 +64,7 @@ class Dispatcher:
             yield
         finally:
             self._requests.remove(state)
-            self._batches.discard(state)
+            self._batches -= batch
             running.cancel()
 
     def fail_all(self, error: ApiError) -> None:
@@ -75,7 +76,8 @@ class Dispatcher:
     def _window(self, state: RequestState) -> int:
         """How many of a request's prompts may have been sent and not have started."""
         choices = len(state.processors[0].choices)
-        return max(1, _WAITING_CHOICES // choices // max(1, len(self._batches)))
+        parts = len(self._batches) * self._batches[_tenant(state)]  # each tenant's, split again
+        return max(1, _WAITING_CHOICES // choices // max(1, parts))
 
     async def _run_prompts(self, state: RequestState, order: list[int]) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -230,6 +232,10 @@ class Dispatcher:
             reason = "they are busy"
         message = f"No replica started the request within {timeout_s:g} s, because {reason}."
         return ApiError(503, message, code="queue_timeout", headers={"retry-after": "5"})
+
+
+def _tenant(state: RequestState) -> str:
+    return state.processors[0].request.tenant.name
 
 
 def _stop_queue_check(attempt: AttemptState) -> None:

@@ -1,10 +1,13 @@
-"""Who goes next and who is preempted: shorter prefills first, and no request takes everything."""
+"""The policy without tenants: shorter prefills go first, and no request takes everything."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 from operator import attrgetter, itemgetter
-from typing import NamedTuple
 
 from replica.engine.allocation.kv_cache_manager import KVCacheManager
+from replica.engine.batch import ScheduledBatch
+from replica.engine.policies.interface import BatchBuilder, Candidate
 from replica.engine.request_queue import RequestQueue
 from replica.engine.sequence import Sequence, Share
 from replica.engine.step_cost import StepCostModel
@@ -21,59 +24,65 @@ _FAIR_SHARE = 1 / 16
 _MAX_CANDIDATES = 256  # so that a long queue does not slow every step
 
 
-class Candidate(NamedTuple):
-    """A sequence with tokens to prefill. Its first three fields give its place."""
+class ShortestFirst:
+    """A request's `priority` comes before all else."""
 
-    excess: int  # the slots above the fair share that its request would hold, with it
-    deadline: float  # later arrivals may overtake it until then
-    order: int
-    size: int  # its tokens left to prefill, and those that its request has had
-    leaves: int  # to start, it may preempt any other request down to this many sequences
-    sequence: Sequence
+    max_overlapped_s = math.inf
 
-
-class SchedulingPolicy:
-    def __init__(self, kv: KVCacheManager, cost: StepCostModel) -> None:
-        self._kv, self._cost = kv, cost
+    def __init__(self, builder: BatchBuilder, kv: KVCacheManager, cost: StepCostModel) -> None:
+        self._builder, self._kv, self._cost = builder, kv, cost
         self._fair_slots = max(1, int(kv.num_slots * _FAIR_SHARE))
         self._fair_blocks = int(kv.pool.total * _FAIR_SHARE)
 
-    def candidates(self, running: list[Sequence], waiting: RequestQueue) -> list[Candidate]:
-        """The prefills under way and the first that wait, in the order in which to serve them."""
+    def fill(self, batch: ScheduledBatch) -> None:
+        builder = self._builder
+        builder.add_decodes(batch, list(builder.running))
+        candidates = self.candidates(builder.running, builder.waiting.by_tenant.values())
+        builder.add_prefills(batch, candidates, self._cost.prefill_budget(batch.work))
+
+    def candidates(
+        self, running: list[Sequence], queues: Iterable[RequestQueue], may_preempt: bool = False
+    ) -> list[Candidate]:
+        """The prefills under way and the first that wait, in the order in which to serve them.
+
+        With `may_preempt`, room may be made for any of them.
+        """
         found = [
             self._candidate(sequence, 0, 0)
             for sequence in running
             if (own := sequence.allocation) and own.num_scheduled_tokens < own.prefill_end
         ]
-        if waiting:
+        for waiting in queues:
             held = _count_slots(running)
-            has_room, most = self._kv.has_room(len(running)), max(held.values(), default=0)
+            has_room = may_preempt or self._kv.has_room(len(self._builder.running))
+            most = max(held.values(), default=0)
             for place, sequence in waiting.heads(_MAX_CANDIDATES) if has_room or most > 1 else ():
                 share = sequence.share
                 excess = max(0, held[share] + place + 1 - self._fair_slots)
-                alone = not held[share] and waiting.count(share) == 1
+                alone = not held[share] and waiting.is_alone(sequence)
                 if alone and self._kv.num_blocks(sequence) <= self._fair_blocks:
                     leaves = 1
                 else:
                     leaves = self._kv.num_slots if excess else self._fair_slots
                 if has_room or most > leaves:
                     found.append(self._candidate(sequence, excess, leaves))
-        return sorted(found, key=attrgetter("excess", "deadline", "order"))
+        return sorted(found, key=attrgetter("priority", "excess", "deadline", "order"))
 
     def victim_for_decode(self, running: list[Sequence]) -> Sequence:
-        """The youngest sequence of the requests that have most."""
+        """The youngest sequence of the requests that have most, among the last in priority."""
         held = _count_slots(running)
-        return max(reversed(running), key=lambda sequence: held[sequence.share])
+        return max(reversed(running), key=lambda s: (s.request.priority, held[s.share]))
 
     def victims_for(
         self, candidate: Candidate, decodes: list[Sequence], missing_blocks: int
     ) -> list[Sequence]:
-        """Those to preempt for a slot and these blocks. Empty if all would not be enough."""
+        """Of requests that hold many slots, and that do not come before it in priority."""
         held, ranked = Counter[Share](), []
         for sequence in decodes:
             held[sequence.share] += 1
-            if held[sequence.share] > candidate.leaves:
-                ranked.append((held[sequence.share], sequence))
+            priority = sequence.request.priority
+            if held[sequence.share] > candidate.leaves and priority >= candidate.priority:
+                ranked.append(((priority, held[sequence.share]), sequence))
         victims = []
         for _, victim in sorted(ranked, key=itemgetter(0))[::-1]:
             victims.append(victim)
@@ -82,13 +91,13 @@ class SchedulingPolicy:
                 return victims
         return []
 
-    def may_pass(self, sequence: Sequence, blocked: Candidate, running: list[Sequence]) -> bool:
-        """Whether a short sequence may start ahead of one that waits for blocks.
-
-        All that have done so must leave it enough, so that it starts once the older ones end.
-        """
-        kv = self._kv
-        passed = [s for s in running if s.arrival > blocked.deadline] + [sequence]
+    def may_pass(self, sequence: Sequence, blocked: Candidate) -> bool:
+        """All that have passed must leave it enough, so that it starts once the older ones end."""
+        kv, running = self._kv, self._builder.running
+        passed = [
+            s for s in running if s.arrival > blocked.deadline and s.tenant == sequence.tenant
+        ]
+        passed.append(sequence)
         spare = kv.pool.total - kv.num_blocks(blocked.sequence) - len(passed) * kv.growth
         return sum(map(kv.num_blocks, passed)) <= min(self._fair_blocks, spare)
 
@@ -100,7 +109,8 @@ class SchedulingPolicy:
         tokens = len(sequence.tokens) - done
         delay_s = min(OVERTAKE_FACTOR * tokens * self._cost.prefill_s_per_token, MAX_OVERTAKE_S)
         size = tokens + sequence.share.prefilled_tokens
-        return Candidate(excess, sequence.arrival + delay_s, sequence.order, size, leaves, sequence)
+        priority, deadline = sequence.request.priority, sequence.arrival + delay_s
+        return Candidate(priority, excess, deadline, sequence.order, size, leaves, sequence)
 
 
 def _count_slots(running: list[Sequence]) -> Counter[Share]:
@@ -108,9 +118,11 @@ def _count_slots(running: list[Sequence]) -> Counter[Share]:
 
 
 def short_candidates(candidates: list[Candidate]) -> list[Candidate]:
-    """Those that are behind a much longer prefill, the shortest first."""
+    """Those that are behind a much longer prefill of their priority, the shortest first."""
     short, longest = [], 0
     for candidate in candidates:
+        if candidate.priority > candidates[0].priority:
+            break
         if candidate.size < longest * SHORT_SHARE and not candidate.excess:
             short.append(candidate)
         longest = max(longest, candidate.size)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from replica.engine.scheduling_policy import MAX_OVERTAKE_S
+from replica.engine.policies.shortest_first import MAX_OVERTAKE_S
 from replica.input_processor import make_request
 from replica.protocol.steps import decode_step
 from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of

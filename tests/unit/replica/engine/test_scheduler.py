@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from replica.engine.scheduling_policy import MAX_OVERTAKE_S
+from replica.engine.policies.shortest_first import MAX_OVERTAKE_S
 from replica.engine.step_cost import StepCostModel
 from replica.errors import RequestError
 from replica.input_processor import make_request

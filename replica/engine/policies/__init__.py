@@ -1,0 +1,1 @@
+"""The scheduling policies: who goes next, and who is preempted."""

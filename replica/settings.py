@@ -1,5 +1,6 @@
 """Every setting, for `serve run`, `warmroute serve` and `LLM` alike."""
 
+import re
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self, get_args, get_origin
 
@@ -178,6 +179,14 @@ class Settings:
         for name in "host_cache_gb", "kv_store", "warm_prompts":
             if getattr(self, name) and not self.enable_prefix_caching:
                 raise SetupError(f"{name} needs enable_prefix_caching")
+        if self.tenants_file == "":  # as from a variable that is not set. Nobody would need a key.
+            raise SetupError("tenants_file must not be empty")
+        if (url := self.otlp_traces_endpoint) and not re.match(
+            r"https?://[^/\[\]]|https?://\[.+\]", url
+        ):
+            raise SetupError(
+                "otlp_traces_endpoint must be a collector's HTTP address, like http://localhost:4318"
+            )
         if self.kv_store:
             parse_bucket(self.kv_store)
         if self.effective_max_replicas < self.min_replicas:

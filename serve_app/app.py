@@ -18,9 +18,10 @@ from router.adapter import PrefixRouter, ScalingPolicy
 from router.scaling import ScalingConfig
 from serve_app.config import parse_settings
 from serve_app.deployments import EngineDeployment, GatewayDeployment
-from serve_app.http.auth import KEY_VARIABLE, key_digest
-from serve_app.observability.aggregator import MetricsAggregator
+from serve_app.http.auth import KEY_VARIABLE, METRICS_KEY_VARIABLE, KeyDigests
+from serve_app.observability.aggregator import ModelAggregators
 from serve_app.observability.aggregator_actor import ACTOR_NAME
+from serve_app.tenants.entries import check_tenants_file
 
 _STATS_PERIOD_S = 0.25
 ENGINE_DRAIN_S = 60  # answers that a removed replica has not ended by then go on at another
@@ -35,10 +36,18 @@ _COMMON: dict[str, Any] = {
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. `args` holds the settings."""
     settings = parse_settings(args)
-    digest = key_digest(settings.api_key)
-    if settings.api_key and ray.is_initialized() and logger.isEnabledFor(logging.INFO):
-        logger.warning(f"Serve logs a config's args at the INFO level: prefer {KEY_VARIABLE}.")
-    return bind(resolve(fit_to_cluster(settings)), digest)
+    keys, is_logged = (
+        KeyDigests.of(settings),
+        ray.is_initialized() and logger.isEnabledFor(logging.INFO),
+    )
+    for key, variable in (
+        (settings.api_key, KEY_VARIABLE),
+        (settings.metrics_key, METRICS_KEY_VARIABLE),
+    ):
+        if key and is_logged:
+            logger.warning(f"Serve logs a config's args at the INFO level: prefer {variable}.")
+    check_tenants_file(settings)
+    return bind(resolve(fit_to_cluster(settings)), keys)
 
 
 def fit_to_cluster(settings: Settings) -> Settings:
@@ -57,11 +66,11 @@ def fit_to_cluster(settings: Settings) -> Settings:
 
 def bind(
     spec: ModelSpec,
-    digest: bytes | None,
+    keys: KeyDigests,
     replica: type = EngineDeployment,
     preloaded: str | None = None,
 ) -> serve.Application:
-    """`digest` is that of the API key. Benchmarks give another class as `replica`."""
+    """Benchmarks give another class as `replica`."""
     spec, settings = with_warm_prompts(spec), spec.settings
     # These stand here and not in YAML, where a partial section would silently replace the whole.
     engine = serve.deployment(
@@ -81,7 +90,7 @@ def bind(
     )
     # On the head, where it keeps no idle worker node alive.
     on_head = {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}}
-    aggregator: Any = ray.remote(MetricsAggregator)
+    aggregator: Any = ray.remote(ModelAggregators)
     gateway = serve.deployment(
         serve.ingress()(GatewayDeployment),
         name="Gateway",
@@ -102,7 +111,7 @@ def bind(
         health_check_timeout_s=15,
         **_COMMON,
     )
-    application: serve.Application = gateway.bind(spec, engine.bind(spec, preloaded), digest)
+    application: serve.Application = gateway.bind(spec, engine.bind(spec, preloaded), keys)
     return application
 
 

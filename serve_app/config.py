@@ -1,5 +1,6 @@
 """Checks settings that come from a Serve config's `args`, from flags or from a file."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -28,8 +29,12 @@ def parse_settings(args: Mapping[str, Any]) -> Settings:
     refuse_unknown(args, SETTING_NAMES)
     if "allowed_origins" in args:
         args = {**args, "allowed_origins": _origins(args["allowed_origins"] or [])}
-    if isinstance(store := args.get("kv_store"), str) and (store + "/").startswith("~/"):
-        args = {**args, "kv_store": f"{_user_home()}{store[1:]}"}
+    for name in "kv_store", "tenants_file":
+        if isinstance(path := args.get(name), str) and (path + "/").startswith("~/"):
+            args = {**args, name: f"{_user_home()}{path[1:]}"}
+    if isinstance(path := args.get("tenants_file"), str) and path:
+        # Its links are kept, since a ConfigMap is updated by changing them.
+        args = {**args, "tenants_file": os.path.abspath(path)}
     try:
         return TypeAdapter(Settings).validate_python(dict(args))
     except ValidationError as invalid:

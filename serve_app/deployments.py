@@ -22,7 +22,7 @@ from replica.protocol.outputs import EngineUpdate, GatewayLoad, UpdateBatch
 from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.scaling import pressure_of
 from serve_app.client.peers import Peers
-from serve_app.http.auth import key_digest
+from serve_app.http.auth import KeyDigests
 from serve_app.without_torch import hide_torch
 
 
@@ -126,10 +126,9 @@ def _exit_on_failure(running: "asyncio.Task[None]") -> None:
 
 class GatewayDeployment:
     def __init__(
-        self, spec: ModelSpec, engines: DeploymentHandle[EngineDeployment], digest: bytes | None
+        self, spec: ModelSpec, engines: DeploymentHandle[EngineDeployment], keys: KeyDigests
     ) -> None:
-        # The builder may have run on another node, without this one's environment.
-        self._spec, self._engines, self._digest = spec, engines, digest or key_digest()
+        self._spec, self._engines, self._keys = spec, engines, keys.or_from_environment()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         hide_torch()
@@ -137,13 +136,16 @@ class GatewayDeployment:
         from serve_app.api.renderer import Renderer
         from serve_app.client.ray_serve import RayServeClient
         from serve_app.http.app import Gateway
+        from serve_app.models.served_model import ModelBackend
         from serve_app.observability.aggregator_actor import ActorAggregator
 
         name = serve.get_replica_context().replica_id.unique_id
         client = RayServeClient(self._engines)
-        self._gateway = Gateway(name, Renderer(self._spec), client, ActorAggregator())
+        self._gateway = Gateway(
+            name, [ModelBackend(Renderer(self._spec), client, ActorAggregator(self._spec.name))]
+        )
         settle_heap()
-        return self._gateway.app(self._digest)
+        return self._gateway.app(self._keys)
 
     async def drain(self) -> None:
         """`warmroute serve` calls this before it stops Ray."""

@@ -20,6 +20,8 @@ from replica.model_config.spec import ModelSpec
 from serve_app.api.renderer import Renderer
 from serve_app.client.in_process import InProcessClient
 from serve_app.http.app import Gateway
+from serve_app.http.auth import KeyDigests
+from serve_app.models.served_model import ModelBackend
 from serve_app.observability.aggregator_client import InProcessAggregator
 
 _KEEP_ALIVE_S = 90  # as Serve's proxy. uvicorn's own 5 s is shorter than clients keep connections.
@@ -29,7 +31,7 @@ _POLL_S = 0.1  # for a second signal
 async def serve_standalone(
     spec: ModelSpec,
     worker: WorkerProcess,
-    key_digest: bytes | None,
+    keys: KeyDigests,
     host: str,
     port: int,
     on_ready: Callable[[Renderer], None],
@@ -41,10 +43,12 @@ async def serve_standalone(
     client = InProcessClient(spec)
     try:
         renderer, _ = await asyncio.gather(asyncio.to_thread(Renderer, spec), client.start(worker))
-        gateway = Gateway(secrets.token_hex(4), renderer, client, InProcessAggregator())
+        gateway = Gateway(
+            secrets.token_hex(4), [ModelBackend(renderer, client, InProcessAggregator())]
+        )
         settle_heap()
         config = uvicorn.Config(
-            _RequestIds(gateway.app(key_digest)),
+            _RequestIds(gateway.app(keys)),
             host=host,
             port=port,
             log_level="critical",  # RequestLog has its own lines, which hold no user's text

@@ -16,11 +16,12 @@ def idle_fleet(spec: ModelSpec, port: int, worker: type[IdleWorker] = IdleWorker
 
         from serve_app.app import bind
         from serve_app.deployments import EngineDeployment
+        from serve_app.http.auth import KeyDigests
 
         class IdleEngine(EngineDeployment):
             start_worker = worker.start  # type: ignore[assignment]
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         serve.start(http_options={"host": "127.0.0.1", "port": port})
-        serve.run(bind(spec, None, IdleEngine))
+        serve.run(bind(spec, KeyDigests(), IdleEngine))
         yield

@@ -131,7 +131,8 @@ def _standalone(spec: ModelSpec, port: int) -> Iterator[psutil.Process]:
 
 
 def _serve(spec: ModelSpec, port: int) -> None:
+    from serve_app.http.auth import KeyDigests
     from serve_app.standalone import serve_standalone
 
     worker: Any = _Worker(spec)
-    asyncio.run(serve_standalone(spec, worker, None, "127.0.0.1", port, lambda _: None))
+    asyncio.run(serve_standalone(spec, worker, KeyDigests(), "127.0.0.1", port, lambda _: None))

@@ -8,10 +8,8 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, create_
 from pydantic_core import from_json
 
 from replica.errors import RequestError, check_count
-from replica.model_config.spec import ModelSpec
 from replica.protocol.sampling_params import SamplingParams
 from replica.structured_output.response_format import lift_schema
-from serve_app.api.models import check_model
 from serve_app.api.renderer import RenderedPrompt, Renderer
 from serve_app.api.unsupported import refuse_unsupported
 from serve_app.http import limits
@@ -89,8 +87,8 @@ class Body(BaseModel, strict=True, extra="allow"):
     model: str | None = None
 
     @classmethod
-    def parse(cls, content: dict[str, Any], spec: ModelSpec) -> Self:
-        """Refuse a body that is invalid, unsupported, or for another model."""
+    def parse(cls, content: dict[str, Any]) -> Self:
+        """Refuse a body that is invalid or unsupported."""
         if "response_format" in cls.model_fields:
             content = lift_schema(content)
         try:
@@ -102,12 +100,12 @@ class Body(BaseModel, strict=True, extra="allow"):
                 f"{path}: {error['msg'].removeprefix('Value error, ')}", path
             ) from None
         refuse_unsupported(body.model_extra or {})
-        check_model(spec, body.model)
         return body
 
 
 class GenerationBody(Body):
     stream: bool = False
+    priority: Annotated[Int, Field(ge=-(2**63), lt=2**63)] = 0
 
     @abstractmethod
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:

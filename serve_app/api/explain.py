@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from replica.errors import RequestError
 from replica.protocol.costs import prefill_work
-from replica.protocol.requests import GenerationRequest
+from replica.protocol.requests import GenerationRequest, TenantShare
 from replica.protocol.stats import EngineStats
 from replica.settings import Settings
 from router.view import ReplicaEstimate
@@ -36,7 +36,7 @@ _WHY = {
 
 
 def render_any(
-    renderer: Renderer, headers: Mapping[str, str], content: dict[str, Any]
+    headers: Mapping[str, str], tenant: TenantShare, renderer: Renderer, content: dict[str, Any]
 ) -> RenderedPrompt:
     """Render the body of whichever API it is for."""
     body_type: type[GenerationBody]
@@ -44,10 +44,11 @@ def render_any(
         body_type = CountTokensBody if is_messages_body(content, headers) else CHAT.body
     else:
         body_type = COMPLETIONS.body if content.get("input") is None else RESPONSES.body
-    prompt, *others = body_type.parse(content, renderer.spec).render(renderer)
+    prompt, *others = body_type.parse(content).render(renderer)
     if others:
         raise RequestError("Only one prompt can be explained at a time.", "prompt")
-    return replace(prompt, request=with_session(prompt.request, headers, content))
+    request = replace(prompt.request, tenant=tenant)
+    return replace(prompt, request=with_session(request, headers, content))
 
 
 class Explainer:

@@ -25,7 +25,7 @@ class DetokenizeBody(Body):
 
 
 def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
-    body = TokenizeBody.parse(content, renderer.spec)
+    body = TokenizeBody.parse(content)
     param = "prompt" if body.messages is None else "messages"
     limit = TokenLimit(limits.REPLY_ENTRIES, param, "The limit of /tokenize")
     if body.prompt is not None and body.messages is None:
@@ -43,7 +43,7 @@ def tokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
 
 
 def detokenize(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
-    body = DetokenizeBody.parse(content, renderer.spec)
+    body = DetokenizeBody.parse(content)
     check_tokens("tokens", body.tokens, renderer.spec.architecture.vocab_size)
     token_bytes = renderer.tokenizer.token_bytes
     size = sum(len(token_bytes(token)) * count for token, count in Counter(body.tokens).items())

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from replica.errors import SetupError
 from serve_app import version
+from serve_app.cli.keys import print_new_key
 from serve_app.cli.serve_options import KEY_FROM_FLAG, add_flags, read_options
 from serve_app.cli.status import fetch_fleet, table
 from serve_app.http.auth import KEY_VARIABLE, find_key
@@ -32,6 +33,11 @@ def main() -> None:
     status.add_argument("--api-key", help=f"Default: {KEY_VARIABLE}.")
     status.add_argument("--json", action="store_true", help="Print what /fleet gives.")
     _add_cache_commands(commands.add_parser("cache", help="Look into a KV store, or empty it."))
+    keys = commands.add_parser("keys", help="Make a key for a tenant.")
+    new = keys.add_subparsers(dest="action", required=True).add_parser(
+        "new", help="Print a new key, and its entry for tenants_file."
+    )
+    new.add_argument("name", metavar="NAME", help="The tenant's name.")
 
     known, unknown = parser.parse_known_args()
     flags = vars(known)
@@ -40,6 +46,8 @@ def main() -> None:
             from serve_app.cli import cache  # and with it obstore, which only a store needs
 
             cache.run(parser.parse_args())
+        elif command == "keys":
+            print_new_key(parser.parse_args().name)
         elif command == "status":
             parser.parse_args()  # which refuses what is unknown
             fleet = fetch_fleet(known.url, find_key(known.api_key))

@@ -20,6 +20,7 @@ from replica.model_config.spec import ModelSpec
 from replica.settings import Settings
 from serve_app.cli.console import Console, say
 from serve_app.cli.lean_ray import lean_ray
+from serve_app.http.auth import KeyDigests
 from serve_app.launcher import use_quiet_environment
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
@@ -27,7 +28,8 @@ _GROUP_SIGNALS = signal.SIGTERM, signal.SIGHUP  # Ray itself blocks SIGINT for t
 _POLL_S = 0.25
 _DRAIN_MARGIN_S = 3
 _OUR_LINE = re.compile(
-    r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- ((?:request id|replica id|worker stage|kv_store event)=.*)",
+    r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- "
+    r"((?:request id|replica id|worker stage|kv_store event|tenants event)=.*)",
     re.MULTILINE,
 )
 
@@ -131,9 +133,7 @@ def _call_every_replica(deployment: str, method: str, timeout_s: float) -> None:
     calling.join(timeout_s + _DRAIN_MARGIN_S)
 
 
-def deploy(
-    spec: ModelSpec, key_digest: bytes | None, host: str, port: int, preloaded: str | None
-) -> None:
+def deploy(spec: ModelSpec, keys: KeyDigests, host: str, port: int, preloaded: str | None) -> None:
     """Submit the application, without waiting for it."""
     from ray import serve
 
@@ -141,7 +141,7 @@ def deploy(
 
     quiet = {"enable_access_log": False}
     serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-    target = serve.RunTarget(bind(spec, key_digest, preloaded=preloaded), name="warmroute")
+    target = serve.RunTarget(bind(spec, keys, preloaded=preloaded), name="warmroute")
     serve.run_many(
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 import os
+import secrets
 import signal
 import socket
 import time
 from contextlib import closing, nullcontext, suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,8 +26,9 @@ from serve_app.cli.model_check import in_child, read_spec, read_spec_and_tool_fo
 from serve_app.cli.serve_config import ServeConfig
 from serve_app.cli.serve_options import ServeOptions
 from serve_app.cli.status import fetch_fleet
-from serve_app.http.auth import KEY_VARIABLE, find_key, key_digest
+from serve_app.http.auth import KEY_VARIABLE, METRICS_KEY_VARIABLE, KeyDigests, find_key
 from serve_app.launcher import use_quiet_environment
+from serve_app.tenants.entries import check_tenants_file
 from serve_app.without_torch import hide_torch
 
 if TYPE_CHECKING:
@@ -38,24 +41,35 @@ def run(options: ServeOptions) -> None:
     for number in ray_cluster.STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # under nohup
             signal.signal(number, signal.default_int_handler)
-    key = find_key(options.settings.api_key)
+    key = _operators_key(options.settings)
+    keys = KeyDigests.of(replace(options.settings, api_key=key))
+    check_tenants_file(options.settings)
     _check_port(options.host, options.port)
     if options.settings.kv_store and not options.serve_config:  # which may give replicas the keys
         check_credentials(options.settings.kv_store)
     if options.unneeded:
         flags = ", ".join(f"--{name.replace('_', '-')}" for name in options.unneeded)
         say(f"Not needed: {flags}. These are always on, and parsers follow the chat template.")
-    if options.serve_config and key:
-        os.environ[KEY_VARIABLE] = key
+    if options.serve_config:  # whose args Serve would log
+        given = {KEY_VARIABLE: key, METRICS_KEY_VARIABLE: options.settings.metrics_key}
+        os.environ.update({variable: value for variable, value in given.items() if value})
     if options.standalone:
-        _serve_standalone(options, key)
+        _serve_standalone(options, key, keys)
     elif options.serve_config and options.serve_config.serve_only_keys:
         _serve_config_unchecked(options.serve_config, options.settings)
     else:
-        _serve_on_ray(options, key)
+        _serve_on_ray(options, key, keys)
 
 
-def _serve_standalone(options: ServeOptions, key: str | None) -> None:
+def _operators_key(settings: Settings) -> str | None:
+    """With tenants and no key, one that nobody else knows, for this command's own requests."""
+    if (key := find_key(settings.api_key)) or not settings.tenants_file:
+        return key
+    say(f"{KEY_VARIABLE} is not set, so nobody can read /fleet or the live page's figures.")
+    return secrets.token_hex(32)
+
+
+def _serve_standalone(options: ServeOptions, key: str | None, keys: KeyDigests) -> None:
     console, url = Console(), _url(options)
     logger.handlers = [console]  # reading a Serve config has put Ray's there
     logger.setLevel(logging.INFO)
@@ -75,12 +89,12 @@ def _serve_standalone(options: ServeOptions, key: str | None) -> None:
 
         address = options.host, options.port
         try:
-            asyncio.run(serve_standalone(spec, worker, key_digest(key), *address, on_ready))
+            asyncio.run(serve_standalone(spec, worker, keys, *address, on_ready))
         except WorkerError as error:
             raise SetupError(f"the server could not start: {error}") from error
 
 
-def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
+def _serve_on_ray(options: ServeOptions, key: str | None, keys: KeyDigests) -> None:
     # Whatever can fail without Ray does so first.
     with in_child(read_spec_and_tool_format, options.settings) as result:
         use_quiet_environment()
@@ -98,7 +112,7 @@ def _serve_on_ray(options: ServeOptions, key: str | None) -> None:
     with nullcontext() if config else preloading(spec) as preloaded:
 
         def deploy() -> None:
-            ray_cluster.deploy(spec, key_digest(key), options.host, options.port, preloaded)
+            ray_cluster.deploy(spec, keys, options.host, options.port, preloaded)
 
         submit = config.deploy if config else deploy
         ray_cluster.run(submit, on_ready, console, bool(config), spec.settings)

@@ -62,10 +62,10 @@ class ServeConfig:
         return "applications" in content or "http_options" in content
 
     def update(self, args: dict[str, Any], host: str, port: int) -> None:
-        """The key is left out, because Serve would log it. It goes by the environment."""
+        """The keys are left out, because Serve would log them. They go by the environment."""
         content = self._content
         content["applications"][self._index]["args"] = {
-            name: value for name, value in args.items() if name != "api_key"
+            name: value for name, value in args.items() if name not in ("api_key", "metrics_key")
         }
         content["http_options"] = content.get("http_options", {}) | {"host": host, "port": port}
 

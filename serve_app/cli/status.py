@@ -26,6 +26,8 @@ def fetch_fleet(url: str, key: str | None) -> dict[str, Any]:
     except urllib.error.HTTPError as error:
         if error.code == 401:
             raise SetupError(f"{base} wants its API key: set {KEY_VARIABLE}") from None
+        if error.code == 403:
+            raise SetupError(f"{base} shows its fleet only to the operator's key") from None
         raise SetupError(f"{base}/fleet answers {error.code}") from None
     except (OSError, ValueError, HTTPException) as error:
         raise SetupError(f"no fleet answers at {base}: {getattr(error, 'reason', error)}") from None

@@ -15,6 +15,7 @@ class EngineLostError(Exception):
 
 class EngineClient(Protocol):
     view: FleetView  # the replicas that can take requests, with their loads and caches
+    start_error: str | None  # why its replicas fail to start, if that is known
 
     async def run(self) -> None:
         """Background work that keeps `view` up to date. It is cancelled when the gateway stops."""

@@ -31,6 +31,7 @@ class InProcessClient:
         self._spec = spec
         self._engine: AsyncEngine | None = None
         self._failed_starts = 0
+        self.start_error: str | None = None
 
     async def start(self, worker: WorkerProcess) -> None:
         """Load the model in a worker that has just been spawned, and start an engine on it."""

@@ -29,6 +29,7 @@ class RayServeClient:
         self._renew_leases = engines.options(method_name="renew_leases")
         self._feed = engines.options(method_name="feed", stream=True)
         self._feeds = Feeds(self._open_feed, self.view)
+        self.start_error: str | None = None
 
     async def run(self) -> None:
         await start_router(self._engines)

@@ -58,7 +58,7 @@ class RequestState:
         self.replicas: dict[int, str] = {}  # by prompt: where it started, or else where it waits
         self.last_active = observer.arrived_at  # when one of its prompts last made progress
         self.failure: BaseException | None = None
-        self._started: set[int] = set()
+        self.started: set[int] = set()  # the prompts
         self._unfinished = set(range(len(processors)))
         self._updated: set[int] = set()  # the prompts with outputs that no event has had yet
         self._changed, self._prompt_started = asyncio.Event(), asyncio.Event()
@@ -69,10 +69,10 @@ class RequestState:
 
     def add(self, index: int, update: EngineUpdate, now: float) -> None:
         """Take a replica's update for the `index`th prompt."""
-        if index not in self._started:
+        if index not in self.started:
             self.replicas[index] = update.replica
             if update.started:
-                self._started.add(index)
+                self.started.add(index)
                 self._prompt_started.set()
         if update.started:
             self.last_active = now
@@ -103,7 +103,7 @@ class RequestState:
     @property
     def has_started(self) -> bool:
         """True once the first prompts are accepted and one has started, to send the status."""
-        return bool(self._started) and all(index in self.replicas for index in self.first_prompts)
+        return bool(self.started) and all(index in self.replicas for index in self.first_prompts)
 
     async def wait_until_started(self) -> None:
         while not self.has_started:
@@ -111,7 +111,7 @@ class RequestState:
 
     async def wait_for_starts(self, count: int) -> None:
         """Wait until this many of the prompts have started."""
-        while len(self._started) < count:
+        while len(self.started) < count:
             self._prompt_started.clear()
             await self._prompt_started.wait()
 

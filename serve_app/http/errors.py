@@ -14,6 +14,7 @@ from replica.logger import logger
 _ANTHROPIC_ROUTES = re.compile(r"/+v1/+messages(/|$)")
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",

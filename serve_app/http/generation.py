@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -15,17 +15,18 @@ from serve_app.api.bodies import GenerationBody
 from serve_app.api.cache_hints import with_session
 from serve_app.api.formatter import Formatter
 from serve_app.api.registry import GenerationApi
-from serve_app.api.renderer import RenderedPrompt, Renderer
-from serve_app.client.dispatcher import Dispatcher
+from serve_app.api.renderer import RenderedPrompt
 from serve_app.client.events import Finished
 from serve_app.client.request_state import RequestState
-from serve_app.http.admission import AdmissionController
+from serve_app.http.auth import tenant_of
 from serve_app.http.body_threads import BodyThreads, while_connected
 from serve_app.http.errors import as_api_error
 from serve_app.http.limits import read_body
 from serve_app.http.reply_writer import ReplyWriter
-from serve_app.observability.request_log import REQUEST_STATE
-from serve_app.observability.request_observer import RequestObserver
+from serve_app.models.catalog import Catalog
+from serve_app.observability.request_log import METERS, REQUEST_STATE
+from serve_app.tenants.limiter import TenantLimiter
+from serve_app.tenants.tenant import Tenant
 
 _JSON_HEADERS = {"content-type": "application/json"}
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
@@ -43,62 +44,77 @@ class GenerationEndpoint:
     """
 
     api: GenerationApi
-    renderer: Renderer
-    admission: AdmissionController
+    catalog: Catalog
     threads: BodyThreads
-    dispatcher: Dispatcher
-    new_observer: Callable[[], RequestObserver]
+    limiter: TenantLimiter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.admission.check()
+        self.limiter.check(tenant := tenant_of(scope))
+        self.catalog.check_admission(tenant)
         raw = await read_body(Request(scope, receive))
-        await while_connected(receive, self._handle(raw, scope, send))
+        await while_connected(receive, self._handle(tenant, raw, scope, send))
 
-    async def _handle(self, raw: bytes, scope: Scope, send: Send) -> None:
-        observer = self.new_observer()
-        with ExitStack() as generating, ExitStack() as queued:
-            queued.enter_context(self.admission.queued())
-            work = partial(self._parse_and_render, Headers(scope=scope))
-            body, prompts, formatter = await self.threads.run(work, raw)
+    async def _handle(self, tenant: Tenant, raw: bytes, scope: Scope, send: Send) -> None:
+        model = await self.catalog.model_of(tenant, raw, self.threads)
+        scope[METERS], observer = model.meters, model.new_observer(tenant.name)
+        async with AsyncExitStack() as generating:
+            queued = generating.enter_context(ExitStack())
+            queued.enter_context(model.admission.queued(tenant.share))
+            work = partial(self._parse_and_render, tenant, Headers(scope=scope))
+            name, body, prompts, formatter = await self.threads.run(work, raw)
             choices = sum(prompt.request.sampling.n for prompt in prompts)
-            generating.enter_context(self.admission.choices(choices))
-            observer.on_rendered([prompt.origin for prompt in prompts])
-            processors = [self.renderer.output_processor(prompt) for prompt in prompts]
-            remember = partial(self.renderer.remember, prompts[0], processors[0])
-            state = scope[REQUEST_STATE] = RequestState(processors, observer, remember)
-            generating.enter_context(self.dispatcher.dispatch(state))
+            generating.enter_context(model.admission.choices(choices, tenant.share))
+            observer.on_rendered([prompt.origin for prompt in prompts], name)
+            processors = [model.renderer.output_processor(prompt) for prompt in prompts]
+
+            async def before_finish() -> None:
+                await model.renderer.remember(prompts[0], processors[0])
+                await self.limiter.finish(tenant, state)
+
+            state: RequestState = RequestState(processors, observer, before_finish)
+            admitted = self.limiter.admitted(tenant, state, model.client.view)
+            headers = await generating.enter_async_context(admitted)
+            scope[REQUEST_STATE] = state
+            generating.enter_context(model.dispatcher.dispatch(state))
             if body.stream:
-                await _send_stream(state, formatter, send, on_started=queued.close)
+                await _send_stream(state, formatter, headers, send, on_started=queued.close)
             else:
                 await state.wait_until_started()
                 queued.close()
-                await _send_json(state, formatter, send)
+                await _send_json(state, formatter, headers, send)
 
     def _parse_and_render(
-        self, headers: Headers, content: dict[str, Any]
-    ) -> tuple[GenerationBody, list[RenderedPrompt], Formatter]:
-        body = self.api.body.parse(content, self.renderer.spec)
-        prompts = [
-            replace(prompt, request=with_session(prompt.request, headers, content))
-            for prompt in body.render(self.renderer)
-        ]
-        return body, prompts, self.api.formatter(body, prompts, self.renderer)
+        self, tenant: Tenant, headers: Headers, content: dict[str, Any]
+    ) -> tuple[str, GenerationBody, list[RenderedPrompt], Formatter]:
+        """The first is the name of the model or the adapter."""
+        body, renderer = self.api.body.parse(content), self.catalog.renderer(tenant, content)
+        prompts = []
+        for prompt in body.render(renderer):
+            request = replace(prompt.request, tenant=tenant.share, priority=body.priority)
+            prompts.append(replace(prompt, request=with_session(request, headers, content)))
+        return renderer.name, body, prompts, self.api.formatter(body, prompts, renderer)
 
 
-async def _send_json(state: RequestState, formatter: Formatter, send: Send) -> None:
+async def _send_json(
+    state: RequestState, formatter: Formatter, headers: dict[str, str], send: Send
+) -> None:
     finished = await state.result()
-    writer = _writer(state, _JSON_HEADERS, send)
+    writer = _writer(state, _JSON_HEADERS | headers, send)
     await writer.write(formatter.reply(finished))
     await writer.flush(last=True)
 
 
 async def _send_stream(
-    state: RequestState, formatter: Formatter, send: Send, on_started: Callable[[], None]
+    state: RequestState,
+    formatter: Formatter,
+    headers: dict[str, str],
+    send: Send,
+    on_started: Callable[[], None],
 ) -> None:
     with suppress(TimeoutError):
         async with asyncio.timeout(_MAX_STATUS_WAIT_S):
             await state.wait_until_started()
-    writer = _writer(state, _STREAM_HEADERS, send)
+    writer = _writer(state, _STREAM_HEADERS | headers, send)
     await writer.flush()
     waking, is_queued = asyncio.create_task(_wake_when_silent(state, writer)), True
     try:

@@ -3,6 +3,12 @@
 import math
 from typing import Literal
 
+RATE_LIMIT_HEADERS = [
+    f"x-ratelimit-{part}-{kind}"
+    for kind in ("requests", "tokens")
+    for part in ("limit", "remaining", "reset")
+]
+
 
 def rate_limit_headers(
     kind: Literal["requests", "tokens"], limit: float, remaining: float, reset_s: float

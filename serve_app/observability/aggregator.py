@@ -1,12 +1,14 @@
 """What the gateways know together, so that any of them can answer for the whole fleet."""
 
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from typing import Any, NamedTuple, TypeAlias
 
 from serve_app.observability.misses.history import History, HistoryMatch, PromptDigest
 from serve_app.observability.misses.hot_prefixes import HotPrefix, HotPrefixes
 from serve_app.replay.store import Turns, TurnStore
+from serve_app.tenants.ledger import Ledger, Standing, UsageReport
+from serve_app.tenants.tenant import Tenant
 
 _SILENT_S = 5  # after this, a gateway's gauges no longer count
 _FORGET_S = 24 * 3600
@@ -18,6 +20,12 @@ _CHARTED = {
     "warmroute_time_to_first_token_seconds_sum": "first_token_s",
     "warmroute_time_to_first_token_seconds_count": "requests",
     "warmroute_cache_reasons_total": "",  # named by its label
+}
+_TENANT_USAGE = {
+    "warmroute_tenant_prompt_tokens_total": "prompt_tokens",
+    "warmroute_tenant_cached_tokens_total": "cached_tokens",
+    "warmroute_tenant_generated_tokens_total": "generated_tokens",
+    "warmroute_tenant_requests_total": "requests",
 }
 
 
@@ -33,6 +41,7 @@ Samples: TypeAlias = dict[SampleKey, float]
 class Overview(NamedTuple):
     snapshots: list[dict[str, float]]  # running totals, over the last minutes
     hot_prefixes: list[HotPrefix]
+    tenants: dict[str, Counter[str]]  # each one's usage so far
 
 
 class _Report(NamedTuple):
@@ -42,7 +51,8 @@ class _Report(NamedTuple):
 
 
 class MetricsAggregator:
-    """Sums the gateways' metrics, and keeps the history of prompts and the turns to replay.
+    """Sums the gateways' metrics for one model, and keeps its history of prompts and its turns
+    to replay. The main model's also counts tenants' use of their limits.
 
     Counts outlive their gateway. Reports are cumulative, so a lost one loses nothing.
     """
@@ -52,6 +62,8 @@ class MetricsAggregator:
         self._retired: Counter[Any] = Counter()
         self._history, self._hot, self._turns = History(), HotPrefixes(), TurnStore()
         self._snapshots = deque[dict[str, float]](maxlen=_MAX_SNAPSHOTS)
+        self._ledger = Ledger()
+        self._tenants: dict[bytes, Tenant] | None = None
 
     def report(self, gateway: str, counters: Samples, gauges: Samples) -> None:
         now = time.monotonic()
@@ -79,7 +91,7 @@ class MetricsAggregator:
         recall, now = self.recall(digest, age_s), time.monotonic()
         self._history.add(digest, now)
         if digest.reused:
-            self._hot.add(digest.keys, digest.reused, now)
+            self._hot.add(digest.keys, digest.reused, now, digest.group)
         return recall
 
     def remember_answer(self, digest: PromptDigest, age_s: float) -> None:
@@ -92,9 +104,26 @@ class MetricsAggregator:
         self._turns.get(in_use)
         self._turns.put(turns)
 
+    def charge(self, report: UsageReport) -> Standing:
+        return self._ledger.update(report)
+
+    def share_tenants(self, tenants: dict[bytes, Tenant] | None) -> dict[bytes, Tenant] | None:
+        """Keep what a gateway has just loaded, if anything. Return the latest."""
+        self._tenants = self._tenants if tenants is None else tenants
+        return self._tenants
+
     def overview(self) -> Overview:
         hot_prefixes = self._hot.top(_HOT_PREFIXES, time.monotonic())
-        return Overview([*self._snapshots, self._snapshot()], hot_prefixes)
+        return Overview([*self._snapshots, self._snapshot()], hot_prefixes, self._tenant_usage())
+
+    def _tenant_usage(self) -> dict[str, Counter[str]]:
+        usage = defaultdict[str, Counter[str]](Counter)
+        for key, value in self.totals().items():
+            if key.name in _TENANT_USAGE:
+                labels = dict(key.labels)
+                usage[labels["tenant"]][_TENANT_USAGE[key.name]] += int(value)
+                usage[labels["tenant"]]["refused"] += int(value) * (labels.get("status") == "429")
+        return dict(usage)
 
     def _snapshot(self) -> dict[str, float]:
         charted = {
@@ -103,3 +132,13 @@ class MetricsAggregator:
             if key.name in _CHARTED
         }
         return {"time": time.monotonic(), **charted}
+
+
+class ModelAggregators:
+    """A fleet's one actor, with an aggregator for each model."""
+
+    def __init__(self) -> None:
+        self._by_model = defaultdict[str, MetricsAggregator](MetricsAggregator)
+
+    def call(self, model: str, method: str, arguments: tuple[Any, ...]) -> Any:
+        return getattr(self._by_model[model], method)(*arguments)

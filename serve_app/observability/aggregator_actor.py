@@ -13,7 +13,8 @@ ACTOR_NAME = "aggregator"
 
 
 class ActorAggregator:
-    def __init__(self) -> None:
+    def __init__(self, model: str) -> None:
+        self._model = model
         self._actor: Any = None
         self._thread = ThreadPoolExecutor(1)  # Ray's calls can block while the head is away
         self.reachable = True
@@ -32,4 +33,4 @@ class ActorAggregator:
     def _send(self, method: str, arguments: tuple[Any, ...]) -> Any:
         if (actor := self._actor) is None:
             actor = self._actor = serve.get_deployment_actor(ACTOR_NAME)
-        return getattr(actor, method).remote(*arguments)
+        return actor.call.remote(self._model, method, arguments)

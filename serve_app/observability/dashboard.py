@@ -101,6 +101,7 @@ def _describe_prefix(
         "tokens": hot.blocks * block_size,
         "uses": round(hot.uses, 1),
         "replicas": tiers,
+        **({"owner": hot.group} if hot.group else {}),
         "stored": any(
             s.store and _summary_has(s.store.summary, run_key) for s in replicas.values()
         ),

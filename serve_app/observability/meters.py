@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from itertools import accumulate
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import HistogramMetricFamily
@@ -32,6 +32,12 @@ class BatchHistogram:
         return [HistogramMetricFamily(self._name, self._meaning, [*buckets], self._sum)]
 
 
+class TenantMeters(NamedTuple):
+    prompt: Counter
+    cached: Counter
+    generated: Counter
+
+
 class Meters:
     def __init__(self, routes: list[str]) -> None:
         """`routes` have their series of requests from the start."""
@@ -53,6 +59,12 @@ class Meters:
         self.held = counter("held_seconds", "Time that prompts were held to keep sessions cached.")
         self.routed = counter("routing_decisions", "Why replicas were chosen.", "decision")
         self.reasons = counter("cache_reasons", "Why prompts were or were not reused.", "reason")
+        self.tenant_requests = counter("tenant_requests", "Its requests.", "tenant", "status")
+        self._tenant_tokens = TenantMeters(
+            counter("tenant_prompt_tokens", "Its prompt tokens, cached or not.", "tenant"),
+            counter("tenant_cached_tokens", "Its prompt tokens that were reused.", "tenant"),
+            counter("tenant_generated_tokens", "Tokens in its answers.", "tenant"),
+        )
         self.queue = seconds("queue_time", "From arrival until a replica starts.", _WAIT_S)
         self.first_token = seconds("time_to_first_token", "From arrival to a token.", _WAIT_S)
         self.inter_token = BatchHistogram(
@@ -72,3 +84,8 @@ class Meters:
         for route in routes:
             for status in 200, 429, 500, 503:
                 self.requests.labels(route, status)
+
+    def of_tenant(self, name: str) -> TenantMeters:
+        for status in 200, 429:
+            self.tenant_requests.labels(name, status)
+        return TenantMeters(*(family.labels(name) for family in self._tenant_tokens))

@@ -59,7 +59,7 @@ class FleetMetrics:
         with suppress(AggregatorUnreachable):
             await self._aggregator.call("report", self._gateway, counters, gauges)
 
-    async def render(self) -> bytes:
+    async def collect(self) -> list[Metric]:
         await self.report()
         # If that fails so does the scrape: this gateway's share alone would look like a reset.
         totals: Samples = await self._aggregator.call("totals")
@@ -71,7 +71,35 @@ class FleetMetrics:
             families[key.family].add_sample(key.name, dict(key.labels), value)
         fleet = self._settings, self._view.snapshot()
         reported = *_replica_families(*fleet), *_store_families(*fleet)
-        return generate_latest(_Families([*families.values(), *reported]))
+        return [*families.values(), *reported]
+
+
+def render_metrics(
+    by_model: Mapping[str, list[Metric]],
+    failing: Mapping[str, bool] | None,
+    tenants_file_refused: bool | None,
+) -> bytes:
+    """`failing` is None without `extra_models`. With them, each series names its model."""
+    merged: dict[str, Metric] = {}
+    for model, families in by_model.items():
+        for family in families:
+            is_shared = family.name == "warmroute_gateways"
+            if is_shared and family.name in merged:
+                continue
+            label = {"model": model} if failing and not is_shared else {}
+            own = merged.setdefault(
+                family.name, Metric(family.name, family.documentation, family.type)
+            )
+            own.samples += (s._replace(labels=label | s.labels) for s in family.samples)
+    meaning = "1 while a model cannot start."
+    models = GaugeMetricFamily("warmroute_model_failing", meaning, labels=["model"])
+    for model, fails in (failing or {}).items():
+        models.add_metric([model], fails)
+    meaning = "1 while tenants_file has an edit that is not in force."
+    tenants = GaugeMetricFamily("warmroute_tenants_file_refused", meaning, tenants_file_refused)
+    return generate_latest(
+        _Families([*merged.values(), *(f for f in (models, tenants) if f.samples)])
+    )
 
 
 def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:

@@ -12,18 +12,22 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from replica.logger import logger
 from serve_app.client.request_state import RequestState
+from serve_app.http.auth import tenant_of
 from serve_app.http.errors import as_api_error, log_unexpected
 from serve_app.observability.meters import Meters
+from serve_app.observability.tracing import Tracer
 
-REQUEST_STATE = "warmroute.request_state"  # its key in an ASGI scope
+# Keys in an ASGI scope. The meters are those of the request's model.
+REQUEST_STATE, METERS = "warmroute.request_state", "warmroute.meters"
 _CLIENT_LEFT = 499
 _POLLED = "/health", "/metrics", "/fleet", "/dashboard/data"  # logged only when they fail
 _PLAIN = re.compile(r"[\w./:,-]+", re.ASCII)
 
 
 class RequestLog:
-    def __init__(self, app: ASGIApp, gateway: str, meters: Meters) -> None:
-        self._app, self._gateway, self._meters = app, gateway, meters
+    def __init__(self, app: ASGIApp, gateway: str, meters: Meters, tracer: Tracer | None) -> None:
+        """`meters` count the requests whose model is not known."""
+        self._app, self._gateway, self._meters, self._tracer = app, gateway, meters, tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -58,17 +62,20 @@ class RequestLog:
                 log_unexpected(failure)
             elif not complete:
                 status = _CLIENT_LEFT
-            self._record(scope, request_id, status, time.monotonic() - began, state)
+            self._record(scope, request_id, status, began, state)
 
     def _record(
-        self, scope: Scope, request_id: str, status: int, seconds: float, state: RequestState | None
+        self, scope: Scope, request_id: str, status: int, began: float, state: RequestState | None
     ) -> None:
         route = getattr(scope.get("route"), "path", "other")  # not the path, which is anyone's text
         if route in _POLLED and status == 200:
             return
-        self._meters.requests.labels(route, status).inc()
+        meters, tenant = scope.get(METERS, self._meters), tenant_of(scope).name
+        meters.requests.labels(route, status).inc()
+        if tenant:
+            meters.tenant_requests.labels(tenant, status).inc()
         fields: dict[str, Any] = {"id": request_id[:200], "route": route, "status": status}
-        fields["ms"] = _milliseconds(seconds)
+        fields["ms"] = _milliseconds(time.monotonic() - began)
         if state:
             usage, observer = state.usage(), state.observer
             fields |= {
@@ -80,7 +87,11 @@ class RequestLog:
                 "completion_tokens": usage.completion_tokens,
                 "resumes": observer.resumes,
                 "cache": observer.reason,
+                "model": observer.model,
             }
+        fields["tenant"] = tenant or None
+        if self._tracer:
+            fields["trace"] = self._tracer.record(scope, route, status, began, state)
         pairs = (f"{name}={_quoted(str(v))}" for name, v in fields.items() if v is not None)
         logger.info(f"request {' '.join(pairs)}")
 

@@ -36,13 +36,17 @@ def _never_raises(method: Callable[_P, None]) -> Callable[_P, None]:
 class RequestObserver:
     """Its `on_` methods only count, or start a background task. An `index` names a prompt."""
 
-    def __init__(self, meters: Meters, classifier: MissClassifier, view: FleetView) -> None:
+    def __init__(
+        self, meters: Meters, classifier: MissClassifier, view: FleetView, tenant: str = ""
+    ) -> None:
         self.arrived_at = time.monotonic()
+        self.model = ""  # or the adapter
         self.queue_s: float | None = None
         self.first_token_s: float | None = None
         self.resumes = 0
         self.reason: str | None = None
         self._meters, self._classifier, self._view = meters, classifier, view
+        self._tenant = meters.of_tenant(tenant) if tenant else None
         self._origins: Sequence[Origin] = ()
         self._requests: dict[int, GenerationRequest] = {}
         self._hits: dict[int, dict[str, int]] = {}  # the tokens that each replica had cached
@@ -50,8 +54,8 @@ class RequestObserver:
         self._last_token_at: dict[int, float] = {}
         self._reasons: dict[int, Classification] = {}
 
-    def on_rendered(self, origins: Sequence[Origin]) -> None:
-        self._origins = origins
+    def on_rendered(self, origins: Sequence[Origin], model: str = "") -> None:
+        self._origins, self.model = origins, model
 
     @_never_raises
     def on_send(self, index: int, request: GenerationRequest) -> None:
@@ -82,6 +86,8 @@ class RequestObserver:
         if not update.outputs:
             return
         meters.generated.inc(tokens)
+        if self._tenant:
+            self._tenant.generated.inc(tokens)
         if self.first_token_s is None:
             self.first_token_s = now - self.arrived_at
             meters.first_token.observe(self.first_token_s)
@@ -117,6 +123,9 @@ class RequestObserver:
         request, replica = self._requests[index], update.replica
         self._meters.prompt.inc(len(request.prompt))
         self._meters.cached.inc(cached_tokens)
+        if self._tenant:
+            self._tenant.prompt.inc(len(request.prompt))
+            self._tenant.cached.inc(cached_tokens)
         elsewhere = max(
             (hit for name, hit in self._hits[index].items() if name != replica), default=0
         )

@@ -10,7 +10,6 @@ from pydantic import BaseModel, Field
 
 from replica.errors import ContextLengthError, RequestError
 from replica.input_processor import check_options
-from replica.model_config.spec import ModelSpec
 from replica.text.messages import Chat
 from replica.text.pieces import TokenLimit
 from replica.text.template.effort import AUTO
@@ -71,7 +70,7 @@ class CountTokensBody(SamplingBody):
     chat_template_kwargs: dict[str, Any] | None = None
 
     @classmethod
-    def parse(cls, content: dict[str, Any], spec: ModelSpec) -> Self:
+    def parse(cls, content: dict[str, Any]) -> Self:
         thread = content.get("thread")
         if isinstance(thread, dict) and thread.get("type") == "continue":
             reason = "The thread is not stored by this server: send the whole conversation."
@@ -79,7 +78,7 @@ class CountTokensBody(SamplingBody):
             # On this code, the `anthropic` client's threads and tool runner do so by themselves.
             error.anthropic_body["error"]["details"] = {"error_code": "thread_not_found"}
             raise error
-        return super().parse(content, spec)
+        return super().parse(content)
 
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:
         with self._translated() as (chat, marks, sources):
@@ -178,4 +177,4 @@ class MessagesBody(CountTokensBody):
 
 
 def count_tokens(renderer: Renderer, content: dict[str, Any]) -> dict[str, Any]:
-    return {"input_tokens": CountTokensBody.parse(content, renderer.spec).count(renderer)}
+    return {"input_tokens": CountTokensBody.parse(content).count(renderer)}

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from replica.model_config.spec import ModelSpec
-
 # Codex refuses an entry without instructions, and uses an entry's in place of its own.
 _INSTRUCTIONS = """\
 You are a coding agent. You work in the user's project through the tools that you are given.
@@ -25,7 +23,8 @@ _EFFORTS = {
 }
 
 
-def catalog(spec: ModelSpec) -> list[dict[str, Any]]:
+def catalog(lengths: dict[str, int]) -> list[dict[str, Any]]:
+    """`lengths` has each model's context length, by its name."""
     levels = [{"effort": effort, "description": text} for effort, text in _EFFORTS.items()]
     return [
         {
@@ -34,8 +33,8 @@ def catalog(spec: ModelSpec) -> list[dict[str, Any]]:
             "priority": index,
             "visibility": "list",
             "supported_in_api": True,
-            "context_window": spec.max_length,
-            "max_context_window": spec.max_length,
+            "context_window": length,
+            "max_context_window": length,
             "input_modalities": ["text"],
             "base_instructions": _INSTRUCTIONS,
             "supported_reasoning_levels": levels,
@@ -45,5 +44,5 @@ def catalog(spec: ModelSpec) -> list[dict[str, Any]]:
             "experimental_supported_tools": [],
             "truncation_policy": {"mode": "bytes", "limit": 10_000},  # of a tool's output
         }
-        for index, name in enumerate(spec.names)
+        for index, (name, length) in enumerate(lengths.items())
     ]

@@ -74,7 +74,7 @@ class ResponsesBody(GenerationBody):
         conversation = Conversation(self.instructions, self.input, tools := self.toolset)
         fields = self._as_chat(conversation)
         try:
-            body = ChatBody.parse(fields, renderer.spec)
+            body = ChatBody.parse(fields)
             chat = replace(
                 body.to_chat(body.messages, body.truncation),
                 messages=conversation.messages,

@@ -17,6 +17,7 @@ class HotPrefix(NamedTuple):
     blocks: int
     uses: float  # decays exponentially, and is as of `used_at`
     used_at: float
+    group: str = ""  # of the cache namespace of all its uses. Empty if they had several.
 
     def decayed_to(self, now: float) -> "HotPrefix":
         uses = self.uses * 0.5 ** ((now - self.used_at) / _HALF_LIFE_S)
@@ -27,13 +28,15 @@ class HotPrefixes:
     def __init__(self) -> None:
         self._prefixes: dict[bytes, HotPrefix] = {}
 
-    def add(self, keys: bytes, blocks: int, now: float) -> None:
+    def add(self, keys: bytes, blocks: int, now: float, group: str = "") -> None:
         """Count a reuse of the first `blocks` of a prompt."""
         key = _key_at(keys, blocks)
         depth = last_summary_depth(blocks)
         listed = _key_at(keys, depth), _key_at(keys, depth - depth % _LONGEST_RUN or depth)
-        known = self._prefixes.get(key, HotPrefix(key, *listed, blocks, 0.0, now)).decayed_to(now)
-        self._prefixes[key] = known._replace(uses=known.uses + 1)
+        new = HotPrefix(key, *listed, blocks, 0.0, now, group)
+        known = self._prefixes.get(key, new).decayed_to(now)
+        group = group if group == known.group else ""
+        self._prefixes[key] = known._replace(uses=known.uses + 1, group=group)
         if len(self._prefixes) > _MAX_PREFIXES:
             self._prefixes = {hot.key: hot for hot in self.top(_MAX_PREFIXES // 2, now)}
 

@@ -55,6 +55,7 @@ function showReuse(replica, {usage, cache}, messages) {
 
 async function send(messages) {
   const body = {messages, max_tokens: MAX_TOKENS, stream: true, stream_options: {include_usage: true}};
+  if ($("models").value) body.model = $("models").value;
   const response = await call("v1/chat/completions", running.controller.signal, body);
   sent = [...sent, messages].slice(-MAX_SENT);
   let cut = false, last;

@@ -1,4 +1,4 @@
-// Polls /dashboard/data, draws it, and asks for the API key if that is refused.
+// Polls /dashboard/data, draws it, and asks for the API key if that is refused. A tenant gets only the chat.
 
 const POLL_MS = 2000, POLL_TIMEOUT_MS = 8000, STALE_S = 5;
 const GONE_SHOWN_S = 30; // for which a replica that has left stays in the list
@@ -51,7 +51,8 @@ function showStore(store) {
 
 function showReplicas(data) {
   const cards = data.replicas.map((replica) => replicaCard(replica, data.block_size));
-  if (!cards.length) {
+  if (data.error) cards.push(element("li.error", `This model cannot start: ${data.error}`));
+  else if (!cards.length) {
     cards.push(element("li.faint", `None is running. ${data.min_replicas ? "Requests wait for one." : "A request starts one."}`));
   }
   const present = new Set(data.replicas.map(({id}) => id));
@@ -122,14 +123,32 @@ function showReasons(moments) {
 }
 
 function showPrefixes(prefixes) {
-  const rows = prefixes.map(({hash, tokens, uses, replicas, stored}) => {
+  const rows = prefixes.map(({hash, tokens, uses, replicas, stored, owner}) => {
     const holders = Object.entries(replicas).map(([id, tier]) => (tier === "host" ? `${id} (host)` : id));
     if (stored) holders.push("the store");
-    const cells = [element("code", hash), number(tokens), uses, holders.length ? element("code", holders.join(", ")) : "none"];
+    const name = element("span", element("code", hash), ...(owner ? [element("span.faint", ` of ${owner}`)] : []));
+    const cells = [name, number(tokens), uses, holders.length ? element("code", holders.join(", ")) : "none"];
     return keyed(hash, element("tr", ...cells.map((cell) => element("td", cell))));
   });
   const none = Object.assign(element("td.faint", "Nothing has been reused yet."), {colSpan: 4});
   update($("prefixes"), ...(rows.length ? rows : [element("tr", none)]));
+}
+
+function showTenants({tenants, tenants_file_error: problem}) {
+  $("usage").hidden = !tenants;
+  update($("tenants-problem"), ...(problem ? [`The last edit is not in force: ${problem}`] : []));
+  update($("tenants"), ...(tenants ?? []).map(({name, requests, refused, ...usage}) => {
+    const {prompt_tokens: prompt, cached_tokens: cached, generated_tokens: generated} = usage;
+    const reused = prompt ? `${number(cached)} (${percent(cached / prompt)})` : "0";
+    const cells = [name, number(requests), number(refused), number(prompt), reused, number(generated)];
+    return keyed(name, element("tr", ...cells.map((cell) => element("td", cell))));
+  }));
+}
+
+// The choice applies to the chat and to the figures.
+async function listModels(signal) {
+  const {data} = await (await call("v1/models", signal)).json();
+  update($("models"), ...data.map(({id}) => keyed(id, new Option(id, id))));
 }
 
 function show(data) {
@@ -139,43 +158,62 @@ function show(data) {
   chart("reuse", data.moments, {part: "cached_tokens", whole: "prompt_tokens", colour: "warm", format: percent, ceiling: 1});
   chart("wait", data.moments, {part: "first_token_s", whole: "requests", colour: "cool", format: duration});
   showReasons(data.moments);
+  showTenants(data);
   showPrefixes(data.prefixes);
 }
 
 // This has a timer of its own, because a poll that hangs reports nothing.
 function showFreshness() {
-  const shown = freshAt !== null, age = Math.max(1, Math.round(secondsSince(freshAt)));
+  const shown = freshAt !== null, isTenant = !$("own").hidden, age = Math.max(1, Math.round(secondsSince(freshAt)));
   const stale = shown && (pollFailed || age >= STALE_S);
-  document.querySelector("main").hidden = $("live").hidden = !shown;
+  $("live").hidden = !shown;
+  document.querySelector("main").hidden = !shown && !isTenant;
+  document.body.classList.toggle("tenant", isTenant);
   document.body.classList.toggle("stale", stale);
   update($("live"), stale ? `Not live: ${duration(age)} old` : "Live");
 }
 
 async function poll() {
-  let locked = false, problem = "";
+  let locked = false, isTenant = false, problem = "";
   try {
-    const response = await call("dashboard/data", AbortSignal.timeout(POLL_TIMEOUT_MS));
+    const signal = AbortSignal.timeout(POLL_TIMEOUT_MS);
+    if (!$("models").length) await listModels(signal);
+    const query = $("models").selectedIndex > 0 ? `?model=${encodeURIComponent($("models").value)}` : "";
+    const response = await call(`dashboard/data${query}`, signal);
     show(await response.json().catch(() => { throw new Error("The server's reply cannot be read."); }));
     freshAt = performance.now();
   } catch (error) {
-    locked = error.status === 401;
-    if (locked) freshAt = null;
+    isTenant = error.status === 403 && $("models").length > 0;
+    locked = !isTenant && [401, 403].includes(error.status);
+    if (locked || isTenant) freshAt = null;
     else problem = `No fresh figures. ${error.message}`;
-    if (locked && sessionStorage.getItem(KEY_ITEM)) problem = "That key is wrong.";
+    if (locked && sessionStorage.getItem(KEY_ITEM)) problem = error.status === 401 ? "That key is wrong." : error.message;
+    // Another key may have other models, and so may the server after an update.
+    if (locked || error.status === 404) $("models").replaceChildren();
   }
+  $("own").hidden = !isTenant;
+  $("models").hidden = $("models").length < 2;
   pollFailed = Boolean(problem);
   update($("problem"), ...(problem ? [problem] : []));
   showFreshness();
   $("login").hidden = !locked;
   clearTimeout(pollTimer); // the form may have started a second poll
   if (locked) $("key").select();
-  else pollTimer = setTimeout(poll, POLL_MS);
+  else if (!isTenant) pollTimer = setTimeout(poll, POLL_MS);
 }
 
 $("login").addEventListener("submit", (event) => {
   event.preventDefault();
   // A header can hold nothing else, and neither can a key.
   sessionStorage.setItem(KEY_ITEM, $("key").value.trim().replace(/[^ -~]/g, "?"));
+  poll();
+});
+$("logout").addEventListener("click", () => {
+  sessionStorage.removeItem(KEY_ITEM);
+  location.reload();
+});
+$("models").addEventListener("change", () => {
+  lastSeen.clear();
   poll();
 });
 setInterval(showFreshness, 1000);

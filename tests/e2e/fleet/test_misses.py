@@ -87,4 +87,4 @@ def test_answers_outlive_a_hung_aggregator_and_the_page_says_it_is_not_live(serv
 
 def is_aggregator(process):
     with suppress(psutil.Error):
-        return "".join(process.cmdline()).startswith("ray::MetricsAggregator")
+        return "".join(process.cmdline()).startswith("ray::ModelAggregators")

@@ -14,8 +14,11 @@ from router.view import FleetView
 from serve_app.api.registry import CHAT, MESSAGES, RESPONSES
 from serve_app.api.renderer import Renderer
 from serve_app.http import generation
-from serve_app.http.admission import AdmissionController
 from serve_app.http.body_threads import BodyThreads
+from serve_app.models.catalog import Catalog
+from serve_app.models.served_model import ModelBackend, ServedModel
+from serve_app.observability.aggregator_client import InProcessAggregator
+from serve_app.tenants.limiter import TenantLimiter
 
 BODY = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 5, "stream": True}
 
@@ -49,11 +52,12 @@ class SilentEngines:
 def test_keep_alives(monkeypatch, renderer, api, body, sign, end):
     monkeypatch.setattr(generation, "_KEEP_ALIVE_S", 0.01)
     monkeypatch.setattr(generation, "_MAX_STATUS_WAIT_S", 0.01)
-    engines, admission = SilentEngines(), AdmissionController(renderer.spec.settings, FleetView())
-    observer = Mock(miss_reason=AsyncMock(return_value={}))
-    endpoint = generation.GenerationEndpoint(
-        api, renderer, admission, BodyThreads(), engines, lambda: observer
-    )
+    aggregator = InProcessAggregator()
+    model = ServedModel("gateway", ModelBackend(renderer, Mock(view=FleetView()), aggregator))
+    model.dispatcher = engines = SilentEngines()
+    model.new_observer = lambda _: Mock(miss_reason=AsyncMock(return_value={}))
+    admission, limiter = model.admission, TenantLimiter("gateway", aggregator)
+    endpoint = generation.GenerationEndpoint(api, Catalog([model]), BodyThreads(), limiter)
 
     async def converse():
         received, sent = asyncio.Queue(), asyncio.Queue()

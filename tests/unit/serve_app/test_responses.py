@@ -47,10 +47,10 @@ ANSWER = [
 class Exchange:
     """Stands in for the Renderer, and keeps the chat that it is given."""
 
-    spec = SimpleNamespace(name="m", names=("m",))
+    name = "m"
 
     def __init__(self, **fields):
-        self.body = ResponsesBody.parse({"input": [ASK]} | fields, self.spec)
+        self.body = ResponsesBody.parse({"input": [ASK]} | fields)
         self.formatter = ResponsesFormatter(self.body, self.body.render(self), self)
 
     def chat(self, chat, options, marks):

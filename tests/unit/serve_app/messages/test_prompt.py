@@ -41,7 +41,7 @@ def renderer(folder):
 def prompt(renderer):
     def render(*messages, **fields):
         content = {"messages": list(messages), "max_tokens": 5, **fields}
-        (rendered,) = MessagesBody.parse(content, renderer.spec).render(renderer)
+        (rendered,) = MessagesBody.parse(content).render(renderer)
         assert count_tokens(renderer, content) == {"input_tokens": len(rendered.request.prompt)}
         return renderer.tokenizer.hf_tokenizer.decode(rendered.request.prompt)
 
@@ -134,7 +134,7 @@ def test_a_system_message_is_cleared_only_by_a_later_user(prompt):
 )
 def test_thinking_and_effort(renderer, fields, effort, variables):
     content = {"messages": [turn("user", "a")], "max_tokens": 5} | fields
-    chat = MessagesBody.parse(content, renderer.spec).render(renderer)[0].origin.chat
+    chat = MessagesBody.parse(content).render(renderer)[0].origin.chat
     assert (chat.reasoning_effort, chat.chat_template_kwargs) == (effort, variables)
 
 

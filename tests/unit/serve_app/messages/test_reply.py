@@ -45,7 +45,7 @@ class Recital:
         ).messages
 
     def _answer(self, request):
-        body = MessagesBody.parse(json.loads(request.content), self._renderer.spec)
+        body = MessagesBody.parse(json.loads(request.content))
         (self.prompt,) = body.render(self._renderer)
         formatter = MessagesFormatter(body, [self.prompt], self._renderer)
         processor = self._renderer.output_processor(self.prompt)

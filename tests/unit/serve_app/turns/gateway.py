@@ -53,7 +53,7 @@ class Gateway:
         """`speak` gives the answer's tokens, from its parser's config."""
         renderer, cache = self.renderer, self._fleet.cached
         api = next(api for api in GENERATION_APIS if api.path == client.path)
-        body = api.body.parse(json.loads(json.dumps(client.body)), renderer.spec)
+        body = api.body.parse(json.loads(json.dumps(client.body)))
         (prompt,) = await asyncio.to_thread(body.render, renderer)
         tokens, answer = list(prompt.request.prompt), speak(prompt.parser_config)
         hits = [len(commonprefix([tokens, old])) // BLOCK * BLOCK for old in cache]  # noqa: RUF071

@@ -135,7 +135,7 @@ def test_a_cache_control_within_a_message(hybrid, in_system):
         blocks = [marked, {"type": "text", "text": rest * 40}]
         body = {"system": blocks if in_system else "Be brief.", "max_tokens": 5}
         body["messages"] = [{"role": "user", "content": "Well?" if in_system else blocks}]
-        (prompt,) = MessagesBody.parse(body, renderer.spec).render(renderer)
+        (prompt,) = MessagesBody.parse(body).render(renderer)
         turns.append((prompt.request, [5]))
     reused, possible = reuse(renderer.spec, turns)[1]
     assert reused == possible > 40

@@ -31,7 +31,7 @@ def renderer(tmp_path_factory):
 
 def render(renderer, history, salt):
     content = APIS["chat"].body(history) | {"cache_salt": salt}
-    return ChatBody.parse(content, renderer.spec).render(renderer)[0]
+    return ChatBody.parse(content).render(renderer)[0]
 
 
 def cleared(index):

@@ -1,0 +1,1 @@
+"""The models and adapters behind one address, and the choice among them."""

@@ -232,9 +232,10 @@ class Settings:
         """The calls that Serve lets a replica have open. More wait in Serve, in order of arrival.
 
         With tenants, all that the gateways admit must reach the scheduler, which orders them.
+        Tenants within their shares may take a gateway's queue to twice its limit.
         """
         queued = self.effective_max_queued_requests * self.effective_max_gateways
-        return 2 * self.max_num_seqs + 64 + (queued if self.tenants_file else 0)
+        return 2 * self.max_num_seqs + 64 + (2 * queued if self.tenants_file else 0)
 
     @property
     def effective_admission_timeout_s(self) -> float:

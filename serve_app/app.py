@@ -98,6 +98,7 @@ def bind(
         ray_actor_options={"num_cpus": 0},
         # Above what the engines and the queue take, so that they set the limit.
         max_ongoing_requests=settings.effective_max_queued_requests
+        * (2 if settings.tenants_file else 1)
         + settings.effective_max_replicas * settings.max_num_seqs
         + 1000,
         max_queued_requests=settings.effective_max_queued_requests

@@ -177,7 +177,7 @@ class Gateway:
             model = await self._catalog.model_of(tenant, raw, self._threads)
             request.scope[METERS] = model.meters
             with model.admission.queued(tenant.share):
-                return model, await self._threads.run(job, raw)
+                return model, await self._threads.run(job, raw, tenant.share)
 
         return await while_connected(request.receive, run())
 

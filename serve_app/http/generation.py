@@ -50,7 +50,7 @@ class GenerationEndpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.limiter.check(tenant := tenant_of(scope))
-        self.catalog.check_admission(tenant)
+        await self.catalog.check_admission(tenant)
         raw = await read_body(Request(scope, receive))
         await while_connected(receive, self._handle(tenant, raw, scope, send))
 
@@ -61,7 +61,7 @@ class GenerationEndpoint:
             queued = generating.enter_context(ExitStack())
             queued.enter_context(model.admission.queued(tenant.share))
             work = partial(self._parse_and_render, tenant, Headers(scope=scope))
-            name, body, prompts, formatter = await self.threads.run(work, raw)
+            name, body, prompts, formatter = await self.threads.run(work, raw, tenant.share)
             choices = sum(prompt.request.sampling.n for prompt in prompts)
             generating.enter_context(model.admission.choices(choices, tenant.share))
             observer.on_rendered([prompt.origin for prompt in prompts], name)

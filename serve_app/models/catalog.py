@@ -52,16 +52,19 @@ class Catalog:
         self.find(tenant, name)
         return next(card for card in self.cards(tenant) if card.name == name)
 
-    def check_admission(self, tenant: Tenant) -> None:
+    async def check_admission(self, tenant: Tenant) -> None:
         """Refuse a request before its body is read, where it can only be for one model."""
         if len(self.models) == 1:
+            await self.models[0].admission.pace(tenant.share)
             self.models[0].admission.check(tenant.share)
 
     async def model_of(self, tenant: Tenant, raw: bytes, threads: BodyThreads) -> ServedModel:
         """The model that a body is for. It is parsed for that only if there are several."""
         if len(self.models) == 1:
             return self.models[0]
-        return await threads.run(lambda content: self.find(tenant, content.get("model"))[0], raw)
+        return await threads.run(
+            lambda content: self.find(tenant, content.get("model"))[0], raw, tenant.share
+        )
 
     def renderer(self, tenant: Tenant, content: dict[str, Any]) -> Renderer:
         """For a parsed body."""

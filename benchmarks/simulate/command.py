@@ -11,8 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
+from benchmarks.rows import print_rows
 from benchmarks.sessions import SessionError, holds_sessions, read_sessions
-from benchmarks.simulate import baselines, report, search, traces
+from benchmarks.simulate import baselines, report, search, tenants, traces
 from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.replay import OURS, TARGET_ATTAINMENT, Replay, Setup
 from benchmarks.simulate.traces import BLOCK, Arrival, TraceError
@@ -44,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "trace",
         help="A file in Mooncake's format, a folder or a tar archive of agents' sessions, or a "
-        "generated trace: tenants or hot-tenant.",
+        "generated trace: tenants or hot-tenant. flood and weights measure fair shares.",
     )
     add("--replicas", type=_positive(int), default=8, help="Default: 8.")
     add("--speed", type=_positive(float), default=1.0, help="Speeds the trace up. Default: 1.")
@@ -65,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--capacity", action="store_true", help="Also find the largest speed at which 90%% pass.")
     add("--plan", action="store_true", help="Also find the fewest replicas at which 90%% pass.")
     add("--autoscale", action="store_true", help="Scale between 1 and --replicas.")
+    add("--load", nargs="+", choices=tenants.SHAPES, help="For flood and weights. Default: all.")
     add("--json", action="store_true", help="Print one JSON object.")
     add("--plot", type=Path, nargs="?", const=Path("simulation.png"), metavar="FILE")
     add = parser.add_argument_group(
@@ -86,6 +88,9 @@ def run(arguments: argparse.Namespace) -> None:
             raise SetupError(f"--plot: there is no folder {arguments.plot.parent}")
         if arguments.kv_tokens < BLOCK:
             raise SetupError(f"--kv-tokens must be at least {BLOCK}")
+        if arguments.trace in tenants.SCENARIOS and not Path(arguments.trace).exists():
+            rows = tenants.run(arguments.trace, _setup(OURS, arguments), arguments.load)
+            return print(json.dumps([*rows])) if arguments.json else print_rows(rows)
         workload = _workload(arguments)
         chosen = [name for names in arguments.policy or [_POLICIES] for name in names]
         results = {
@@ -120,17 +125,14 @@ def _workload(arguments: argparse.Namespace) -> _Workload:
     )
 
 
-def _simulate(
-    workload: _Workload, policy: str, arguments: argparse.Namespace
-) -> dict[str, float | None]:
+def _setup(policy: str, arguments: argparse.Namespace) -> Setup:
     hardware = Hardware(**{f.name: getattr(arguments, f.name) for f in fields(Hardware)})
     names = "host_cache_gb", "eviction_policy", "admission_timeout_s"
     settings = {name: getattr(arguments, name) for name in names}
     settings["enable_peer_copies"] = not arguments.no_peer_copies
-    settings["queue_timeout_s"] = sys.float_info.max  # a late request only misses its SLO
     if arguments.kv_store_gb:
         settings |= {"kv_store": "simulated", "kv_store_gb": arguments.kv_store_gb}
-    setup = Setup(
+    return Setup(
         policy=policy,
         replicas=arguments.replicas,
         speed=arguments.speed,
@@ -138,6 +140,13 @@ def _simulate(
         settings=settings,
         autoscale=arguments.autoscale,
     )
+
+
+def _simulate(
+    workload: _Workload, policy: str, arguments: argparse.Namespace
+) -> dict[str, float | None]:
+    setup = _setup(policy, arguments)
+    setup.settings["queue_timeout_s"] = sys.float_info.max  # a late request only misses its SLO
 
     def replay(tried: Setup, stop_early: bool = False) -> dict[str, float]:
         trace = workload.trace_for(tried.speed)

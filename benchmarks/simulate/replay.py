@@ -48,7 +48,7 @@ class Setup:
 class Replay:
     def __init__(self, trace: Sequence[Arrival], setup: Setup) -> None:
         self._trace, self._setup, self._events = trace, setup, Events()
-        self._spec, self._names = _spec(setup), count()
+        self._spec, self._names = spec_of(setup), count()
         self._followers = defaultdict[int | None, list[int]](list)
         for index, arrival in enumerate(trace):
             self._followers[arrival.after].append(index)
@@ -134,7 +134,7 @@ class Replay:
     def _arrive(self, index: int) -> None:
         self._sent_at[index] = self._events.now
         self._progress()
-        self._admit(_request(index, self._trace[index]))
+        self._admit(request_of(index, self._trace[index]))
 
     def _admit(self, request: GenerationRequest) -> None:
         waited_s = self._events.now - self._sent_at[int(request.id)]
@@ -186,7 +186,7 @@ class Replay:
             self._send_later(self._trace[follower].time, partial(self._arrive, follower))
 
 
-def _request(index: int, arrival: Arrival) -> GenerationRequest:
+def request_of(index: int, arrival: Arrival) -> GenerationRequest:
     hashes, parent = [], b""
     for block in arrival.blocks[: arrival.prompt_tokens // BLOCK]:
         parent = hashlib.blake2b(parent + b"%d" % block, digest_size=16).digest()
@@ -205,16 +205,14 @@ def _request(index: int, arrival: Arrival) -> GenerationRequest:
     )
 
 
-def _spec(setup: Setup) -> ModelSpec:
+def spec_of(setup: Setup) -> ModelSpec:
     hardware, copies = setup.hardware, setup.settings.get("enable_peer_copies", True)
-    chosen: dict[str, Any] = setup.settings | {
-        "enable_peer_copies": copies and setup.policy == OURS
-    }
+    chosen: dict[str, Any] = {"speculative_tokens": 64}  # room for TimedWorker's rounds
+    chosen |= setup.settings | {"enable_peer_copies": copies and setup.policy == OURS}
     settings = Settings(
         model="simulated",
         block_size=BLOCK,
         max_num_batched_tokens=hardware.step_tokens,
-        speculative_tokens=64,  # room for TimedWorker's rounds
         max_replicas=setup.replicas,
         **chosen,
     )

@@ -11,7 +11,7 @@ from replica.protocol.sampling_params import SamplingParams
 from replica.settings import Settings
 from router.view import FleetView
 
-REPORT_S, _REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
+REPORT_S, REPORT_AGE_S = 0.25, 0.25  # a report waits for the controller's next round
 _RENEWAL_S = 1.0  # until the lease renewal that carries a SessionEnd, at worst
 _ACCEPT_S = 0.15  # until a gateway hears that a request is accepted, at worst
 
@@ -27,9 +27,9 @@ class Gateway:
 
         Call it every REPORT_S.
         """
-        if next_arrival < self._events.now + REPORT_S + _REPORT_AGE_S:
+        if next_arrival < self._events.now + REPORT_S + REPORT_AGE_S:
             stats = {replica.name: replica.engine.stats() for replica in fleet}
-            self._events.after(_REPORT_AGE_S, partial(self.view.update, stats))
+            self._events.after(REPORT_AGE_S, partial(self.view.update, stats))
 
     def holds(self, request: GenerationRequest, fleet: Sequence[Replica], waited_s: float) -> bool:
         self.observe_streams(fleet)
@@ -68,7 +68,7 @@ class Gateway:
 
     def accepted(self, request: GenerationRequest, replica: Replica) -> None:
         def on_accept() -> None:
-            self.view.record_acceptance(request.id, replica.name, replica.engine.load())
+            self.view.record_acceptance(request.id, replica.name, replica.load())
 
         self._events.after(_ACCEPT_S, on_accept)
 
@@ -97,4 +97,4 @@ class Gateway:
         """Tell the view each replica's load, as every message of a real stream does."""
         for replica in fleet:
             if replica.has_streamed:
-                self.view.observe(replica.name, replica.engine.load())
+                self.view.observe(replica.name, replica.load())

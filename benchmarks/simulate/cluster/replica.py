@@ -16,6 +16,7 @@ from replica.kv_cache.windows.snapshot_pool import SnapshotPool
 from replica.model_config.spec import ModelSpec
 from replica.protocol.block_hashes import CachedPrefix
 from replica.protocol.outputs import EngineOutput
+from replica.protocol.stats import EngineLoad
 from replica.protocol.steps import SchedulerOutput
 
 
@@ -28,7 +29,14 @@ class Replica:
         events: Events,
         on_output: Callable[[EngineOutput], None],
         store: Store,
+        turnaround_s: float = 0.0,
+        load_age_s: float = 0.0,
     ) -> None:
+        """`turnaround_s` is added to a step that is not yet sent when the last one ends.
+
+        `load` may be `load_age_s` old, which saves time where queues are long.
+        """
+        self._turnaround_s, self._load_age_s = turnaround_s, load_age_s
         self.name, self._events, self._on_output = name, events, on_output
         self._worker = TimedWorker(hardware, spec.settings.host_cache_gb)
         self.engine = Engine(spec, self._worker.info, events.clock)
@@ -48,6 +56,12 @@ class Replica:
         self._timer_id = 0  # identifies the latest `_end` event, so that earlier ones are ignored
         self._began = self._round_s = 0.0
         self._rounds = 0  # of the running step, or 0 if there is none
+        self._load, self._load_at = self.engine.load(), -math.inf
+
+    def load(self) -> EngineLoad:
+        if self._events.now - self._load_at >= self._load_age_s:
+            self._load, self._load_at = self.engine.load(), self._events.now
+        return self._load
 
     def changed(self) -> None:
         """Note an event that may alter the next step. A multi-round step ends after this round."""
@@ -94,13 +108,14 @@ class Replica:
 
         self.copy_from(peer, CachedPrefix(copy.hashes, uses=0), end)
 
-    def _advance(self) -> None:
+    def _advance(self, delay_s: float = 0.0) -> None:
         """Schedule what can be scheduled, and start the oldest step if the worker is idle."""
         while step := self.engine.schedule():
             self._steps.append((step, self._changes))
         if self._steps and not self._rounds:
             (step, changes_seen), self._began = self._steps[0], self._events.now
             self._round_s, rounds = self._worker.begin(step, self._began)
+            self._round_s += delay_s / rounds
             self._end_after(rounds if changes_seen == self._changes else 1)
 
     def _end_after(self, rounds: int) -> None:
@@ -118,7 +133,8 @@ class Replica:
         for output in outputs:
             self._on_output(output)
             self._changes += bool(output.finish)
-        self._advance()  # not EngineLoop.step, which would schedule before `_changes` is updated
+        # Not EngineLoop.step, which would schedule before `_changes` is updated.
+        self._advance(0.0 if self._steps else self._turnaround_s)
         self.has_streamed = bool(outputs)
         if isinstance(pool := self.engine.block_pool, SnapshotPool):
             tables = (

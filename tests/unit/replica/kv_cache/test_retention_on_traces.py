@@ -12,7 +12,7 @@ from benchmarks.simulate.cluster.events import Events
 from benchmarks.simulate.cluster.hardware import Hardware
 from benchmarks.simulate.cluster.replica import Replica
 from benchmarks.simulate.cluster.store import Store
-from benchmarks.simulate.replay import Setup, _spec
+from benchmarks.simulate.replay import Setup, spec_of
 from benchmarks.simulate.traces import BLOCK
 from replica.protocol.requests import GenerationRequest, RetainedPrefix
 from replica.protocol.sampling_params import SamplingParams
@@ -52,7 +52,7 @@ def reuse(turns, seconds_of):
     def on_output(output):
         cached[output.request_id] = output.cached_tokens
 
-    replica = Replica("", _spec(Setup(hardware=hardware)), hardware, events, on_output, Store(0))
+    replica = Replica("", spec_of(Setup(hardware=hardware)), hardware, events, on_output, Store(0))
     for number, (time, session, output, hashes) in enumerate(turns, 1):
         length, seconds = BLOCK * len(hashes) + 1, seconds_of(session)
         request = GenerationRequest(

@@ -1,16 +1,20 @@
 """Prints results that come one row at a time."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from typing import TypeAlias
+
+Row: TypeAlias = dict[str, float | str]
 
 
-def print_rows(rows: Iterable[Mapping[str, float | str]]) -> None:
-    """Keys head the columns, and are printed again when they change."""
-    keys: list[str] = []
+def print_rows(rows: Iterable[Row]) -> list[Row]:
+    """Keys head the columns, and are printed again when they change. Return the rows."""
+    printed: list[Row] = []
     for row in rows:
-        if keys != [*row]:
-            keys = [*row]
+        if not printed or printed[-1].keys() != row.keys():
             print("  ".join(key.rjust(11) for key in row))
-        print("  ".join(_cell(row[key]).rjust(max(11, len(key))) for key in keys), flush=True)
+        print("  ".join(_cell(row[key]).rjust(max(11, len(key))) for key in row), flush=True)
+        printed.append(row)
+    return printed
 
 
 def _cell(value: float | str) -> str:

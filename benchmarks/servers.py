@@ -1,5 +1,6 @@
 """Runs a server on loopback for the length of a benchmark."""
 
+import os
 import signal
 import socket
 import subprocess
@@ -57,13 +58,18 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(command: Sequence[str]) -> Iterator[Server]:
-    """Start a server and wait until it is ready. It must take `--port`, and exit on SIGTERM."""
+def serving(command: Sequence[str], key: str | None = None) -> Iterator[Server]:
+    """Start a server and wait until it is ready. It must take `--port`, and exit on SIGTERM.
+
+    It gets `key` as WARMROUTE_API_KEY.
+    """
     port = free_port()
     url, began = f"http://127.0.0.1:{port}", time.monotonic()
     # One client for all attempts, since making one takes the server's processor time.
     with tempfile.TemporaryFile("a+") as log, httpx.Client(base_url=url, trust_env=False) as client:
-        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log)
+        client.headers.update({"authorization": f"Bearer {key}"} if key else {})
+        env = os.environ | ({"WARMROUTE_API_KEY": key} if key else {})
+        process = subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log, env=env)
         try:
             while not is_ready(client):
                 if process.poll() is not None or time.monotonic() - began > _START_TIMEOUT_S:

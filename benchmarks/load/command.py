@@ -21,10 +21,11 @@ from random import Random
 
 import httpx
 
-from benchmarks.load import recorded, report
+from benchmarks.load import recorded, report, tenants
 from benchmarks.load.agent_sessions import agent_workload
 from benchmarks.load.client import drive
 from benchmarks.load.workloads import NAMED, Workload, following
+from benchmarks.rows import print_rows
 from benchmarks.servers import Server, serving
 from benchmarks.sessions import Session, SessionError, read_sessions
 
@@ -52,8 +53,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="A server that takes --port. It runs only during its own turns, so that it takes no "
         "time from the others. A URL or a command may begin with 'NAME: '.",
     )
-    described = " ".join(f"{name}: {make.__doc__}" for name, make in NAMED.items())
-    add("--workload", nargs="+", choices=NAMED, default=[], metavar="NAME", help=described)
+    named = {**NAMED, **tenants.SCENARIOS}
+    described = " ".join(f"{name}: {make.__doc__}" for name, make in named.items())
+    add("--workload", nargs="+", choices=named, default=[], metavar="NAME", help=described)
     add("--sharegpt", type=Path, metavar="FILE")
     add("--trace", type=Path, metavar="FILE", help="A Mooncake trace, sent at its own times.")
     add("--sessions", type=Path, metavar="PATH", help="Agent sessions: a folder or a tar archive.")
@@ -88,6 +90,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--model", help="Default: the first that a server lists. OPENAI_API_KEY gives the key.")
     add("--json", type=Path, metavar="FILE")
     add("--plot", type=Path, metavar="FILE")
+    add = parser.add_argument_group(
+        "flood and weights", "They run one --serve command once with tenants, and once without."
+    ).add_argument
+    add(
+        "--heavy-tokens",
+        type=count,
+        nargs=2,
+        default=(128, 32),
+        metavar=("PROMPT", "OUTPUT"),
+        help="Of a heavy tenant's requests. Default: 128 32.",
+    )
+    add("--seconds", type=number, default=30.0, help="After half as many to warm up. Default: 30.")
+    add(
+        "--retrying-clients",
+        type=count,
+        default=0,
+        help="Flood with so many clients that retry a 429 at once, and not at a fixed rate.",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -95,6 +115,8 @@ def run(arguments: argparse.Namespace) -> None:
     for path in filter(None, (arguments.json, arguments.plot)):
         if not path.parent.is_dir():
             sys.exit(f"{path.parent} is not a folder")
+    if tenants.SCENARIOS.keys() & arguments.workload:
+        return _run_tenants(arguments, [*targets.values()])
     results: report.Results = defaultdict(lambda: {name: [] for name in targets})
     rng, sessions = Random(arguments.seed), _read_sessions(arguments)
     objective = report.Objective(arguments.first_token_ms, arguments.inter_token_ms)
@@ -127,6 +149,22 @@ def run(arguments: argparse.Namespace) -> None:
         report.plot(results, arguments.plot)
 
 
+def _run_tenants(arguments: argparse.Namespace, targets: list[str]) -> None:
+    if len(targets) > 1 or _is_url(targets[0]) or NAMED.keys() & arguments.workload:
+        sys.exit("flood and weights take one --serve command, and no other workload")
+    options = tenants.Options(arguments.heavy_tokens, arguments.seconds, arguments.retrying_clients)
+    command, rng = shlex.split(targets[0]), Random(arguments.seed)
+    rows = print_rows(
+        row for name in arguments.workload for row in tenants.SCENARIOS[name](command, options, rng)
+    )
+    if arguments.json:
+        arguments.json.write_text(json.dumps(rows, indent=1))
+
+
+def _is_url(target: str) -> bool:
+    return target.startswith(("http://", "https://"))
+
+
 def _positive(kind: Callable[[str], float], given: str) -> float:
     if not 0 < (value := kind(given)) < math.inf:
         raise argparse.ArgumentTypeError("must be above 0")
@@ -144,7 +182,7 @@ def _parse_targets(targets: list[str]) -> dict[str, str]:
 @contextmanager
 def _connect(target: str) -> Iterator[tuple[str, Server | None]]:
     """Yield the target's URL, and its `Server` if the target is a command that had to be run."""
-    if target.startswith(("http://", "https://")):
+    if _is_url(target):
         yield target, None
     else:
         with serving(shlex.split(target)) as server:

@@ -90,7 +90,11 @@ def run(arguments: argparse.Namespace) -> None:
             raise SetupError(f"--kv-tokens must be at least {BLOCK}")
         if arguments.trace in tenants.SCENARIOS and not Path(arguments.trace).exists():
             rows = tenants.run(arguments.trace, _setup(OURS, arguments), arguments.load)
-            return print(json.dumps([*rows])) if arguments.json else print_rows(rows)
+            if arguments.json:
+                print(json.dumps([*rows]))
+            else:
+                print_rows(rows)
+            return
         workload = _workload(arguments)
         chosen = [name for names in arguments.policy or [_POLICIES] for name in names]
         results = {

@@ -1,15 +1,13 @@
 """`simulate flood` and `simulate weights`: fair shares, beside the same fleet with no tenants."""
 
 from collections.abc import Iterator
-from typing import TypeAlias
 
 import numpy as np
 
+from benchmarks.rows import Row
 from benchmarks.simulate.cluster.tenant_fleet import Outcome, Shape, TenantFleet, Traffic
 from benchmarks.simulate.replay import Setup
 from replica.protocol.requests import TenantShare
-
-Row: TypeAlias = dict[str, float | str]
 
 SHAPES = {
     "prefill": Shape(shared=0, own=4000, output=20),

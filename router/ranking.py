@@ -67,6 +67,7 @@ class Candidate:
     session_tokens: int = 0  # of agents' sessions that will be back when their tool has run
     agent_tokens: int = 0  # of those sessions, and of the agents' turns that it has now
     adapter_tokens: int = 0  # the cost of getting the request's adapter, if it lacks that
+    is_crowded: bool = False  # other tenants fill its steps, though the request would overtake them
 
     @property
     def room(self) -> int:
@@ -183,11 +184,12 @@ def rank(request: RoutingRequest, candidates: list[Candidate]) -> list[Candidate
         eligible = tied if affinity.replica else [r for r in tied if not is_fuller(r)]
         home = _session_replica(affinity, eligible, best)
 
-    def tie_break(replica: Candidate) -> tuple[bool, int, bool, float, int, bytes]:
+    def tie_break(replica: Candidate) -> tuple[bool, int, bool, bool, float, int, bytes]:
         # Replicas that are about as full take turns: full caches differ only by noise.
         return (
             replica is not home,
             replica.adapter_tokens,
+            replica.is_crowded,
             is_fuller(replica),
             replica.last_new_prefix_at,
             replica.stored_tokens,

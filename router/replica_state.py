@@ -99,8 +99,9 @@ class ReplicaState:
         total = FeltLoad(candidate.pending_prefill_work, sequences)
         felt = felt_load(total, tenants, tenant, own_work=tokens - candidate.hit)
         work, streams = total.prefill_work - felt.prefill_work, sequences - felt.sequences
-        step_tokens = _STEP_S / load.prefill_s_per_token
-        candidate.pending_prefill_work += min(step_tokens, work + _STREAM_TOKENS * streams) - work
+        step_tokens, overtaken = _STEP_S / load.prefill_s_per_token, work + _STREAM_TOKENS * streams
+        candidate.pending_prefill_work += min(step_tokens, overtaken) - work
+        candidate.is_crowded = overtaken > step_tokens
         candidate.streams *= 1 - streams / max(1, sequences)
         waiting_tokens = load.waiting_blocks * self.stats.block_size
         passed = int(waiting_tokens * work / max(1.0, total.prefill_work))

@@ -15,7 +15,7 @@ SHAPES = {
     "long": Shape(shared=0, own=16_000, output=300),  # which fills the KV cache
     "shared": Shape(shared=8192, own=200, output=200),
 }
-_LIGHT = Traffic(TenantShare("light"), Shape(shared=2048, own=600, output=50), rate=4.0)
+_LIGHT = Traffic(TenantShare("light"), Shape(shared=2048, own=600, output=50))
 _FLOOD_FACTOR = 10
 _GATEWAYS = 2
 _CLIENTS = 400  # for each replica, which saturates it
@@ -27,9 +27,10 @@ def flood(setup: Setup, shape: Shape, times_s: tuple[float, float]) -> Iterator[
     heavy = Traffic(TenantShare("flood"), shape, clients=_CLIENTS * setup.replicas)
     capacity = TenantFleet(setup, _GATEWAYS, False).run([heavy], *times_s)["flood"]
     rate = _FLOOD_FACTOR * capacity.counts["finished"] / times_s[1]
-    both = [_LIGHT, heavy._replace(clients=0, rate=rate)]
+    alone = _LIGHT._replace(rate=setup.replicas)  # one request a second for each
+    both = [alone, heavy._replace(clients=0, rate=rate)]
     for name, traffic, has_tenants in (
-        ("alone", [_LIGHT], True),
+        ("alone", [alone], True),
         ("no tenants", both, False),
         ("fair shares", both, True),
     ):
@@ -43,7 +44,8 @@ def flood(setup: Setup, shape: Shape, times_s: tuple[float, float]) -> Iterator[
             "first_token_p50_ms": p50,
             "first_token_p99_ms": p99,
             "step_ms": 1000 * fleet.mean_step_s,
-            "tokens_per_s": _tokens(outcomes) / times_s[1],
+            "tokens_per_s": _tokens(*outcomes.values()) / times_s[1],
+            "flood_tokens_per_s": _tokens(outcomes["flood"]) / times_s[1],
         }
 
 
@@ -62,7 +64,7 @@ def weights(setup: Setup, shape: Shape, times_s: tuple[float, float]) -> Iterato
         yield {
             "run": name,
             "service_ratio": outcomes["a"].service / max(1, outcomes["b"].service),
-            "tokens_per_s": _tokens(outcomes) / times_s[1],
+            "tokens_per_s": _tokens(*outcomes.values()) / times_s[1],
         }
 
 
@@ -75,7 +77,6 @@ def run(scenario: str, setup: Setup, loads: list[str] | None) -> Iterator[Row]:
             yield {"load": name} | row
 
 
-def _tokens(outcomes: dict[str, Outcome]) -> int:
-    """Of prompts and answers, cached or not."""
-    kinds = "prefilled", "cached", "generated"
-    return sum(outcome.counts[kind] for outcome in outcomes.values() for kind in kinds)
+def _tokens(*outcomes: Outcome) -> int:
+    """Those that were computed, each once."""
+    return sum(outcome.counts["prefilled"] + outcome.counts["generated"] for outcome in outcomes)

@@ -77,7 +77,7 @@ class Engine:
         self._order = count()
         self._counters = EngineCounters()
         self._last_new_prefix_at, self._agent_turn_blocks = -math.inf, 0
-        self._last_step_s = 0.0
+        self._recent_step_s = 0.0  # the longest of the last few
         self.version = 0  # rises with every change of the load
 
     # Requests
@@ -214,7 +214,7 @@ class Engine:
         if len(self._in_flight) >= STEPS_IN_FLIGHT or not (self._requests or transfers):
             return None
         longest_s = self.scheduler.policy.max_overlapped_s
-        if self._in_flight and max(self.expected_step_s(), self._last_step_s) > longest_s:
+        if self._in_flight and max(self.expected_step_s(), self._recent_step_s) > longest_s:
             return None
         self.version += 1
         self._expire()
@@ -312,7 +312,8 @@ class Engine:
     def _count_step(self, batch: ScheduledBatch, result: ModelRunnerOutput) -> None:
         prefill_tokens = sum(chunk.num_tokens for chunk in batch.prefills)
         self.step_cost.observe(prefill_tokens, batch.work, result.seconds)
-        counters, self._last_step_s = self._counters, result.seconds
+        self._recent_step_s = max(result.seconds, 0.8 * self._recent_step_s)
+        counters = self._counters
         counters.steps += 1
         counters.forward_s += result.timings.forward_us / 1e6
         counters.logits_s += result.timings.logits_us / 1e6

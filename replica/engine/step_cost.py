@@ -4,7 +4,7 @@ import math
 
 from replica.protocol.costs import prefill_work
 
-_MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
+MIN_CHUNK = 16  # tokens; a smaller chunk takes no less time, which goes to reading the weights
 # A step with decodes takes only this part of the time, which by default keeps streams at a reader's
 # pace through a long prefill. It is not cut below _EFFICIENT_WORK, so a CPU's steps stay whole.
 _STREAMING_SHARE, _EFFICIENT_WORK = 0.45, 512
@@ -50,11 +50,11 @@ class StepCostModel:
     def chunk(self, position: int, work: float) -> int:
         """The inverse of `work`: how many tokens from `position` on fit in it."""
         base = self._crossover + position
-        return max(_MIN_CHUNK, int(math.sqrt(base**2 + 2 * self._crossover * work) - base))
+        return max(MIN_CHUNK, int(math.sqrt(base**2 + 2 * self._crossover * work) - base))
 
     def observe(self, prefill_tokens: int, work: float, seconds: float) -> None:
         """Update `prefill_s_per_token` from a finished step, if that had enough prefill to tell."""
-        if prefill_tokens >= _MIN_CHUNK:
+        if prefill_tokens >= MIN_CHUNK:
             self._seconds = _DECAY * self._seconds + seconds
             self._work = _DECAY * self._work + work
             self.prefill_s_per_token = self._seconds / self._work

@@ -5,16 +5,25 @@ from array import array
 from collections import defaultdict, deque
 from dataclasses import dataclass, replace
 from itertools import count
+from zlib import crc32
 
 import torch
 
 from replica.engine.core import Engine
 from replica.input_processor import make_request
+from replica.model_config.adapters import AdapterSpec
 from replica.model_config.spec import resolve
 from replica.protocol import steps
+from replica.protocol.namespace import CacheNamespace
 from replica.protocol.outputs import Logprobs
 from replica.protocol.requests import RetainedPrefix
-from replica.protocol.steps import ModelRunnerOutput, NewRequestData, StepTimings, WorkerInfo
+from replica.protocol.steps import (
+    NO_ADAPTER,
+    ModelRunnerOutput,
+    NewRequestData,
+    StepTimings,
+    WorkerInfo,
+)
 from replica.settings import Settings
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.model_runner import ModelRunner
@@ -29,13 +38,18 @@ def spec_of(model, **settings):
     return resolve(Settings(model=str(model), **settings))
 
 
+def with_adapters(spec, *digests):
+    """For the FakeWorker, which needs no files."""
+    return replace(spec, adapters=tuple(AdapterSpec(digest, digest) for digest in digests))
+
+
 def prompt_of(length, seed=0):
     return random.Random(seed).choices(range(4, VOCAB), k=length)
 
 
-def next_token(prefix):
-    """The fake model: its next token is a hash of the prefix."""
-    return hash(tuple(prefix)) % (VOCAB - 4) + 4
+def next_token(prefix, adapter=""):
+    """The fake model: its next token is a hash of the prefix and of the adapter's digest."""
+    return (hash(tuple(prefix)) + crc32(adapter.encode())) % (VOCAB - 4) + 4
 
 
 def alternatives(prefix, count):
@@ -46,11 +60,11 @@ def alternatives(prefix, count):
     return Logprobs(logprob=logprobs[0], top_tokens=tokens[:count], top_logprobs=logprobs[:count])
 
 
-def continuation(prompt, length):
+def continuation(prompt, length, adapter=""):
     """The `length` tokens that the fake model generates from a prompt."""
     tokens = list(prompt)
     for _ in range(length):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, adapter))
     return tokens[len(prompt) :]
 
 
@@ -76,6 +90,8 @@ class FakeSequence:
     block_table: list[int]
     window_table: dict[int, list[int]]  # by index: a block for each window group
     state: list[int]  # its blocks
+    adapter_slot: int
+    adapter: str  # that the slot held when it began
 
 
 def _state_at(blocks, prefix):
@@ -107,6 +123,7 @@ class FakeWorker:
         )
         self.kv = {}  # by (block id, offset)
         self.sequences = {}  # by slot
+        self.adapters, self._max_loras = {NO_ADAPTER: ""}, spec.settings.max_loras  # by slot
         self.computed = []  # for each token computed, the hash of the prefix that ends with it
 
     def execute(self, step):
@@ -116,6 +133,7 @@ class FakeWorker:
         tokens, logprobs = [], {}
         for index, (slot, num_scheduled) in enumerate(step.scheduled_tokens):
             sequence = self.sequences[slot]
+            assert self.adapters[sequence.adapter_slot] == sequence.adapter, "its adapter is gone"
             self._snapshots = {length: ids for at, length, ids in step.snapshots if at == index}
             tokens.append(self._run(sequence, num_scheduled))
             assert not self._snapshots, "a snapshot is outside its sequence's tokens"
@@ -131,6 +149,8 @@ class FakeWorker:
         )
 
     def _update_states(self, step):
+        assert all(0 <= slot < self._max_loras for slot, _ in step.adapter_loads)
+        self.adapters.update(step.adapter_loads)
         parents = [self.sequences[parent] for _, parent, _ in step.forks]
         for slot in step.freed_slots:
             self.sequences.pop(slot, None)
@@ -152,6 +172,8 @@ class FakeWorker:
                 block_table=[],
                 window_table={},
                 state=[],
+                adapter_slot=request.adapter_slot,
+                adapter=self.adapters[request.adapter_slot],
             )
         for slot, start, block_ids in step.block_table_updates:
             self.sequences[slot].block_table[start:] = block_ids
@@ -189,7 +211,7 @@ class FakeWorker:
     def _compute(self, sequence, num_tokens):
         tokens, start = sequence.tokens, sequence.num_computed_tokens
         end = sequence.num_computed_tokens = start + num_tokens
-        prefix = 0
+        prefix = crc32(sequence.adapter.encode())
         for position in range(end):
             if position == start > 0:
                 state = {slot: self.kv[slot] for slot in _state_at(sequence.state, prefix)}
@@ -206,7 +228,7 @@ class FakeWorker:
                 assert self.kv[kv_slot] == prefix ^ group, "a sequence read another's KV"
         if end < len(tokens):
             return []
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, sequence.adapter))
         return tokens[-1:]
 
     def _kv_slots(self, sequence, position, query):
@@ -229,10 +251,11 @@ class Harness:
         self.queue = deque()  # steps that are scheduled but not yet executed
         self.names = count()
 
-    def add(self, prompt, retention=(), is_agent_turn=False, hints=None, **options):
+    def add(self, prompt, retention=(), is_agent_turn=False, hints=None, adapter="", **options):
         """`hints` are further fields of the request, which a gateway would set."""
         options = {"ignore_eos": True, "temperature": 0} | options
-        request = make_request(self.spec, str(next(self.names)), prompt, options)
+        name, namespace = str(next(self.names)), CacheNamespace(adapter=adapter)
+        request = make_request(self.spec, name, prompt, options, namespace=namespace)
         retention = tuple(RetainedPrefix(*prefix) for prefix in retention)
         request = replace(request, retention=retention, is_agent_turn=is_agent_turn, **hints or {})
         self.engine.add_request(request)

@@ -165,7 +165,6 @@ class TenantFleet:
             call.queued = None
             outcome.first_token_s.append(self._events.now - call.sent_at)
             outcome.counts["prefilled"] += call.prompt_tokens - output.cached_tokens
-            outcome.counts["cached"] += output.cached_tokens
         if output.finish:
             outcome.counts["finished"] += 1
             self._calls.pop(output.request_id).on_end(0.0)

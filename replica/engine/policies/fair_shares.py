@@ -10,7 +10,7 @@ from replica.engine.policies.interface import BatchBuilder, Candidate
 from replica.engine.policies.service import Account, ServiceCounters
 from replica.engine.policies.shortest_first import MAX_OVERTAKE_S, ShortestFirst
 from replica.engine.sequence import Sequence
-from replica.engine.step_cost import StepCostModel
+from replica.engine.step_cost import MIN_CHUNK, StepCostModel
 
 _AHEAD_STEPS = 2  # a tenant that leads by more work than these hold gets only spare capacity
 _MAX_SKIPPED_STEPS = 20  # so that no weight stops a tenant's streams for long
@@ -73,15 +73,15 @@ class FairShares:
         self._tenants, self._blocked = {}, []
 
     def victim_for_decode(self, running: list[Sequence]) -> Sequence:
-        """Of the tenant that holds most blocks for its weight."""
-        groups = holdings.by_tenant(running)
+        """Of the tenant that holds most blocks for its weight, among those that run several."""
+        groups = [own for own in holdings.by_tenant(running).values() if len(own) > 1]
 
-        def held(name: str) -> float:
-            return holdings.held_blocks(groups[name], self._kv) / self._tenants[name].account.weight
+        def held(own: list[Sequence]) -> float:
+            return holdings.held_blocks(own, self._kv) / self._tenants[own[0].tenant].account.weight
 
-        return self._within.victim_for_decode(
-            groups[max(groups, key=held)] if len(groups) > 1 else running
-        )
+        if not groups:
+            return running[-1]
+        return self._within.victim_for_decode(max(groups, key=held) if groups[1:] else groups[0])
 
     def victims_for(
         self, candidate: Candidate, decodes: list[Sequence], missing_blocks: int
@@ -131,7 +131,8 @@ class FairShares:
                 self._add_decodes(batch, tenant, cost.efficient_work if spare else cost.step_work)
         for tenant in prefilling:
             limit = batch.decode_work + cost.prefill_budget(batch.decode_work)
-            if (work := (cost.efficient_work if spare else limit) - batch.work) <= 0:
+            work = (cost.efficient_work if spare else limit) - batch.work
+            if work <= (MIN_CHUNK if batch.prefills else 0):
                 break
             self._add_prefills(batch, tenant, work)
 
@@ -217,9 +218,9 @@ class FairShares:
         return {t.name: t.account.weight for t in (self._tenants[sequence.tenant], *later)}
 
     def _running_after(self, name: str) -> list[_Tenant]:
-        """The tenants with running sequences whose turn comes later."""
+        """The tenants with several running sequences whose turn comes later."""
         _, *later = dropwhile(lambda tenant: tenant.name != name, self._tenants.values())
-        return [tenant for tenant in later if tenant.running]
+        return [tenant for tenant in later if len(tenant.running) > 1]
 
     def _wants_more(self, tenant: _Tenant, batch: ScheduledBatch) -> bool:
         if tenant.name in self._builder.waiting.by_tenant or tenant.has_decodes_left:

@@ -47,7 +47,7 @@ def victims_for_room(
     """Those to preempt for a slot and these blocks. Empty if all would not be enough.
 
     `weights` has the sequence's tenant and those that it may preempt. They are compared by what
-    it lacks.
+    it lacks. Each keeps one sequence, or a long one might never end.
     """
     groups, for_blocks = by_tenant(running), missing_blocks > 0
     held = {n: held_blocks(groups[n], kv) if for_blocks else len(groups[n]) for n in weights}
@@ -55,7 +55,7 @@ def victims_for_room(
     claim, victims, released = wanted / weights[sequence.tenant], [], Counter[Block]()
     for name in held:  # the last is the youngest of the lowest priority
         groups[name].sort(key=lambda s: s.request.priority)
-    while names := [n for n in held if groups[n] and outholds(held[n], weights[n], claim)]:
+    while names := [n for n in held if groups[n][1:] and outholds(held[n], weights[n], claim)]:
         name = max(names, key=lambda name: held[name] / weights[name])
         victims.append(victim := groups[name].pop())
         freed = kv.num_unshared_blocks(victim)
@@ -78,6 +78,8 @@ def victims_for_adapter(
             users[other.adapter].append(other)
             adapters[other.tenant].add(other.adapter)
     claim = (len(adapters[sequence.tenant]) + 1) / weights[sequence.tenant]
-    over = {name for name in weights if outholds(len(adapters[name]), weights[name], claim)}
+    over = {
+        n for n in weights if len(adapters[n]) > 1 and outholds(len(adapters[n]), weights[n], claim)
+    }
     eligible = [group for group in users.values() if all(s.tenant in over for s in group)]
     return min(eligible, key=len, default=[])

@@ -1,4 +1,4 @@
-"""Random adds, steps, cancels, evictions and retention in a tight cache of each kind."""
+"""Random adds, steps, cancels, evictions and retention in a tight cache, under either policy."""
 
 from dataclasses import replace
 
@@ -15,7 +15,15 @@ from hypothesis.stateful import (
 )
 
 from replica.protocol.block_hashes import CachedPrefix, hash_blocks, root_hash
-from tests.support.engines import FakeWorker, Harness, continuation, prompt_of, spec_of
+from replica.protocol.requests import TenantShare
+from tests.support.engines import (
+    FakeWorker,
+    Harness,
+    continuation,
+    prompt_of,
+    spec_of,
+    with_adapters,
+)
 
 _CACHE_KINDS = (
     [{}] * 3 + [{"window": n} for n in (5, 16, 32)] + [{"state_blocks": n} for n in (1, 2, 3)]
@@ -25,6 +33,19 @@ _HINTS = [
     {"branch_points": (16, 35)},
     {"generation_prompt_tokens": 9, "ends_with_tool_result": True},
 ]
+_CALLERS = [  # each with its adapter
+    ({"tenant": TenantShare(name, weight), "priority": priority}, adapter)
+    for name, weight, priority, adapter in [
+        ("a", 1, 0, ""),
+        ("b", 3, 0, ""),
+        ("c", 0.1, 0, ""),
+        ("a", 1, -1, ""),
+        ("b", 0.5, 1, ""),
+        ("a", 1, 0, "x"),
+        ("a", 1, 1, "y"),
+        ("b", 3, 0, "z"),
+    ]
+]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +53,7 @@ _HINTS = [
 )
 @pytest.mark.timeout(900)
 def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model, runs):
-    base, totals, resumed = spec_of(tiny_model), [], []
+    base, totals, resumed = with_adapters(spec_of(tiny_model), *"xyz"), [], []
     ample = spec_of(tiny_model, kv_cache_tokens=4096)
     roomy = Harness(ample, FakeWorker(ample))
     roomy.engine.check = lambda: None
@@ -48,8 +69,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             host=st.sampled_from([0, 0, 1, 4, 30]),
             policy=st.sampled_from(["reuse", "lru"]),
             kind=st.sampled_from(_CACHE_KINDS),
+            sharing=st.sampled_from([(None, 1), (None, 2), ("file", 1), ("file", 2)]),
         )
-        def start(self, blocks, budget, max_num_seqs, caching, drafts, host, policy, kind):
+        def start(self, blocks, budget, max_num_seqs, caching, drafts, host, policy, kind, sharing):
             tight = replace(
                 base.settings,
                 kv_cache_tokens=16 * (blocks - 2 * ("window" in kind)),
@@ -58,6 +80,8 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
                 enable_prefix_caching=caching,
                 speculative_tokens=0 if "state_blocks" in kind else drafts,
                 eviction_policy=policy,
+                tenants_file=sharing[0],
+                max_loras=sharing[1],
             )
             spec = replace(base, settings=tight)
             worker = FakeWorker(spec, drafts=True, host_blocks=host * caching, **kind)
@@ -74,16 +98,18 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             prompt_logprobs=st.sampled_from([None, None, 0]),
             retention=st.sampled_from([(), [(16, 300)], [(99, 300)], [(20, 3600), (99, 300)]]),
             hints=st.sampled_from(_HINTS),
+            caller=st.sampled_from(_CALLERS),
         )
-        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs, retention, hints):
+        def add(self, pieces, tail, length, stop_at, n, prompt_logprobs, retention, hints, caller):
             prompt = [t for piece in pieces for t in prompt_of(16, piece)] + prompt_of(tail) or [9]
-            tokens = continuation(prompt, length)
+            tokens = continuation(prompt, length, caller[1])
             stops = [] if stop_at is None else tokens[stop_at : stop_at + 1]
             tokens = tokens[: tokens.index(stops[0]) + 1] if stops else tokens
             name = self.harness.add(
                 prompt,
                 retention,
-                hints=hints,
+                hints=hints | caller[0],
+                adapter=caller[1],
                 max_tokens=length,
                 n=n,
                 stop_token_ids=stops,
@@ -95,8 +121,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             length=st.sampled_from([15, 16, 40]),
             n=st.integers(1, 5),
             max_tokens=st.sampled_from([1, 3, 22]),
+            caller=st.sampled_from(_CALLERS),
         )
-        def search(self, length, n, max_tokens):
+        def search(self, length, n, max_tokens, caller):
             """Beams must come out as they do with room to spare."""
             options = {
                 "use_beam_search": True,
@@ -106,7 +133,9 @@ def test_integrity_holds_and_every_request_ends_with_the_right_tokens(tiny_model
             }
             alone = roomy.add(prompt_of(length), **options)
             roomy.drain()
-            name = self.harness.add(prompt_of(length), **options)
+            name = self.harness.add(
+                prompt_of(length), hints=caller[0], adapter=caller[1], **options
+            )
             self.expected |= {(name, c): roomy.tokens(alone, c) for c in range(n)}
             self.searches.add(name)
 

@@ -18,7 +18,7 @@ _MIN_DECODES = 64  # a step is not cut to fewer, since reading the weights would
 # A step that ends a light tenant's prefill may leave the others out. Such a step is inefficient, so
 # it is allowed for this part of the steps, and this many in a row.
 _SHORT_STEP_SHARE, _MAX_SHORT_STEPS = 1 / 3, 4
-_MAX_BLOCKED = 8  # tenants that try in vain to start a request, so that many do not slow a step
+_MAX_WITHOUT_ROOM = 8  # tenants that try in vain to start a request, so that many slow no step
 
 
 @dataclass(eq=False, slots=True)
@@ -28,6 +28,7 @@ class _Tenant:
     name: str
     account: Account
     running: list[Sequence]  # as the step began
+    lead: float  # likewise
     has_decoded: bool = False
     has_decodes_left: bool = False
 
@@ -51,14 +52,14 @@ class FairShares:
         self._short_steps = float(_MAX_SHORT_STEPS)  # that may be taken now
         # Of the step that is being filled:
         self._tenants: dict[str, _Tenant] = {}  # in the order of their turns
-        self._blocked: list[Candidate] = []  # of the tenants that have had their turn
+        self._blocked: Candidate | None = None  # the first that waits for room
+        self._num_without_room = 0  # tenants that have had their turn
 
     def fill(self, batch: ScheduledBatch) -> None:
         light, due, ahead = list[_Tenant](), list[_Tenant](), list[_Tenant]()
         slack, tenants = _AHEAD_STEPS * self._cost.step_work, self._active_tenants()
         for tenant in tenants:
-            lead = self.counters.lead(tenant.account)
-            (light if lead < 0 else due if lead <= slack else ahead).append(tenant)
+            (light if tenant.lead < 0 else due if tenant.lead <= slack else ahead).append(tenant)
         self._tenants = {tenant.name: tenant for tenant in light + due + ahead}
         overdue = [t for t in due + ahead if t.account.skipped_steps >= _MAX_SKIPPED_STEPS]
         self._serve(batch, light + overdue, light, spare=False)
@@ -70,7 +71,7 @@ class FairShares:
             tenant.account.skipped_steps = tenant.account.skipped_steps + 1 if is_skipped else 0
         backlogged = [tenant.account for tenant in tenants if self._wants_more(tenant, batch)]
         self.counters.end_step(self._tenants, backlogged)
-        self._tenants, self._blocked = {}, []
+        self._tenants, self._blocked, self._num_without_room = {}, None, 0
 
     def victim_for_decode(self, running: list[Sequence]) -> Sequence:
         """Of the tenant that holds most blocks for its weight, among those that run several."""
@@ -105,10 +106,10 @@ class FairShares:
         running, queues = holdings.by_tenant(self._builder.running), self._builder.waiting.by_tenant
         weights = {name: own[-1].request.tenant.weight for name, own in running.items()}
         weights |= {name: queue.weight for name, queue in queues.items()}
-        tenants = [
-            _Tenant(name, self.counters.account(name, weight), running[name])
-            for name, weight in weights.items()
-        ]
+        tenants = []
+        for name, weight in weights.items():
+            account = self.counters.account(name, weight)
+            tenants.append(_Tenant(name, account, running[name], self.counters.lead(account)))
         return sorted(tenants, key=lambda tenant: tenant.account.counter)
 
     def _ends_early(self, batch: ScheduledBatch) -> bool:
@@ -155,17 +156,24 @@ class FairShares:
 
     def _add_prefills(self, batch: ScheduledBatch, tenant: _Tenant, work: float) -> None:
         queue = self._builder.waiting.by_tenant.get(tenant.name)
-        queues = [queue] if queue and len(self._blocked) < _MAX_BLOCKED else []
+        queues = [queue] if queue and self._num_without_room < _MAX_WITHOUT_ROOM else []
+        if not (queues or _is_prefilling(tenant.running)):
+            return
         running = [sequence for sequence in tenant.running if sequence.allocation]
         candidates = self._within.candidates(
             running, queues, bool(queues) and self._may_preempt(tenant)
         )
         if queues and len(self._tenants) > 1:
             candidates = self._startable(batch, tenant, candidates)
-        before = batch.work
-        if blocked := self._builder.add_prefills(batch, candidates, work):
-            self._blocked.append(blocked)
-        self.counters.charge(tenant.account, prefill_work=batch.work - before)
+        before = len(batch.prefill_sequences)
+        blocked = self._builder.add_prefills(batch, candidates, work)
+        self._blocked = self._blocked or blocked
+        if queues and len(batch.prefill_sequences) == before:
+            self._num_without_room += bool(self._blocked) or not self._has_room()
+        for chunk in batch.prefill_sequences[before:]:
+            if chunk.sequence.first_token_at is None:  # what a preemption has cost is not charged
+                work = self._cost.work(chunk.start, chunk.end - chunk.start)
+                self.counters.charge(tenant.account, prefill_work=work)
 
     def _startable(
         self, batch: ScheduledBatch, tenant: _Tenant, candidates: list[Candidate]
@@ -178,7 +186,7 @@ class FairShares:
         if self._blocked:
             # Each tenant keeps to its share of what the first that waits does not need.
             weights = sum(other.account.weight for other in self._tenants.values())
-            spare = kv.pool.total - kv.num_blocks(self._blocked[0].sequence) - kv.growth
+            spare = kv.pool.total - kv.num_blocks(self._blocked.sequence) - kv.growth
             room = spare * tenant.account.weight / weights
             room -= holdings.held_blocks(tenant.running, kv) + len(tenant.running) * kv.growth
             needs = accumulate(kv.blocks_to_allocate(s) + kv.growth for s in waiting)
@@ -197,13 +205,16 @@ class FairShares:
         chosen = set(allowed)
         return [c for c in candidates if c.sequence.allocation or c.sequence in chosen]
 
+    def _has_room(self) -> bool:
+        return self._kv.has_room(len(self._builder.running))
+
     def _may_preempt(self, tenant: _Tenant) -> bool:
         """A quick test that spares a full replica from ranking a tenant's queue in vain."""
         claim = (len(tenant.running) + 1) / tenant.account.weight
         has_slot = self._kv.has_room(0)
         return any(
             has_slot or holdings.outholds(len(other.running), other.account.weight, claim)
-            for other in self._running_after(tenant.name)
+            for other in self._yielding_to(tenant.name)
         )
 
     def _preemptible_by(self, sequence: Sequence) -> dict[str, float]:
@@ -211,22 +222,24 @@ class FairShares:
 
         A sequence that has been preempted waits for room, and takes none.
         """
-        if sequence.num_hit_tokens is not None or not (
-            later := self._running_after(sequence.tenant)
-        ):
+        if sequence.num_hit_tokens is not None or not (later := self._yielding_to(sequence.tenant)):
             return {}
         return {t.name: t.account.weight for t in (self._tenants[sequence.tenant], *later)}
 
-    def _running_after(self, name: str) -> list[_Tenant]:
-        """The tenants with several running sequences whose turn comes later."""
-        _, *later = dropwhile(lambda tenant: tenant.name != name, self._tenants.values())
-        return [tenant for tenant in later if len(tenant.running) > 1]
+    def _yielding_to(self, name: str) -> list[_Tenant]:
+        """The tenants that one may preempt. Two that are near their shares only wait for room."""
+        own, *later = dropwhile(lambda tenant: tenant.name != name, self._tenants.values())
+        slack = _AHEAD_STEPS * self._cost.step_work
+        return [t for t in later if t.running[1:] and (own.lead < 0 or own.lead <= slack < t.lead)]
 
     def _wants_more(self, tenant: _Tenant, batch: ScheduledBatch) -> bool:
         if tenant.name in self._builder.waiting.by_tenant or tenant.has_decodes_left:
             return True
         started = [s.sequence for s in batch.prefill_sequences if s.sequence.tenant == tenant.name]
-        return tenant.account.skipped_steps > 0 or any(
-            (own := sequence.allocation) and own.num_scheduled_tokens < own.prefill_end
-            for sequence in tenant.running + started
-        )
+        return tenant.account.skipped_steps > 0 or _is_prefilling(tenant.running + started)
+
+
+def _is_prefilling(sequences: list[Sequence]) -> bool:
+    return any(
+        (own := s.allocation) and own.num_scheduled_tokens < own.prefill_end for s in sequences
+    )

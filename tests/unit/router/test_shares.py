@@ -74,7 +74,7 @@ def test_only_its_own_backlog_drives_a_tenant_from_its_prefix(spec, tenant, home
 def test_with_no_prefix_a_light_tenant_goes_where_the_flood_is_not(spec):
     fleet = Fleet(a=spec, b=spec)
     fleet.queue("a", FLOOD, 50, 200)
-    assert {fleet.ranked(LIGHT, prompt_of(100, -n))[0] for n in range(4)} == {"b"}
+    assert {fleet.ranked(LIGHT, prompt_of(100, 1000 + n))[0] for n in range(4)} == {"b"}
 
 
 def test_a_saturating_tenant_claims_its_share_of_anothers_replica(spec):
@@ -104,7 +104,7 @@ def test_an_adapter_goes_where_it_is_loaded_and_never_where_it_is_unknown(spec):
         fleet = Fleet(a=with_adapters(known, "y"), b=known, c=known)
         fleet.serve(home, LIGHT, 1, 20, adapter="x")
         for seed in range(3):
-            assert fleet.ranked(LIGHT, prompt_of(50, -seed), "x") == [home, other]
+            assert fleet.ranked(LIGHT, prompt_of(50, 1000 + seed), "x") == [home, other]
         fleet.queue(home, LIGHT, 30, 200)
         assert fleet.ranked(LIGHT, prompt_of(50), "x") == [other, home]
         assert fleet.ranked(LIGHT, prompt_of(50), "z") == []

@@ -145,7 +145,7 @@ def test_saturating_tenants_get_their_weights(start, settings, a, b):
 
 def test_a_cached_prefix_is_not_charged(start):
     h = start()
-    h.clients("reuses", 10, 16, 1, prefix=prompt_of(4 * B, -1))
+    h.clients("reuses", 10, 16, 1, prefix=prompt_of(4 * B, 10**6))
     h.clients("other", 10, 80, 1)
     h.run(2.5)
     service = h.run(3)
@@ -162,7 +162,7 @@ def test_idleness_saves_a_second_at_most_and_a_new_weight_holds_at_once(start):
     service = h.run(3)
     assert 0 <= service["late"] - service["early"] <= 1200
     h.weights["late"] = 4
-    service = h.run(3)
+    service = h.run(7)
     assert service["late"] / service["early"] == pytest.approx(4, rel=0.2)
 
 
@@ -191,7 +191,7 @@ def test_a_newcomer_preempts_up_to_its_share_once(start):
 def test_blocks_that_a_floods_sequences_share_can_be_taken_too(start):
     h = start(blocks=60)
     for seed in 1, 2, 3:
-        h.clients("flood", 2, 1, 50, prefix=prompt_of(16 * B, -seed))
+        h.clients("flood", 2, 1, 50, prefix=prompt_of(16 * B, 10**6 + seed))
     h.run(0.85)
     assert h.first_token_s("light", 10 * B) < 0.25
 

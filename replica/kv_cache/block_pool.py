@@ -6,9 +6,10 @@ from bisect import bisect_left
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 
-from replica.kv_cache.blocks import Block, EvictionQueue
+from replica.kv_cache.blocks import Block, CacheAccount, EvictionQueue
 from replica.kv_cache.eviction import LeastRecentlyUsed
 from replica.kv_cache.retention import MAX_RETAINED_SHARE, Retention
+from replica.kv_cache.shares import CacheShares, SharedEvictionQueue
 from replica.kv_cache.summary import CacheSummary
 from replica.kv_cache.transfers import TransferQueue
 from replica.kv_cache.windows.hashes import WindowShape
@@ -47,6 +48,12 @@ class BlockPool:
         self._leaves, self._host_leaves = EvictionQueue(), EvictionQueue()
         self._stale: list[Block] = []  # leaves that are yet to be ranked again
         self._rerank_after = 0  # evictions
+        self.shares: CacheShares | None = None
+
+    def share_between_tenants(self, clock: Callable[[], float]) -> None:
+        """Call it before any block is allocated."""
+        self.shares = shares = CacheShares(self.total, self.host_total, clock)
+        self._leaves, self._host_leaves = SharedEvictionQueue(shares), SharedEvictionQueue(shares)
 
     @property
     def available(self) -> int:
@@ -97,7 +104,8 @@ class BlockPool:
         blocks = [*map(self.tree.__getitem__, hashes)]
         # Those on the device come first, and only the last of them can be a leaf.
         on_device = bisect_left(blocks, True, key=lambda block: block.id >= self.total)
-        inner, on_host = blocks[: max(0, on_device - 1)], blocks[on_device:]
+        on_host = blocks[on_device:]
+        inner = [] if self.shares else blocks[: max(0, on_device - 1)]  # a shortcut past `_add_ref`
         self.cached -= self.count_unreferenced(hashes[: len(inner)])
         for block in inner:
             block.ref_count += 1
@@ -111,11 +119,15 @@ class BlockPool:
         self.restored_blocks += len(on_host)
         return blocks
 
-    def allocate(self) -> Block:
+    def allocate(self, account: CacheAccount | None = None) -> Block:
         if not self._free:
             self.evict()
         # Take the id that has been free longest: its offload is the likeliest to be done.
-        return Block(self._free.popleft())
+        block = Block(self._free.popleft())
+        if account:
+            block.account = account
+            block.charge(1)
+        return block
 
     def keep_free(self, blocks: int) -> None:
         """Evict ahead of need, until `blocks` are free.
@@ -131,6 +143,7 @@ class BlockPool:
             self._add_ref(existing)
             if existing.id >= self.total:
                 self._move_to_device(existing, block.id)
+                block.charge(-1)
             else:
                 self.free([block])
             return existing
@@ -148,6 +161,9 @@ class BlockPool:
             block.ref_count -= 1
             if block.ref_count:
                 continue
+            if account := block.account:
+                account.in_use -= block.size
+                account.held -= block.hash is None
             if block.hash is None:
                 self._free.appendleft(block.id)
                 continue
@@ -227,6 +243,8 @@ class BlockPool:
         on_host = {block for block in unused if block.id >= self.total and not block.num_children}
         assert set(self._host_leaves.ranks) == on_host
         self.retention.check(stored)
+        if self.shares:
+            self.shares.check([*ref_counts, *unused])
 
     def _summary_keys(self, block: Block) -> tuple[int, ...]:
         """The block's summary key, if summaries list blocks at its depth."""
@@ -276,6 +294,8 @@ class BlockPool:
         if block.ref_count == 0:
             self.cached -= block.id < self.total
             (self._leaves if block.id < self.total else self._host_leaves).discard(block)
+            if block.account:
+                block.account.in_use += block.size
         block.ref_count += 1
 
     def _mark_evictable(self, block: Block) -> None:
@@ -315,6 +335,7 @@ class BlockPool:
     def _remove(self, block: Block) -> None:
         del self.tree[block.hash or b""]
         self.eviction.on_evict(block)
+        block.charge(-1)
         if block.retained_s:
             self.retention.release(block)
         if block.parent:

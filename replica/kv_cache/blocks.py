@@ -2,7 +2,7 @@
 
 import heapq
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from replica.protocol.block_hashes import BlockHash
@@ -18,6 +18,24 @@ class BlockRun:
     wanted_until: float = -math.inf  # a waiting request would hit it
     rank: float = 0.0
     epoch: int = -1  # of the policy, in which `rank` was computed
+
+
+@dataclass(eq=False, slots=True)
+class CacheAccount:
+    """What one tenant, or one cache group, has of a cache that tenants share."""
+
+    weight: float
+    held: int = 0  # blocks
+    in_use: int = 0  # of those
+    sequences: int = 0  # with an allocation
+    active_at: float = -math.inf
+    tenants: dict[str, tuple[float, float]] = field(
+        default_factory=dict
+    )  # weight, and last request
+
+    @property
+    def load(self) -> float:
+        return self.held / self.weight
 
 
 @dataclass(eq=False, slots=True)
@@ -57,6 +75,14 @@ class Block:
     uses: int = 0  # requests that have hit it
     run: BlockRun | None = None
     retained_s: float = 0.0  # how long it is retained after each use, or 0 if it is not
+    # Only where there are tenants.
+    account: CacheAccount | None = None
+    size: int = 1  # with its window blocks
+
+    def charge(self, blocks: int) -> None:
+        if account := self.account:
+            account.held += blocks
+            account.in_use += blocks if self.ref_count else 0
 
 
 def hashes_up_to(last: Block, count: int) -> list[BlockHash]:

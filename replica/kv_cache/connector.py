@@ -150,7 +150,8 @@ class KVConnector:
         if needed > pool.available - _RESERVED_SHARE * pool.total:
             return num_cached
         blocks, data = pool.acquire(found), data[(num_cached - start) * size :]
-        new = [pool.allocate() for _ in range(num_cached, last)]
+        account = pool.shares.for_copy() if pool.shares else None
+        new = [pool.allocate(account) for _ in range(num_cached, last)]
         if new:
             pool.transfers.write([block.id for block in new], data[: len(new) * size])
         for block, block_hash in zip(new, hashes[num_cached:last], strict=True):

@@ -21,10 +21,15 @@ def make_kv_cache_manager(
     if settings.eviction_policy == "reuse":
         eviction = ReturnTimeEviction(size, clock)
     common = worker.blocks, eviction, worker.host_blocks, size, clock
+    manager: KVCacheManager
     if worker.state_blocks:
         crossover = spec.architecture.attention_crossover
-        return StateManager(settings, SnapshotPool(*common, worker.state_blocks, crossover))
-    if worker.window_groups:
+        manager = StateManager(settings, SnapshotPool(*common, worker.state_blocks, crossover))
+    elif worker.window_groups:
         shape = WindowShape(worker.window_groups, -(-worker.window // size))
-        return WindowManager(settings, WindowPool(*common, shape))
-    return KVCacheManager(settings, BlockPool(*common))
+        manager = WindowManager(settings, WindowPool(*common, shape))
+    else:
+        manager = KVCacheManager(settings, BlockPool(*common))
+    if settings.tenants_file:
+        manager.pool.share_between_tenants(clock)
+    return manager

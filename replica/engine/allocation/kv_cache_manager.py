@@ -9,6 +9,7 @@ from replica.engine.allocation.adapter_pool import AdapterPool
 from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceAllocation
 from replica.kv_cache.block_pool import BlockPool
+from replica.kv_cache.blocks import CacheAccount
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.steps import SchedulerOutput
@@ -55,16 +56,32 @@ class KVCacheManager:
         """
         pool, keys = self.pool, summary_keys(hashes)
         coming = max((depth for key, depth in keys.items() if key in pool.summary), default=0)
-        self._announce(request.id, [*keys])
+        self._announce(request, [*keys])
         matched = pool.match(hashes)
         return coming if coming > matched else pool.resumable(hashes, matched)
 
     def remove_request(self, request_id: str) -> None:
         self.pool.summary.remove(self._announced.pop(request_id))
 
-    def _announce(self, request_id: str, keys: list[int]) -> None:
-        self._announced[request_id] = keys
+    def _announce(self, request: GenerationRequest, keys: list[int]) -> None:
+        self._announced[request.id] = keys
         self.pool.summary.add(keys)
+        if self.pool.shares:
+            self.pool.shares.on_arrival(request)
+
+    def reserved_for_others(self, sequence: Sequence) -> int:
+        """The available blocks that it must leave, since they are other tenants' share.
+
+        A tenant's only sequence may take any, or one that is longer than its share would never run.
+        """
+        if not (shares := self.pool.shares):
+            return 0
+        account = shares.account_of(sequence.request)
+        is_alone = account.sequences == bool(sequence.allocation)
+        return 0 if is_alone else shares.reserved_from(account)
+
+    def _account(self, sequence: Sequence) -> CacheAccount | None:
+        return self.pool.shares.account_of(sequence.request) if self.pool.shares else None
 
     def has_room(self, blocks: int) -> bool:
         """Whether a slot and this many blocks can be had."""
@@ -91,9 +108,10 @@ class KVCacheManager:
         return allocation.ready_after > self.pool.transfers.num_done
 
     def blocks_to_allocate(self, sequence: Sequence) -> int:
-        """How many of the pool's available blocks a waiting sequence would take."""
+        """How many of the pool's available blocks a waiting sequence would take, or must leave."""
         shared = sequence.hashes[: self.match(sequence)]
-        return self._table_length(sequence) - len(shared) + self.pool.count_unreferenced(shared)
+        taken = self._table_length(sequence) - len(shared) + self.pool.count_unreferenced(shared)
+        return taken + self.reserved_for_others(sequence)
 
     def num_unshared_blocks(self, sequence: Sequence) -> int:
         """How many blocks freeing it would make available. Shared ones come first in a table."""
@@ -117,7 +135,10 @@ class KVCacheManager:
         found = pool.acquire(shared)
         pool.retention.on_use(found, sequence.request.retention)
         ready_after = max(map(attrgetter("ready_after"), found), default=0)
-        block_table = found + [pool.allocate() for _ in range(num_new)]
+        if (account := self._account(sequence)) and pool.shares:
+            pool.shares.claim(found, account)
+            account.sequences += 1
+        block_table = found + [pool.allocate(account) for _ in range(num_new)]
         self.pending_blocks.update(dict.fromkeys(missing, sequence))
 
         position = sequence.first_position(matched * self.block_size)
@@ -136,7 +157,7 @@ class KVCacheManager:
 
     def grow(self, allocation: SequenceAllocation) -> None:
         """Make room for another block of generated tokens."""
-        allocation.block_table.append(self.pool.allocate())
+        allocation.block_table.append(self.pool.allocate(allocation.block_table[-1].account))
 
     def fit_chunk(self, allocation: SequenceAllocation, tokens: int, reserve: int) -> int:
         """Make room to prefill these tokens. Return how many fit if `reserve` blocks remain."""
@@ -181,6 +202,8 @@ class KVCacheManager:
         self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
         self.adapters.release(sequence.adapter)
+        if account := self._account(sequence):
+            account.sequences -= 1
         self._forks.pop(allocation.slot, None)
         self._freed_slots.append(allocation.slot)
         self._free_slots.append(allocation.slot)
@@ -205,11 +228,13 @@ class KVCacheManager:
     def _copy(self, parent: Sequence, source: SequenceAllocation) -> SequenceAllocation:
         table = self.pool.acquire(parent.hashes[: source.num_cached_blocks])
         for partial in source.block_table[source.num_cached_blocks :]:
-            table.append(self.pool.allocate())
+            table.append(self.pool.allocate(partial.account))
             self.pool.transfers.move(partial.id, table[-1].id)
         synced = min(source.num_synced_blocks, source.num_cached_blocks)
         slot = self._free_slots.pop()
         self.adapters.acquire(parent.adapter)
+        if account := self._account(parent):
+            account.sequences += 1
         return replace(source, slot=slot, block_table=table, num_synced_blocks=synced)
 
     def check(self, allocations: list[SequenceAllocation]) -> None:

@@ -58,7 +58,7 @@ class StateManager(KVCacheManager):
         self._points.add(request.id, hashes, points)
         self._queued_by[request.id] = hashes[resumable:]
         self._queued.update(hashes[resumable:])
-        self._announce(request.id, [summary_key(hashes[n - 1]) for n in points if n > resumable])
+        self._announce(request, [summary_key(hashes[n - 1]) for n in points if n > resumable])
         return max([resumable, *coming])
 
     def remove_request(self, request_id: str) -> None:
@@ -201,6 +201,9 @@ class StateManager(KVCacheManager):
     ) -> WindowBlocks | None:
         """Each running sequence is left a block to grow into."""
         pool, table, reserve = self.pool, _table(scheduled.allocation), self.num_allocations
+        reserved = self.reserved_for_others(scheduled.sequence)
+        if reserved and pool.available < self.state_blocks + reserved:
+            return None
         if is_latest:
             return pool.allocate_snapshot(Protection.NONE, reserve)
         if table.held and pool.available < self.state_blocks + reserve:

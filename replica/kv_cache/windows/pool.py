@@ -78,6 +78,8 @@ class WindowPool(BlockPool):
             self.forget(old)
         self._uncached.discard(window)
         window.owner, owner.window = owner, window
+        owner.size += self.shape.groups
+        owner.charge(self.shape.groups)
         self._by_key[owner_key(owner.hash or b"")] = window
         return window
 
@@ -103,10 +105,16 @@ class WindowPool(BlockPool):
 
     def evict(self) -> None:
         has_excess = len(self._spare) * self.shape.groups > _SPARE_SHARE * self.total
-        if has_excess or not self._leaves.ranks:
+        if has_excess or not self._leaves.ranks or (self._spare and self._is_leaf_within_share()):
             self.forget(next(iter(self._spare or self._kept)))
         else:
             self._evict_leaf()
+
+    def _is_leaf_within_share(self) -> bool:
+        """As when the tenant that holds most has only running sequences."""
+        if not self.shares:
+            return False
+        return not self.shares.is_largest(self._leaves.lowest(False).account, among_idle=False)
 
     # Copies from and to other caches, by the hashes of `windows/hashes.py`.
 
@@ -213,4 +221,5 @@ class WindowPool(BlockPool):
         for block_id in window.ids:
             (self._free if block_id < self.total else self._host_free).append(block_id)
         del self._by_key[owner_key(owner.hash or b"")]
-        owner.window = None
+        owner.window, owner.size = None, 1
+        owner.charge(-self.shape.groups)

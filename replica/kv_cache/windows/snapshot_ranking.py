@@ -17,7 +17,8 @@ class Protection(IntEnum):
     NONE = 0
     WANTED = 1  # by an accepted request
     RETAINED = 2
-    PINNED = 3
+    WITHIN_SHARE = 3  # of its tenant, while another tenant holds more
+    PINNED = 4
 
 
 class Value(NamedTuple):

@@ -72,7 +72,7 @@ class RequestLog:
             return
         meters, tenant = scope.get(METERS, self._meters), tenant_of(scope).name
         meters.requests.labels(route, status).inc()
-        if tenant:
+        if tenant and route in meters.routes:
             meters.tenant_requests.labels(tenant, status).inc()
         fields: dict[str, Any] = {"id": request_id[:200], "route": route, "status": status}
         fields["ms"] = _milliseconds(time.monotonic() - began)

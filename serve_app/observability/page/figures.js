@@ -148,7 +148,7 @@ function showTenants({tenants, tenants_file_error: problem}) {
 // The choice applies to the chat and to the figures.
 async function listModels(signal) {
   const {data} = await (await call("v1/models", signal)).json();
-  update($("models"), ...data.map(({id}) => keyed(id, new Option(id, id))));
+  $("models").replaceChildren(...data.map(({id}) => new Option(id, id)));
 }
 
 function show(data) {

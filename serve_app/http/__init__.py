@@ -1,1 +1,1 @@
-"""The Starlette app, and what guards it: the API key, limits, admission and errors."""
+"""The Starlette app, and what guards it: keys, limits, admission and errors."""

@@ -1,1 +1,1 @@
-"""Metrics, the request log, the reasons for cache misses, and the live page."""
+"""Metrics, the request log, traces, the reasons for cache misses, and the live page."""

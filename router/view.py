@@ -7,15 +7,15 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import islice
-from typing import NamedTuple
 
 from replica.protocol.block_hashes import BlockHash
-from replica.protocol.costs import TEMPLATE_TOKENS, is_new_prefix, prefill_work
+from replica.protocol.costs import is_new_prefix, prefill_work
 from replica.protocol.requests import GenerationRequest, PrefixHolder, SessionEnd
 from replica.protocol.stats import EngineLoad, EngineStats
 from router.admission import admitting
+from router.decisions import ReplicaEstimate, decision_of, estimates, order
 from router.index import PrefixIndex
-from router.ranking import Candidate, RoutingRequest, costs, plan_fetch, rank
+from router.ranking import Candidate, RoutingRequest, rank
 from router.replica_state import Assignment, ReplicaState, RoutingDecision
 from router.sessions import Sessions
 from router.shares import is_within_share
@@ -24,16 +24,6 @@ _ASSIGNMENT_TTL_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that identify a prefix: past the template, before the question
 _REROUTE_AFTER_S = 1.0  # the least wait before a queued request is rerouted
 _REROUTE_GAP_S = 0.05  # enough for a rerouted request to show as an assignment
-
-
-class ReplicaEstimate(NamedTuple):
-    """One replica's row in a dry run of the routing. Sizes are in tokens."""
-
-    id: str
-    hit: int
-    on_host: int
-    copied: int  # its hit after a copy from a peer, or 0 if it would make none
-    cost_s: float
 
 
 class FleetView:
@@ -132,23 +122,8 @@ class FleetView:
             if not (candidates := self._candidates(request)):
                 return [], None
             routing_request = self._routing_request(request)
-            ranked, seconds = (
-                self._rank(routing_request, candidates, policy),
-                costs(routing_request, candidates),
-            )
-        estimates = []
-        for c in ranked:
-            fetch = plan_fetch(routing_request, c)
-            estimates.append(
-                ReplicaEstimate(
-                    id=c.id,
-                    hit=c.hit,
-                    on_host=c.on_host,
-                    copied=fetch.hit if fetch and not fetch.from_store else 0,
-                    cost_s=seconds[c.id],
-                )
-            )
-        return estimates, _decision(ranked, policy)
+            ranked = order(routing_request, candidates, policy, self._turn)
+        return estimates(routing_request, ranked), decision_of(ranked, policy)
 
     def choose(
         self, request: GenerationRequest, among: set[str], policy: str, prefer: str | None = None
@@ -159,12 +134,12 @@ class FleetView:
             candidates = [c for c in self._candidates(request) if c.id in among]
             if not candidates:
                 return []
-            ranked = self._rank(self._routing_request(request), candidates, policy)
+            ranked = order(self._routing_request(request), candidates, policy, self._turn)
             self._turn += 1
             if prefer:
                 ranked.sort(key=lambda candidate: candidate.id != prefer)
             best, keys = ranked[0], list(self._index().find(request.hashes).summary_keys)
-            self._assign(request, best, _decision(ranked, policy), keys)
+            self._assign(request, best, decision_of(ranked, policy), keys)
             self._sessions.record(request, best.id)
             if is_new_prefix(_num_tokens(request), best.hit):
                 self._replicas[best.id].last_new_prefix_at = self._clock()
@@ -356,31 +331,10 @@ class FleetView:
         blocks = self._index().find(request.hashes).store_blocks
         return blocks and blocks * next(iter(self._replicas.values())).stats.block_size
 
-    def _rank(
-        self, routing_request: RoutingRequest, candidates: list[Candidate], policy: str
-    ) -> list[Candidate]:
-        if policy != "round_robin":
-            ranked = rank(routing_request, candidates)
-            if any(candidate.agent_tokens for candidate in candidates):
-                with_room = {c.id for c in admitting(routing_request, candidates, 0.0)}
-                ranked.sort(key=lambda candidate: candidate.id not in with_room)
-            return ranked
-        turn = self._turn % len(candidates)
-        return candidates[turn:] + candidates[:turn]
-
 
 def _num_tokens(request: GenerationRequest) -> int:
     """The tokens to prefill: the prompt, plus the longest output if the request is resumed."""
     return len(request.prompt) + max(map(len, request.outputs.values()))
-
-
-def _decision(ranked: list[Candidate], policy: str) -> RoutingDecision:
-    if policy == "round_robin":
-        return "round_robin"
-    longest = max(candidate.hit for candidate in ranked)
-    if longest <= TEMPLATE_TOKENS:
-        return "new"
-    return "prefix" if ranked[0].hit == longest else "load"
 
 
 @cache

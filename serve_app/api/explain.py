@@ -12,7 +12,7 @@ from replica.protocol.costs import prefill_work
 from replica.protocol.requests import GenerationRequest, TenantShare
 from replica.protocol.stats import EngineStats
 from replica.settings import Settings
-from router.view import ReplicaEstimate
+from router.decisions import ReplicaEstimate
 from serve_app.api.bodies import GenerationBody
 from serve_app.api.cache_hints import with_session
 from serve_app.api.messages.detection import is_messages_body

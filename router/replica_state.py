@@ -75,6 +75,14 @@ class ReplicaState:
             return 0
         return ADAPTER_LOAD_TOKENS if self.load.free_adapter_slots else ADAPTER_WAIT_TOKENS
 
+    def is_open_to(self, tenant: str, has_claim: bool) -> bool:
+        """Whether a queued request that moved here would find none ahead of it."""
+        unaccepted = (sent for sent in self.assignments.values() if sent.accepted_version is None)
+        if not has_claim:
+            return not (self.load.waiting or any(unaccepted))
+        own = self.load.tenants.get(tenant)
+        return not ((own and own.is_waiting) or any(s.tenant.name == tenant for s in unaccepted))
+
     def unaccepted_blocks(self, tenant: TenantShare) -> int:
         """That a tenant's requests will need, which its load does not show yet."""
         own = (sent for sent in self.assignments.values() if sent.tenant.name == tenant.name)

@@ -1,10 +1,13 @@
 """What a replica's load means to one tenant, given that the replica shares itself by weight."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from replica.protocol.requests import TenantShare
 from replica.protocol.stats import EngineLoad, TenantLoad
+
+_MARGIN = 1.1  # by which another tenant must be better off, for one to claim a part of its replica
 
 
 class FeltLoad(NamedTuple):
@@ -39,6 +42,27 @@ def backlog_s(load: EngineLoad, tenant: TenantShare) -> float:
     total = FeltLoad(load.pending_prefill_work, 0)
     felt = felt_load(total, load.tenants, tenant, own_work=0)
     return load.backlog_s * felt.prefill_work / total.prefill_work
+
+
+def claims(loads: Mapping[str, EngineLoad]) -> dict[str, set[str]]:
+    """By replica, the tenants that wait elsewhere and get less for their weight than one there.
+
+    A prefix is dear to move for one request, so without this each could stay on its own replica.
+    """
+    waiting = {
+        replica: {name: own.weight for name, own in load.tenants.items() if own.is_waiting}
+        for replica, load in loads.items()
+    }
+    served = defaultdict[str, float](float)  # replicas for each unit of weight
+    for weights in waiting.values():
+        total = sum(weights.values())
+        for name in weights:
+            served[name] += 1 / total
+    found = {}
+    for replica, weights in waiting.items():
+        best = max((served[name] for name in weights), default=0.0)
+        found[replica] = {name for name in served.keys() - weights if _MARGIN * served[name] < best}
+    return found
 
 
 def is_within_share(loads: Iterable[EngineLoad], tenant: TenantShare, added_blocks: int) -> bool:

@@ -18,7 +18,7 @@ from router.index import PrefixIndex
 from router.ranking import Candidate, RoutingRequest, rank
 from router.replica_state import Assignment, ReplicaState, RoutingDecision
 from router.sessions import Sessions
-from router.shares import is_within_share
+from router.shares import claims, is_within_share
 
 _ASSIGNMENT_TTL_S = 30  # in case nothing more is ever heard of a request
 _KEY_BLOCKS = 4  # the leading blocks that identify a prefix: past the template, before the question
@@ -33,6 +33,7 @@ class FleetView:
         self._clock, self._lock = clock, threading.Lock()
         self._replicas: dict[str, ReplicaState] = {}
         self._silent: set[str] = set()  # listed by Serve, but given up by this gateway
+        self._claims: dict[str, set[str]] = {}
         self._turn = 0
         self._sessions = Sessions()
         self._cached_index: PrefixIndex | None = None
@@ -59,6 +60,7 @@ class FleetView:
                     if reported or assignment.time < expired:
                         replica.drop_assignment(request_id)
             self._replicas = dict(sorted(self._replicas.items()))
+            self._claims = claims({name: r.load for name, r in self._replicas.items()})
             # If requests are being routed, rebuild the index now, so that none waits for it.
             routing = self._cached_index and self._cached_index.used
             self._cached_index = None
@@ -150,20 +152,17 @@ class FleetView:
     ) -> str | None:
         """A replica with no queue to reroute to, once that costs less than the wait so far.
 
-        This is how a backlog reaches the replica that was started for it.
+        This is how a backlog reaches the replica that was started for it. A replica whose queue is
+        another tenant's will do too, if that tenant gets more than its share of the fleet.
         """
         with self._lock:
-            now = self._clock()
+            now, tenant = self._clock(), request.tenant.name
             idle = {
                 name
                 for name, replica in self._replicas.items()
                 if name != queued_at
-                and not replica.load.waiting
                 and now - replica.rerouted_at > _REROUTE_GAP_S
-                and all(
-                    assignment.accepted_version is not None
-                    for assignment in replica.assignments.values()
-                )
+                and replica.is_open_to(tenant, has_claim=tenant in self._claims[name])
             }
             if not idle or waited_s < _REROUTE_AFTER_S:
                 return None

@@ -69,8 +69,9 @@ def measure_tenants(
     for name, own in groups.items():
         weights[name] = own[-1].request.tenant.weight
         blocks[name] += sum([len(s.tokens) for s in own]) // block_size + len(own)
+    work, waiting = backlog.work_by_tenant, scheduler.waiting.by_tenant
     return {
-        name: TenantLoad(weights[name], len(groups[name]), backlog.work_by_tenant[name], count)
+        name: TenantLoad(weights[name], len(groups[name]), work[name], count, name in waiting)
         for name, count in blocks.most_common(_REPORTED_TENANTS)
     }
 

@@ -15,6 +15,7 @@ class TenantLoad(NamedTuple):
     sequences: int = 0  # running or waiting
     prefill_work: float = 0.0
     blocks: int = 0  # that those and its live sessions need. Shared ones count for each.
+    is_waiting: bool = False  # some of its sequences
 
 
 class EngineLoad(NamedTuple):

@@ -41,7 +41,7 @@ class FairShares:
     """
 
     # A new request waits for every step in flight, and the pause between two long ones is small.
-    max_overlapped_s = 0.02
+    max_overlapped_s = 0.04
 
     def __init__(
         self, builder: BatchBuilder, kv: KVCacheManager, cost: StepCostModel, max_tokens: int

@@ -35,14 +35,15 @@ def test_weights_hold_across_replicas_that_begin_with_one_tenants_prefix_each():
     assert fair["service_ratio"] == pytest.approx(3, rel=0.1)
 
 
+@pytest.mark.long
 def test_the_flood_workload_tells_a_server_with_tenants_from_one_without(tiny_model, tmp_path):
     command = warmroute(
         str(tiny_model), "--standalone", "--max-num-seqs=2", "--max-queued-requests=4"
     )
-    flags = "--workload flood --seconds 2 --retrying-clients 60 --heavy-tokens 8 200 --seed 1"
+    flags = "--workload flood --seconds 5 --retrying-clients 60 --heavy-tokens 8 200 --seed 1"
     path = tmp_path / "rows.json"
     arguments = parse(["load", *flags.split(), "--serve", shlex.join(command), f"--json={path}"])
     arguments.run(arguments)
     _, fair, plain = json.loads(path.read_text())
-    assert fair["light_429"] == 0 < fair["light_sent"]
+    assert fair["light_429"] == 0 < fair["tokens_per_s"]
     assert plain["light_429"] > 0

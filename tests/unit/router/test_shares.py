@@ -85,6 +85,15 @@ def test_a_saturating_tenant_claims_its_share_of_anothers_replica(spec):
     assert fleet.ranked(large, [*prefix, 5])[0] == "b"
 
 
+@pytest.mark.parametrize(("weight", "target"), [(3, "b"), (1, None)])
+def test_a_queued_request_moves_to_a_tenant_that_has_more_than_its_share(spec, weight, target):
+    fleet, tenant = Fleet(a=spec, b=spec), TenantShare("queued", weight)
+    fleet.queue("a", tenant, 10, 20)
+    fleet.queue("b", FLOOD, 200, 20)
+    assert fleet.view.idle_replica(fleet.request(tenant, prompt_of(20)), "a", 2.0) == target
+    assert fleet.view.idle_replica(fleet.request(FLOOD, prompt_of(20)), "b", 9.0) is None
+
+
 def test_a_tenant_within_its_share_is_not_held_for_anothers_sessions(spec):
     fleet = Fleet(a=changed(spec, kv_cache_tokens=1024))
     fleet.serve("a", FLOOD, 2, 300, is_agent_turn=True)

@@ -19,7 +19,7 @@ _LIGHT = Traffic(TenantShare("light"), Shape(shared=2048, own=600, output=50))
 _FLOOD_FACTOR = 10
 _GATEWAYS = 2
 _CLIENTS = 400  # for each replica, which saturates it
-_WARM_UP_S, _MEASURED_S = 20.0, 40.0
+_WARM_UP_S, _MEASURED_S = 15.0, 30.0
 
 
 def flood(setup: Setup, shape: Shape, times_s: tuple[float, float]) -> Iterator[Row]:

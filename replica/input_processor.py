@@ -70,9 +70,7 @@ def make_request(
         max_tokens_is_ceiling=ceiling,
     )
     check_request(request, spec.architecture.vocab_size, spec.max_length, spec.max_length_note)
-    request = replace(
-        request, prompt=token_ids(prompt)
-    )  # now that the ids are known to be in range
+    request = replace(request, prompt=token_ids(prompt))  # the ids are in range
     if spec.settings.enable_prefix_caching:
         request = replace(request, hashes=hash_prompt(spec, request, memo))
     return request

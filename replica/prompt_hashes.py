@@ -21,20 +21,29 @@ def hash_prompt(
     root = namespace.root(spec.fingerprint)
     if request.embeds:
         return hash_request(request, tokens, root, 0, size)
-    can_use_warm = namespace.group and not (namespace.salt or namespace.adapter)
+    can_use_warm = (
+        spec.warm_prompts and namespace.group and not (namespace.salt or namespace.adapter)
+    )
     public = _warm_blocks(spec, tokens) * size if can_use_warm else 0
     hashes = [root, *_hash_in_runs(root, tokens[:public], size, b"", memo)]
     return hashes[1:] + _hash_in_runs(hashes[-1], tokens[public:], size, namespace.group_salt, memo)
 
 
 def _warm_blocks(spec: ModelSpec, tokens: TokenIds) -> int:
-    """The most leading blocks that it has in common with any warm prompt."""
-    common = 0
+    """The most leading blocks that it has in common with any warm prompt.
+
+    With windows or snapshots only a whole one counts, since the points within it at which a request
+    can resume would tell where others' prompts have left it.
+    """
+    size, most = spec.settings.block_size, 0
+    resumes_anywhere = len(spec.kv_groups) == 1 and not spec.architecture.linear_attention
     for warm in spec.warm_prompt_arrays:
         length = min(len(warm), len(tokens))
         differ = np.flatnonzero(warm[:length] != np.asarray(tokens)[:length])
-        common = max(common, int(differ[0]) if len(differ) else length)
-    return common // spec.settings.block_size
+        blocks = (int(differ[0]) if len(differ) else length) // size
+        if resumes_anywhere or blocks == len(warm) // size:
+            most = max(most, blocks)
+    return most
 
 
 def _hash_in_runs(

@@ -187,6 +187,8 @@ class BlockPool:
         must_drop = spare and not self._host_has_ordinary_room()
         # Or unless the host lacks room for a retained block's window.
         block = self._leaves.pop_lowest(must_drop or (spare and self.shape.groups > 0))
+        if must_drop and self.shares:  # another tenant's marks must not cost this one its share
+            must_drop = self.shares.is_largest(block.account)
         if must_drop and not (block.retained_s or block.num_children or block.hash in self.pinned):
             return self._drop(block)
         if not self._host_free and self._host_leaves.ranks:

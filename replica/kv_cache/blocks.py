@@ -29,9 +29,8 @@ class CacheAccount:
     in_use: int = 0  # of those
     sequences: int = 0  # with an allocation
     active_at: float = -math.inf
-    tenants: dict[str, tuple[float, float]] = field(
-        default_factory=dict
-    )  # weight, and last request
+    # Each one's weight, and the time of its last request.
+    tenants: dict[str, tuple[float, float]] = field(default_factory=dict)
 
     @property
     def load(self) -> float:

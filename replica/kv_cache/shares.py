@@ -6,10 +6,12 @@ Any may fill what the others leave. Once it is full, the one that holds most for
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from statistics import fmean
 
 from replica.kv_cache.blocks import Block, CacheAccount, EvictionQueue
-from replica.protocol.requests import GenerationRequest
+from replica.protocol.requests import GenerationRequest, TenantShare
 
+WARM_PROMPTS = TenantShare("warm_prompts\n")  # a name that no tenant can have
 _ACTIVE_S = 3600.0  # after its last request, for which an account has a share
 _MAX_RESERVED_SHARE = 0.5  # of the device, that running sequences leave to others' cached blocks
 _NEARLY = 0.9
@@ -24,6 +26,8 @@ class CacheShares:
         self._accounts: dict[str, CacheAccount] = {}
         # Has what came from a peer or the store, until a request uses it.
         self._unclaimed = CacheAccount(weight=1.0)
+        self._pinned = CacheAccount(weight=1.0)  # which counts against nobody's share
+        self._max_load, self._max_load_uses = 0.0, 0
         self.batch = math.ceil(_BATCH_SHARE * device_blocks)
 
     def on_arrival(self, request: GenerationRequest) -> None:
@@ -35,12 +39,15 @@ class CacheShares:
         account.active_at = now
 
     def account_of(self, request: GenerationRequest) -> CacheAccount:
+        if request.tenant == WARM_PROMPTS:
+            return self._pinned
         if (group := request.namespace.group) not in self._accounts:
             self._accounts[group] = CacheAccount(request.tenant.weight)
         return self._accounts[group]
 
     def for_copy(self) -> CacheAccount:
-        self._unclaimed.active_at = self._clock()
+        weights = [a.weight for a in self._accounts.values() if self.is_active(a)]
+        self._unclaimed.weight, self._unclaimed.active_at = fmean(weights or [1]), self._clock()
         return self._unclaimed
 
     def claim(self, blocks: Iterable[Block], account: CacheAccount) -> None:
@@ -54,17 +61,20 @@ class CacheShares:
     def is_active(self, account: CacheAccount) -> bool:
         return self._clock() - account.active_at < _ACTIVE_S
 
-    def is_largest(self, account: CacheAccount | None, among_idle: bool) -> bool:
-        """Whether it is about the first to evict. `among_idle` counts only those that could."""
+    def is_largest(self, account: CacheAccount | None) -> bool:
+        """Whether it holds about the most for its weight, and so should be the first to evict."""
         if account is None or not self.is_active(account):
             return True
-        others = (a for a in self._all() if a.held > a.in_use or not among_idle)
-        return account.load >= _NEARLY * max((other.load for other in others), default=0)
+        if not self._max_load_uses:  # with many accounts, it is found less often
+            self._max_load = max(other.load for other in self._all())
+            self._max_load_uses = 1 + len(self._accounts) // 2
+        self._max_load_uses -= 1
+        return account.load >= _NEARLY * self._max_load
 
     def reserved_from(self, account: CacheAccount) -> int:
         """The available blocks that are other accounts' cached ones, within their shares."""
         others = [a for a in self._all() if a is not account and a.held and self.is_active(a)]
-        left: float = self._device_blocks + self._host_blocks
+        left: float = self._device_blocks + self._host_blocks - self._pinned.held
         weights, reserved = account.weight + sum(other.weight for other in others), 0.0
         for other in sorted(others, key=lambda other: other.load):
             kept = min(other.held, left * other.weight / weights)
@@ -80,7 +90,7 @@ class CacheShares:
             held[block.account] += block.size
             in_use[block.account] += block.size * bool(block.ref_count)
         assert None not in held
-        assert all((a.held, a.in_use) == (held[a], in_use[a]) for a in self._all())
+        assert all((a.held, a.in_use) == (held[a], in_use[a]) for a in (self._pinned, *self._all()))
 
     def _all(self) -> list[CacheAccount]:
         return [self._unclaimed, *self._accounts.values()]
@@ -94,6 +104,7 @@ class SharedEvictionQueue(EvictionQueue):
         self._shares = shares
         self._queues = defaultdict[CacheAccount | None, EvictionQueue](EvictionQueue)
         self._chosen, self._turns_left = EvictionQueue(), 0
+        self._chosen_for_retained = False
 
     def add(self, block: Block, rank: float) -> None:
         self.ranks[block] = rank
@@ -107,13 +118,14 @@ class SharedEvictionQueue(EvictionQueue):
         self.discard(block := self.lowest(spare_retained))
         if (queue := self._queues[block.account]) is not self._chosen or not self._turns_left:
             self._chosen, self._turns_left = queue, self._shares.batch
+            self._chosen_for_retained = bool(block.retained_s)
         self._turns_left -= 1
         return block
 
     def lowest(self, spare_retained: bool) -> Block:
         if self._turns_left and self._chosen.ranks:
             block = self._chosen.lowest(spare_retained)
-            if self.ranks[block] < math.inf and not block.retained_s:
+            if self.ranks[block] < math.inf and (self._chosen_for_retained or not block.retained_s):
                 return block
         leaves = (queue.lowest(spare_retained) for queue in self._queues.values() if queue.ranks)
         return max(leaves, key=self._urgency)

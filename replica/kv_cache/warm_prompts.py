@@ -1,6 +1,7 @@
 """Pins warm prompts. A pinned block is evicted last, but can be, so it never blocks a request."""
 
 from replica.kv_cache.block_pool import BlockPool
+from replica.kv_cache.shares import WARM_PROMPTS
 from replica.kv_cache.windows.snapshot_pool import SnapshotPool
 from replica.logger import logger
 from replica.model_config.spec import ModelSpec
@@ -33,6 +34,7 @@ def pin_warm_prompts(spec: ModelSpec, pool: BlockPool) -> list[GenerationRequest
                     tokenizer_fingerprint=spec.tokenizer_fingerprint,
                     fingerprint=spec.fingerprint,
                     prompt=prompt,
+                    tenant=WARM_PROMPTS,
                     sampling=SamplingParams(max_tokens=min(1, spec.max_length - len(prompt))),
                 )
             )

@@ -105,7 +105,17 @@ class Body(BaseModel, strict=True, extra="allow"):
 
 class GenerationBody(Body):
     stream: bool = False
-    priority: Annotated[Int, Field(ge=-(2**63), lt=2**63)] = 0
+    priority: Annotated[Any, BeforeValidator(_as_int, json_schema_input_type=int)] = 0
+
+    def checked_priority(self, has_tenants: bool) -> int:
+        """With no tenants another value is ignored, which released clients may rely on."""
+        if type(self.priority) is int and abs(self.priority) < 2**63:
+            return self.priority
+        if has_tenants:
+            raise RequestError(
+                "priority must be a whole number. The lowest goes first.", "priority"
+            )
+        return 0
 
     @abstractmethod
     def render(self, renderer: Renderer) -> list[RenderedPrompt]:

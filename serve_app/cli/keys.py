@@ -20,4 +20,5 @@ def print_new_key(name: str) -> None:
     print(f"The key, which is shown only now and stored nowhere:\n{key}", file=sys.stderr)
     print("Add this entry to the tenants file:", file=sys.stderr, flush=True)
     entry = {"name": name, "key_sha256": key_digest(key).hex()}
+    print()  # the file may not end in a newline
     print(yaml.safe_dump([entry], sort_keys=False, allow_unicode=True), end="")

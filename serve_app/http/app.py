@@ -82,6 +82,8 @@ class Gateway:
             )
             middleware.append(cors)  # outside the log's, so that a page can read errors too
         middleware.append(Middleware(RequestLog, self._name, self._main.meters, self._tracer))
+        if self._tenants:
+            self._tenants.own_keys = keys
         if any(keys) or self._tenants:
             middleware.append(Middleware(RequireKey, keys, self._tenants))
         return Starlette(

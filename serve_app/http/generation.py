@@ -26,7 +26,7 @@ from serve_app.http.reply_writer import ReplyWriter
 from serve_app.models.catalog import Catalog
 from serve_app.observability.request_log import METERS, REQUEST_STATE
 from serve_app.tenants.limiter import TenantLimiter
-from serve_app.tenants.tenant import Tenant
+from serve_app.tenants.tenant import ANYONE, Tenant
 
 _JSON_HEADERS = {"content-type": "application/json"}
 _STREAM_HEADERS = {"content-type": "text/event-stream; charset=utf-8", "cache-control": "no-cache"}
@@ -88,9 +88,9 @@ class GenerationEndpoint:
     ) -> tuple[str, GenerationBody, list[RenderedPrompt], Formatter]:
         """The first is the name of the model or the adapter."""
         body, renderer = self.api.body.parse(content), self.catalog.renderer(tenant, content)
-        prompts = []
+        priority, prompts = body.checked_priority(has_tenants=tenant is not ANYONE), []
         for prompt in body.render(renderer):
-            request = replace(prompt.request, tenant=tenant.share, priority=body.priority)
+            request = replace(prompt.request, tenant=tenant.share, priority=priority)
             prompts.append(replace(prompt, request=with_session(request, headers, content)))
         return renderer.name, body, prompts, self.api.formatter(body, prompts, renderer)
 

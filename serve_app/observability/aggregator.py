@@ -7,10 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 from serve_app.observability.misses.history import History, HistoryMatch, PromptDigest
 from serve_app.observability.misses.hot_prefixes import HotPrefix, HotPrefixes
 from serve_app.replay.store import Turns, TurnStore
-from serve_app.tenants.ledger import Ledger, Standing, UsageReport
+from serve_app.tenants.ledger import SILENT_S, Ledger, Standing, UsageReport
 from serve_app.tenants.tenant import Tenant
 
-_SILENT_S = 5  # after this, a gateway's gauges no longer count
 _FORGET_S = 24 * 3600
 _SNAPSHOT_PERIOD_S, _MAX_SNAPSHOTS = 2, 300  # of the totals, for the live page's charts
 _HOT_PREFIXES = 10
@@ -78,7 +77,7 @@ class MetricsAggregator:
         totals, now = self._retired.copy(), time.monotonic()
         for report in self._reports.values():
             totals.update(report.counters)
-            if now - report.time < _SILENT_S:
+            if now - report.time < SILENT_S:
                 totals.update(report.gauges)
         return totals
 

@@ -30,6 +30,7 @@ class InProcessAggregator:
     async def call(self, method: str, *arguments: Any, timeout_s: float = 5.0) -> Any:
         result = self._thread.submit(getattr(self._aggregator, method), *arguments)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(result), timeout_s)
+            async with asyncio.timeout(timeout_s):  # `wait_for` can swallow a cancellation
+                return await asyncio.wrap_future(result)
         except TimeoutError:
             raise AggregatorUnreachable from None

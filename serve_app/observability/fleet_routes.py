@@ -40,7 +40,7 @@ class FleetRoutes:
             failing = {model.spec.name: bool(model.client.start_error) for model in models}
             failing |= {model.names[0]: True for model in unavailable}
         refused = bool(self._tenants.problem) if self._tenants else None
-        text = render_metrics(by_model, failing, refused)
+        text = await asyncio.to_thread(render_metrics, by_model, failing, refused)
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _fleet(self, _: Request) -> Response:

@@ -38,7 +38,7 @@ class FleetMetrics:
         aggregator: AggregatorClient,
     ) -> None:
         self._gateway, self._settings, self._meters, self._view = gateway, settings, meters, view
-        self._aggregator = aggregator
+        self._aggregator, self._reading = aggregator, asyncio.Lock()
 
     async def keep_reporting(self) -> None:
         while True:
@@ -49,6 +49,13 @@ class FleetMetrics:
             await asyncio.sleep(_REPORT_S)
 
     async def report(self) -> None:
+        async with self._reading:  # or an older report could follow a newer one
+            counters, gauges = await asyncio.to_thread(self._read_meters)
+        with suppress(AggregatorUnreachable):
+            await self._aggregator.call("report", self._gateway, counters, gauges)
+
+    def _read_meters(self) -> tuple[Samples, Samples]:
+        """With many tenants it takes too long for the event loop."""
         counters: Samples = {}
         gauges: Samples = {}
         for family in self._meters.registry.collect():
@@ -56,13 +63,15 @@ class FleetMetrics:
                 if not sample.name.endswith("_created"):
                     key = SampleKey(family.name, sample.name, tuple(sample.labels.items()))
                     (gauges if family.type == "gauge" else counters)[key] = sample.value
-        with suppress(AggregatorUnreachable):
-            await self._aggregator.call("report", self._gateway, counters, gauges)
+        return counters, gauges
 
     async def collect(self) -> list[Metric]:
         await self.report()
         # If that fails so does the scrape: this gateway's share alone would look like a reset.
         totals: Samples = await self._aggregator.call("totals")
+        return await asyncio.to_thread(self._families, totals)
+
+    def _families(self, totals: Samples) -> list[Metric]:
         families = {
             own.name: Metric(own.name, own.documentation, own.type)
             for own in self._meters.registry.collect()

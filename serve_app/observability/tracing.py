@@ -14,6 +14,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from starlette.datastructures import Headers
 from starlette.types import Scope
 
+from replica.logger import logger
 from serve_app import version
 from serve_app.client.request_state import RequestState
 from serve_app.http.auth import tenant_of
@@ -33,13 +34,11 @@ class Tracer:
 
         if endpoint and not urlsplit(endpoint).path.strip("/"):
             endpoint = urlsplit(endpoint)._replace(path="/v1/traces").geturl()
-        service = {
-            "service.name": os.environ.get("OTEL_SERVICE_NAME", "warmroute"),
-            "service.version": version(),
-            "service.instance.id": gateway,
-        }
+        resource = Resource.create({"service.version": version(), "service.instance.id": gateway})
+        if str(resource.attributes["service.name"]).startswith("unknown_service"):
+            resource = resource.merge(Resource({"service.name": "warmroute"}))
         # Not the global provider, which Ray may set. An exit must not wait for a dead collector.
-        self._provider = TracerProvider(resource=Resource.create(service), shutdown_on_exit=False)
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         exporter = OTLPSpanExporter(endpoint, timeout=_FLUSH_S)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("warmroute")
@@ -74,8 +73,14 @@ class Tracer:
 
 
 def make_tracer(endpoint: str | None, gateway: str) -> Tracer | None:
-    is_on = endpoint or any(map(os.environ.get, _VARIABLES))
-    return Tracer(endpoint, gateway) if is_on else None
+    is_in_environment = any(map(os.environ.get, _VARIABLES))
+    if not (endpoint or (is_in_environment and os.environ.get("OTEL_TRACES_EXPORTER") != "none")):
+        return None
+    try:
+        return Tracer(endpoint, gateway)
+    except ValueError as error:
+        logger.error(f"There will be no traces, since an OTEL_ variable is wrong: {error}")
+        return None
 
 
 def _phases(state: RequestState, now: float) -> list[tuple[str, float, float]]:

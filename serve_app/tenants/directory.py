@@ -1,7 +1,7 @@
 """A gateway's copy of the tenants file, which it reads again whenever that changes."""
 
 import asyncio
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from contextlib import suppress
 
 from replica.errors import SetupError
@@ -26,6 +26,7 @@ class TenantDirectory:
         self.by_key: TenantsByKey | None = None  # None until it has had a good file
         self.problem: str | None = None  # why the file as it is now is not in force
         self._path, self._aggregator, self._on_load = path, aggregator, on_load
+        self.own_keys: Container[bytes | None] = ()  # the server's, which no tenant may have
         self._raw: bytes | None = None  # as last read
 
     async def run(self) -> None:
@@ -59,7 +60,7 @@ class TenantDirectory:
     def _read_if_changed(self) -> TenantsByKey | None:
         before, self._raw = self._raw, None
         self._raw = read_file(self._path)
-        return None if self._raw == before else parse_tenants(self._raw, self._path)
+        return None if self._raw == before else parse_tenants(self._raw, self._path, self.own_keys)
 
     def _take(self, tenants: TenantsByKey) -> None:
         self.by_key, distinct = tenants, set(tenants.values())

@@ -1,6 +1,7 @@
 """Reads and checks the entries of a tenants file."""
 
 import re
+from collections.abc import Container
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
@@ -9,6 +10,7 @@ from replica.errors import SetupError
 from replica.protocol.requests import TenantShare
 from replica.settings import Settings
 from serve_app.config import first_problem, refuse_unknown
+from serve_app.http.auth import KeyDigests
 from serve_app.tenants.tenant import OPERATOR, Limits, Tenant
 from serve_app.yaml_file import parse_yaml
 
@@ -82,7 +84,7 @@ class _Entry(BaseModel):
 def check_tenants_file(settings: Settings) -> None:
     """At a server's start, a broken file is an error."""
     if path := settings.tenants_file:
-        parse_tenants(read_file(path), path)
+        parse_tenants(read_file(path), path, KeyDigests.of(settings))
 
 
 def read_file(path: str) -> bytes:
@@ -96,13 +98,16 @@ def read_file(path: str) -> bytes:
     return raw
 
 
-def parse_tenants(raw: bytes, path: str) -> TenantsByKey:
-    """An empty file is an error, since that is also what a file is while it is being saved."""
+def parse_tenants(raw: bytes, path: str, taken: Container[bytes | None] = ()) -> TenantsByKey:
+    """`taken` has the digests of the server's own keys.
+
+    An empty file is an error, since that is also what a file is while it is being saved.
+    """
     entries = parse_yaml(raw, path, unique_keys=True)
+    if entries is None and b"#" in raw:  # every entry is commented out
+        return {}
     if not isinstance(entries, list):
-        raise SetupError(
-            f"{path} must be a list, whose entries begin with `- name:`, or [] for none"
-        )
+        raise SetupError(f"{path} must be a list, whose entries begin with `- name:`")
     tenants: TenantsByKey = {}
     names = set[str]()
     for number, given in enumerate(entries, 1):
@@ -113,6 +118,8 @@ def parse_tenants(raw: bytes, path: str) -> TenantsByKey:
             names.add(entry.name)
             tenant = entry.to_tenant()
             for digest in map(bytes.fromhex, entry.key_sha256):
+                if digest in taken:
+                    raise SetupError("one of its keys is api_key or metrics_key")
                 if tenants.setdefault(digest, tenant) is not tenant:
                     raise SetupError(f"one of its keys is also that of {tenants[digest].name}")
         except SetupError as error:

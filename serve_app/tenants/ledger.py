@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from serve_app.tenants.tenant import Limits
 
-_SILENT_S = 5  # after this, a gateway's open requests no longer count
+SILENT_S = 5  # after this, a gateway's open requests and its gauges no longer count
 
 
 class UsageReport(NamedTuple):
@@ -43,9 +43,9 @@ class Standing(NamedTuple):
 class _Account:
     used_tokens: float = 0.0
     updated_at: float = 0.0
-    open_requests: dict[str, tuple[int, float]] = field(
-        default_factory=dict
-    )  # by gateway, and when
+    tokens_per_minute: int = 0
+    # By gateway, each with the time of its report.
+    open_requests: dict[str, tuple[int, float]] = field(default_factory=dict)
 
 
 class Ledger:
@@ -55,13 +55,17 @@ class Ledger:
     def update(self, report: UsageReport) -> Standing:
         """If it wants another request and has room for it, that counts as open from now on."""
         account, now = self._accounts[report.tenant], self._clock()
-        drained = (report.limits.tokens_per_minute or 0) * (now - account.updated_at) / 60
+        limit = report.limits.tokens_per_minute or 0
+        if limit < account.tokens_per_minute:  # or a lower limit would owe for what was allowed
+            account.used_tokens *= limit / account.tokens_per_minute
+        account.tokens_per_minute = limit
+        drained = limit * (now - account.updated_at) / 60
         account.used_tokens = max(0.0, max(0.0, account.used_tokens - drained) + report.tokens)
         account.updated_at = now
         others = {
             gateway: (count, when)
             for gateway, (count, when) in account.open_requests.items()
-            if gateway != report.gateway and now - when < _SILENT_S
+            if gateway != report.gateway and now - when < SILENT_S
         }
         total = report.open_requests + sum(count for count, _ in others.values())
         standing = Standing(report.limits, total, account.used_tokens)

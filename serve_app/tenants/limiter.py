@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 
+from replica.protocol.requests import GenerationRequest
 from router.view import FleetView
 from serve_app.client.request_state import RequestState
 from serve_app.http.errors import ApiError
@@ -20,6 +21,7 @@ from serve_app.tenants.ledger import Ledger, Standing, UsageReport
 from serve_app.tenants.tenant import Tenant
 
 _REPORT_S = _TIMEOUT_S = 1.0
+_TYPICAL_BEAM_TOKENS = 256
 
 
 @dataclass(eq=False)
@@ -27,7 +29,7 @@ class _Charge:
     """What one request costs: its uncached prompt tokens, and those that it has generated."""
 
     state: RequestState
-    estimates: list[int]  # of each prompt's uncached tokens, which stand until it has an output
+    estimates: list[int]  # for each prompt, which stand until it has an output
     counted: int = 0
 
     def take_new(self, has_ended: bool = False) -> int:
@@ -71,10 +73,14 @@ class TenantLimiter:
             yield {}
             return
         account = self._account(tenant)
-        if not (standing := await self._report(account, wants_another=True)).has_room:
+        try:
+            standing = await self._report(account, wants_another=True)
+        except asyncio.CancelledError:  # the aggregator may have counted it as open
+            self._report_soon(account)
+            raise
+        if not standing.has_room:
             raise _refusal(standing)
-        requests = [output.request for output in state.processors]
-        estimates = [len(r.prompt) - max(view.hits(r).values(), default=0) for r in requests]
+        estimates = [_estimate(output.request, view) for output in state.processors]
         account.open[state] = _Charge(state, estimates)
         used = standing.used_tokens + sum(estimates)
         try:
@@ -131,6 +137,13 @@ class TenantLimiter:
                     report = self._usage(account, tokens, wants_another)
                     standing = await self._aggregator.call("charge", report, timeout_s=_TIMEOUT_S)
             return standing
+
+
+def _estimate(request: GenerationRequest, view: FleetView) -> int:
+    """A beam search has no output until its end, so one that is abandoned would be free."""
+    sampling = request.sampling
+    beams = sampling.use_beam_search * sampling.n * (sampling.max_tokens or _TYPICAL_BEAM_TOKENS)
+    return len(request.prompt) - max(view.hits(request).values(), default=0) + beams
 
 
 def _headers(standing: Standing) -> dict[str, str]:

@@ -77,8 +77,8 @@ class KVCacheManager:
         if not (shares := self.pool.shares):
             return 0
         account = shares.account_of(sequence.request)
-        is_alone = account.sequences == bool(sequence.allocation)
-        return 0 if is_alone else shares.reserved_from(account)
+        siblings = account.sequences - (1 if sequence.allocation else 0)
+        return shares.reserved_from(account) if siblings else 0
 
     def _account(self, sequence: Sequence) -> CacheAccount | None:
         return self.pool.shares.account_of(sequence.request) if self.pool.shares else None

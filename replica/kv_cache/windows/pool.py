@@ -114,7 +114,7 @@ class WindowPool(BlockPool):
         """As when the tenant that holds most has only running sequences."""
         if not self.shares:
             return False
-        return not self.shares.is_largest(self._leaves.lowest(False).account, among_idle=False)
+        return not self.shares.is_largest(self._leaves.lowest(False).account)
 
     # Copies from and to other caches, by the hashes of `windows/hashes.py`.
 

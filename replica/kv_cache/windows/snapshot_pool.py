@@ -179,7 +179,7 @@ class SnapshotPool(WindowPool):
     def _protection(self, block: Block, pinned: Container[object]) -> Protection:
         if block.hash in pinned:
             return Protection.PINNED
-        if self.shares and not self.shares.is_largest(block.account, among_idle=True):
+        if self.shares and not self.shares.is_largest(block.account):
             return Protection.WITHIN_SHARE
         is_retained = block.retained_s and self._retained_blocks_fit()
         return Protection.RETAINED if is_retained else Protection.NONE

@@ -9,12 +9,14 @@ from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.protocol.namespace import CacheNamespace
 from replica.protocol.requests import TenantShare
 from tests.support.engines import FakeWorker, Harness, prompt_of, spec_of
+from tests.support.families import save_family
 
 KINDS = {
     "full": {},
     "host": {"host_blocks": 24},
     "window": {"window": 32},
     "state": {"state_blocks": 2},
+    "state and host": {"state_blocks": 2, "host_blocks": 24},
 }
 
 
@@ -66,10 +68,17 @@ def test_a_flood_flushes_a_light_tenant_only_without_shares(tiny_model, kind, at
     assert cache.send("light", 1) == (8 if shared else 0)
 
 
-def test_nor_does_a_flood_of_long_answers_or_one_that_asks_to_be_retained(tiny_model):
+@pytest.mark.parametrize("kind", KINDS)
+def test_nor_does_one_that_asks_to_be_retained(tiny_model, kind):
+    cache = Cache(tiny_model, kind)
+    cache.send("light", 1)
+    cache.flood("flood", 16, retention=[(96, 3600)])
+    assert cache.send("light", 1) == 8
+
+
+def test_nor_do_long_answers(tiny_model):
     cache = Cache(tiny_model)
     cache.send("light", 1, blocks=24)
-    cache.flood("flood", retention=[(96, 3600)])
     for seed in range(4):
         cache.submit("flood", prompt_of(5, seed), max_tokens=16 * 14)
     cache.drain()
@@ -106,3 +115,22 @@ def test_only_a_group_shares_its_prompts_and_all_share_a_warm_one(tiny_model):
     assert cache.reused("another", prompt, group="ab") == 8
     cache.flood("flood", at_once=16)
     assert cache.reused("new", prompt) == 4
+
+
+def test_pins_count_against_no_share(tiny_model):
+    cache = Cache(tiny_model, warm=(tuple(prompt_of(16 * 28, seed=7)),))
+    cache.send("", 1)
+    cache.flood("flood")
+    assert cache.send("", 1) == 8
+
+
+def test_a_hybrids_snapshots_do_not_tell_where_another_left_a_warm_prompt(tmp_path):
+    model, warm = save_family(tmp_path, "qwen3_5_text"), prompt_of(16 * 20, seed=7)
+
+    def probe(after_another):
+        cache = Cache(model, "state", warm=(tuple(warm),))
+        for seed in range(2 * after_another):
+            cache.reused("a", warm[:160] + prompt_of(40, seed))
+        return cache.reused("b", warm[:160] + prompt_of(40, 9)), cache.reused("c", [*warm, 5])
+
+    assert probe(after_another=True) == probe(after_another=False) == (0, 20)

@@ -76,6 +76,12 @@ def test_a_mistake_is_named_and_a_pasted_key_is_not_repeated(text, cause):
     assert "sk-secret" not in str(refusal.value)
 
 
+def test_a_file_of_comments_has_no_tenants_and_the_operators_key_is_no_tenants():
+    assert parse_tenants(b"# - name: a\n", "f") == {}
+    with pytest.raises(SetupError, match="api_key"):
+        parse_tenants(CLEAN.encode(), "f", taken=[bytes.fromhex(B)])
+
+
 def test_a_file_past_the_limit_is_refused_unparsed(tmp_path):
     (path := tmp_path / "large").write_bytes(b" " * (MAX_FILE_BYTES + 1))
     with pytest.raises(SetupError, match="bytes at most"):

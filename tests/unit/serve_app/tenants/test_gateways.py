@@ -100,6 +100,29 @@ def test_tokens_come_back_at_the_limits_rate_and_a_dead_gateways_requests_lapse(
     assert standing_at(10) == (limits, 0, 600)
     assert (standing_at(10).has_room, standing_at(11).has_room) == (False, True)
     assert standing_at(1000).used_tokens == 0
+    ledger.update(UsageReport("live", "t", limits, 0, tokens=300))
+    assert (
+        ledger.update(UsageReport("live", "t", Limits(tokens_per_minute=6), 0, 0)).used_tokens == 3
+    )
+
+
+def test_a_client_that_leaves_while_it_is_admitted_holds_no_place(new_request):
+    (_, (first, second)), tenant = gateways(), Tenant("t", limits=Limits(max_concurrent=1))
+
+    async def request(limiter):
+        async with limiter.admitted(tenant, state := new_request(), FleetView()):
+            await limiter.finish(tenant, state)
+
+    async def run():
+        leaving = asyncio.create_task(request(first))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await leaving
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()})
+        await request(second)
+
+    asyncio.run(run())
 
 
 def test_a_gateway_that_starts_on_a_broken_file_gets_the_last_good_one(tmp_path):

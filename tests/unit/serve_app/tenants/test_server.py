@@ -123,7 +123,7 @@ def test_an_edit_is_in_force_with_no_cache_lost_and_a_broken_one_is_not(server):
     def opens(key):  # at every gateway
         return {server.http.get("/v1/models", headers=as_key(key)).is_success for _ in range(12)}
 
-    path.write_text(entries({n: t for n, t in TENANTS.items() if n != "bob"}) + made.stdout)
+    path.write_text(entries({n: t for n, t in TENANTS.items() if n != "bob"}).strip() + made.stdout)
     eventually(lambda: (opens(key), opens("sk-bob")) == ({True}, {False}))
     path.write_text("- name: ann\n  key_sha256: sk-ann\n")
     eventually(lambda: server.metric("tenants_file_refused"))

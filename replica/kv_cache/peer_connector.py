@@ -102,9 +102,8 @@ class PeerConnector:
         async def candidates_from(peer: Peer) -> list[tuple[Peer, CachedPrefix]]:
             room = int(HANDOVER_SHARE * self._pool.total)
             with _suppress_peer_errors():
-                prefixes = await asyncio.wait_for(
-                    peer.hot_prefixes(self._fingerprint, room), _CALL_TIMEOUT_S
-                )
+                async with asyncio.timeout(_CALL_TIMEOUT_S):
+                    prefixes = await peer.hot_prefixes(self._fingerprint, room)
                 return [(peer, prefix) for prefix in prefixes]
             return []
 

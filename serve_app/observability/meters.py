@@ -40,7 +40,7 @@ class TenantMeters(NamedTuple):
 
 class Meters:
     def __init__(self, routes: list[str]) -> None:
-        """`routes` are those that generate. They have their series of requests from the start."""
+        """`routes` are those that generate. They have their series from the start."""
         self.routes = routes
         self.registry = registry = CollectorRegistry()
 

@@ -196,7 +196,7 @@ def weights(command: list[str], options: Options, rng: Random) -> Iterator[Row]:
             a, b = run.tenant("a"), run.tenant("b")
             figures = run.measure(options.seconds, a.clients(_CLIENTS), b.clients(2 * _CLIENTS))
         service = [t.counts["prefilled"] + OUTPUT_COST * t.counts["generated"] for t in (a, b)]
-        yield {"run": name, "service_ratio": service[0] / max(1, service[1])} | figures
+        yield {"run": name, "service_ratio": service[0] / max(1, service[1]), **figures}
 
 
 SCENARIOS = {"flood": flood, "weights": weights}

@@ -57,7 +57,7 @@ class FairShares:
 
     def fill(self, batch: ScheduledBatch) -> None:
         light, due, ahead = list[_Tenant](), list[_Tenant](), list[_Tenant]()
-        slack, tenants = _AHEAD_STEPS * self._cost.step_work, self._active_tenants()
+        slack, tenants = self._slack, self._active_tenants()
         for tenant in tenants:
             (light if tenant.lead < 0 else due if tenant.lead <= slack else ahead).append(tenant)
         self._tenants = {tenant.name: tenant for tenant in light + due + ahead}
@@ -229,8 +229,14 @@ class FairShares:
     def _yielding_to(self, name: str) -> list[_Tenant]:
         """The tenants that one may preempt. Two that are near their shares only wait for room."""
         own, *later = dropwhile(lambda tenant: tenant.name != name, self._tenants.values())
-        slack = _AHEAD_STEPS * self._cost.step_work
-        return [t for t in later if t.running[1:] and (own.lead < 0 or own.lead <= slack < t.lead)]
+        if own.lead < 0 or not own.running:
+            return [tenant for tenant in later if tenant.running[1:]]
+        slack = self._slack
+        return [t for t in later if t.running[1:] and own.lead <= slack < t.lead]
+
+    @property
+    def _slack(self) -> float:
+        return min(_AHEAD_STEPS * self._cost.step_work, self.counters.max_credit)
 
     def _wants_more(self, tenant: _Tenant, batch: ScheduledBatch) -> bool:
         if tenant.name in self._builder.waiting.by_tenant or tenant.has_decodes_left:

@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from replica.engine.step_cost import StepCostModel
 
 OUTPUT_COST = 2  # of a generated token, where a prefilled one costs 1
-# In seconds of prefill. A tenant that uses less than its share saves up to the first, and can spend
-# it at once. Of the spare capacity that one has used, no more than the second counts against it.
-_MAX_CREDIT_S, _MAX_LEAD_S = 1.0, 10.0
+# A tenant that uses less than its share saves credit, which it can spend at once: a second of
+# prefill, or less if that is more than the replica now serves in so many steps.
+_MAX_CREDIT_S, _MAX_CREDIT_STEPS = 1.0, 20
+_MAX_LEAD_S = 10.0  # of the spare capacity that a tenant has used, no more counts against it
+_DECAY = 0.9  # the weight that earlier steps keep in the mean
 
 
 @dataclass(slots=True)
@@ -28,16 +30,23 @@ class ServiceCounters:
         self._cost = cost
         self._accounts: dict[str, Account] = {}
         self._virtual_time = 0.0
+        self._step_service, self._mean_service = 0.0, cost.step_work  # of all tenants
 
     def __len__(self) -> int:
         return len(self._accounts)
 
+    @property
+    def max_credit(self) -> float:
+        most = _MAX_CREDIT_S / self._cost.prefill_s_per_token
+        return min(most, _MAX_CREDIT_STEPS * self._mean_service)
+
     def account(self, name: str, weight: float) -> Account:
         """A tenant's, with its counter lifted if it has been idle."""
-        floor = self._at(-_MAX_CREDIT_S, weight)
+        floor = self._virtual_time - self.max_credit / weight
+        ceiling = self._virtual_time + _MAX_LEAD_S / self._cost.prefill_s_per_token / weight
         if (account := self._accounts.get(name)) is None:
             account = self._accounts[name] = Account(weight, floor)
-        account.counter = min(max(account.counter, floor), self._at(_MAX_LEAD_S, weight))
+        account.counter = min(max(account.counter, floor), ceiling)
         account.weight = weight
         return account
 
@@ -46,18 +55,19 @@ class ServiceCounters:
         return (account.counter - self._virtual_time) * account.weight
 
     def charge(self, account: Account, prefill_work: float = 0, decode_work: float = 0) -> None:
-        account.counter += (prefill_work + OUTPUT_COST * decode_work) / account.weight
+        service = prefill_work + OUTPUT_COST * decode_work
+        account.counter += service / account.weight
+        self._step_service += service
 
     def end_step(self, active: Collection[str], backlogged: list[Account]) -> None:
         """Advance virtual time, and forget the tenants that a new account would stand for."""
+        if self._step_service:
+            self._mean_service += (1 - _DECAY) * (self._step_service - self._mean_service)
+            self._step_service = 0.0
         if not backlogged:  # nobody has had anything at another's expense
             self._accounts, self._virtual_time = {}, 0.0
             return
         self._virtual_time = max(self._virtual_time, min(a.counter for a in backlogged))
         for name in self._accounts.keys() - active:
-            account = self._accounts[name]
-            if account.counter <= self._at(-_MAX_CREDIT_S, account.weight):
+            if self.lead(self._accounts[name]) <= -self.max_credit:
                 del self._accounts[name]
-
-    def _at(self, lead_s: float, weight: float) -> float:
-        return self._virtual_time + lead_s / self._cost.prefill_s_per_token / weight

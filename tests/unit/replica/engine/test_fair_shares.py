@@ -143,6 +143,18 @@ def test_saturating_tenants_get_their_weights(start, settings, a, b):
     assert h.engine.scheduler.preemptions - before < h.generated.total() / 50 + 1
 
 
+def test_weights_hold_from_the_start_where_steps_are_far_from_full(start):
+    h = start(max_num_seqs=4, max_step_ms=1e5)
+    h.engine.step_cost.observe = lambda *_: None
+    h.engine.step_cost.prefill_s_per_token = 1e-5  # as on a GPU, where a second buys much
+    h.weights["a"] = 3
+    h.clients("a", 8, 2, 10)
+    h.clients("b", 8, 2, 10)
+    h.run(0.6)
+    service = h.run(2)
+    assert service["a"] / service["b"] == pytest.approx(3, rel=0.1)
+
+
 def test_a_cached_prefix_is_not_charged(start):
     h = start()
     h.clients("reuses", 10, 16, 1, prefix=prompt_of(4 * B, 10**6))

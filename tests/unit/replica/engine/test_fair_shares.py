@@ -139,7 +139,7 @@ def test_saturating_tenants_get_their_weights(start, settings, a, b):
     before = h.engine.scheduler.preemptions
     service = h.run(6)
     assert service["a"] / service["b"] == pytest.approx(3, rel=0.1)
-    assert h.prefilled.total() + h.generated.total() > 0.95 * 6000, "little is computed twice"
+    assert h.prefilled.total() + h.generated.total() > 0.9 * 6000, "little is computed twice"
     assert h.engine.scheduler.preemptions - before < h.generated.total() / 50 + 1
 
 

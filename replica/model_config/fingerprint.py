@@ -70,7 +70,7 @@ def checkpoint_digest(files: ModelFiles, settings: Settings, runs_own_code: bool
         commit = f"{files.model} {files.revision}"  # stands for the weights, which come later
     elif settings.load_format != "dummy":
         paths += _local_weights(files)
-    code = [_file_digest(path) for path in files.code()] if runs_own_code else []
+    code = [file_digest(path) for path in files.code()] if runs_own_code else []
     return digest_of(commit, _file_digests(paths, files.folder), code)
 
 
@@ -88,10 +88,10 @@ def _local_weights(files: ModelFiles) -> list[Path]:
 
 
 def _file_digests(paths: Iterable[Path], folder: Path) -> list[tuple[str, str]]:
-    return [(os.path.relpath(path, folder), _file_digest(path)) for path in paths]
+    return [(os.path.relpath(path, folder), file_digest(path)) for path in paths]
 
 
-def _file_digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     """Hash a file. A large one's digest is kept on disk until the file changes.
 
     That is known by its inode's change time, which no program can set back, unlike the mtime.
@@ -116,6 +116,12 @@ def _file_digest(path: Path) -> str:
             record.parent.mkdir(parents=True, exist_ok=True)
             record.write_text(f"{state}\n{digest}\n")
     return digest
+
+
+def contents_digest(data: bytes) -> str:
+    """The `file_digest` of a file that holds these bytes."""
+    view, starts = memoryview(data), range(0, len(data) or 1, _CHUNK_BYTES)
+    return digest_of(*(hashlib.sha256(view[n : n + _CHUNK_BYTES]).hexdigest() for n in starts))
 
 
 def _chunk_digest(path: Path, start: int) -> str:

@@ -13,7 +13,7 @@ from replica.errors import SetupError
 from replica.hardware import has_nvidia_gpu
 from replica.kv_store.location import resolve_location
 from replica.logger import logger
-from replica.model_config.adapters import AdapterSpec
+from replica.model_config.adapters import AdapterSpec, resolve_adapters
 from replica.model_config.architecture import Architecture
 from replica.model_config.compute_dtype import resolve_compute_dtype
 from replica.model_config.families import KERNELS_ONLY, has_family, read_architecture
@@ -134,7 +134,10 @@ def chosen_device(settings: Settings) -> Literal["cpu", "cuda"]:
 
 
 def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
-    """Fetch and check the model's config and tokenizer files. No weights are downloaded."""
+    """Fetch and check the model's config and tokenizer files, and its adapters.
+
+    The model's weights are not downloaded.
+    """
     files = files or ModelFiles(settings.model, settings.revision)
     config = with_quantization_config(files.read_json("config.json"), files)
     architecture = _read_architecture(config, files, settings)
@@ -191,6 +194,7 @@ def resolve(settings: Settings, files: ModelFiles | None = None) -> ModelSpec:
         max_length_reason=max_length_reason,
         checkpoint_digest=checkpoint,
         suppressed_tokens=_suppressed_tokens(generation, architecture.vocab_size),
+        adapters=resolve_adapters(settings.lora_modules, names),
     )
 
 

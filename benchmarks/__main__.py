@@ -52,6 +52,10 @@ BENCHMARKS = {
         "micro.quantization",
         "What quantized weights and KV cost in perplexity, and give in room and speed.",
     ),
+    "lora": (
+        "micro.lora",
+        "A batch of eight different LoRA adapters, as a share of the base model's speed.",
+    ),
     "windows": (
         "micro.windows",
         "The tokens that fit in a KV cache when sliding windows free their blocks, and when not.",

@@ -63,6 +63,7 @@ class AsyncEngine:
         self._get_peer, self._copies = get_peer, set[asyncio.Task[None]]()
         self._outboxes: dict[str, Outbox] = {}  # by gateway. "" has the requests with no lease.
         self._streams: dict[str, tuple[Outbox, OutputBuffer]] = {}  # by request
+        self._adapters = {adapter.digest for adapter in spec.adapters}
         self._pace = Pace(spec.settings.device)
         self._queued: set[str] = set()  # the requests that have not started
         self._last_load = self.core.load()
@@ -84,6 +85,8 @@ class AsyncEngine:
                 await asyncio.sleep(_FLUSH_S)
             if grammar := request.sampling.grammar:
                 await stack.enter_async_context(self._worker.grammars.compiled(grammar))
+            if (adapter := request.namespace.adapter) in self._adapters:  # else it is refused
+                await stack.enter_async_context(self._worker.adapters.staged(adapter))
             updates = self._stream(request, gateway_load)
             async for update in await stack.enter_async_context(aclosing(updates)):
                 if request.suspect and update.outputs:

@@ -16,6 +16,7 @@ from replica.executor.blocking import BlockingWorker
 from replica.input_processor import check_options, make_request
 from replica.kv_cache.warm_prompts import pin_warm_prompts
 from replica.model_config.spec import resolve
+from replica.protocol.namespace import SHARED, CacheNamespace
 from replica.protocol.outputs import Logprobs
 from replica.settings import Settings
 from replica.text.chat import ChatRenderer
@@ -61,9 +62,14 @@ class LLM:
         prompts: str | Sequence[int] | Sequence[str | Sequence[int]],
         *,
         progress: bool = True,
+        model: str | None = None,
         **options: Any,
     ) -> list[Completion]:
-        """Continue a prompt, or each of a list: a text or token ids. Options are a request's."""
+        """Continue a prompt, or each of a list: a text or token ids. Options are a request's.
+
+        `model` may name an adapter of `lora_modules`.
+        """
+        namespace = self._namespace(model)
         batch: Any = prompts
         if isinstance(prompts, str) or (len(prompts) and not hasattr(prompts[0], "__len__")):
             batch = [prompts]
@@ -79,7 +85,9 @@ class LLM:
         grammar = self._renderer.grammar(form) if form else ""
         end_token = tokenizer.end_token if tokenizer else None
         requests = (
-            make_request(self._spec, str(index), prompt, checked, grammar, end_token)
+            make_request(
+                self._spec, str(index), prompt, checked, grammar, end_token, namespace=namespace
+            )
             for index, prompt in enumerate(encoded)
         )
         return self._run([OutputProcessor(request, tokenizer) for request in requests], progress)
@@ -89,9 +97,11 @@ class LLM:
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
         *,
         progress: bool = True,
+        model: str | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Answer a list of messages, or each of several such lists."""
+        namespace = self._namespace(model)
         batch: Any = conversations
         if conversations and isinstance(conversations[0], dict):
             batch = [conversations]
@@ -103,16 +113,30 @@ class LLM:
             messages = [message | {"content": message.get("content") or ""} for message in messages]
             chat = Chat(messages=messages, **chat_fields)
             rendered = self._renderer.render(chat, options.get("max_tokens"))
-            request = rendered.to_request(self._spec, str(index), options, tokenizer.end_token)
+            request = rendered.to_request(
+                self._spec, str(index), options, tokenizer.end_token, namespace=namespace
+            )
             config, opens_text = rendered.parser_config, not chat.continue_final_message
             processors.append(
                 OutputProcessor(request, tokenizer, opens_text=opens_text, parser_config=config)
             )
         return self._run(processors, progress)
 
+    def _namespace(self, model: str | None) -> CacheNamespace:
+        digests = {adapter.name: adapter.digest for adapter in self._spec.adapters}
+        if model is None or model in self._spec.names:
+            return SHARED
+        if model not in digests:
+            names = ", ".join(map(repr, (*self._spec.names, *digests)))
+            raise RequestError(f"The model {model!r} does not exist: use one of {names}.", "model")
+        return CacheNamespace(adapter=digests[model])
+
     def _run(self, processors: list[OutputProcessor], progress: bool) -> list[Completion]:
         by_id = {processor.request.id: processor for processor in processors}
         loop, tokens = self._engine_loop(), 0
+        for adapter in {processor.request.namespace.adapter for processor in processors}:
+            if adapter and adapter not in loop.engine.load().loaded_adapters:
+                self._worker.stage_adapter(adapter)
         try:
             for request_id, processor in by_id.items():
                 loop.engine.add_request(processor.remaining_request(request_id))

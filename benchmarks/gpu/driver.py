@@ -15,6 +15,7 @@ from replica.engine.core import Engine
 from replica.engine.loop import EngineLoop
 from replica.input_processor import make_request
 from replica.model_config.spec import ModelSpec, resolve
+from replica.protocol.namespace import CacheNamespace
 from replica.protocol.outputs import EngineOutput
 from replica.settings import Settings
 from replica.worker.model_runner import ModelRunner
@@ -50,10 +51,13 @@ class Driver:
         self.engine = Engine(spec, self.worker.info, time.monotonic)
         self._loop = EngineLoop(self.engine, self.worker.send)
 
-    def add(self, prompt: list[int] | bytes, **options: Any) -> str:
-        """Add a request that ignores EOS, and return its id."""
+    def add(self, prompt: list[int] | bytes, model: str | None = None, **options: Any) -> str:
+        """Add a request that ignores EOS, and return its id. `model` may name an adapter."""
         request_id, options = str(next(self._request_ids)), dict(ignore_eos=True, **options)
-        self.engine.add_request(make_request(self.spec, request_id, prompt, options))
+        digests = {adapter.name: adapter.digest for adapter in self.spec.adapters}
+        namespace = CacheNamespace(adapter=digests[model] if model else "")
+        request = make_request(self.spec, request_id, prompt, options, namespace=namespace)
+        self.engine.add_request(request)
         return request_id
 
     def step(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from warmroute_kernels.lora import LoraConfig, LoraFactors
 from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.weights import Matrix
 
@@ -132,6 +133,19 @@ class Download(Protocol):
         """Wait for the copy and return the values. Several tensors may all come as float64."""
 
 
+class AdapterSlots(Protocol):
+    """Room for some LoRA adapters on the device, and each token's choice among them."""
+
+    def pack(self, layers: Sequence[Sequence[LoraFactors | None]]) -> Any:
+        """Prepare an adapter in host memory, from each part of each layer. Any thread may."""
+
+    def load(self, slot: int, adapter: Any) -> None:
+        """Start copying a result of `pack`. Steps that were launched earlier see the old one."""
+
+    def assign(self, token_slots: NDArray[np.integer]) -> None:
+        """Give each token of the next step its slot, or a negative number for none."""
+
+
 class Kernels(Protocol):
     """A kernel backend.
 
@@ -170,6 +184,9 @@ class Kernels(Protocol):
     def pack_experts(self, weights: Sequence[Matrix], biases: torch.Tensor | None = None) -> Weight:
         """Prepare a matrix for each expert, all of one shape and kind, and a row of biases each."""
 
+    def new_adapter_slots(self, config: LoraConfig) -> AdapterSlots:
+        """Allocate the slots for `add_lora`."""
+
     def from_torch(self, tensor: torch.Tensor) -> Array:
         """Convert to the backend's activation type."""
 
@@ -196,6 +213,12 @@ class Kernels(Protocol):
 
     def linear(self, x: Array, weight: Weight) -> Array:
         """Return x @ weight.T + bias."""
+
+    def add_lora(self, out: Array, x: Array, slots: Any, layer: int) -> None:
+        """Add to each row of `out`, in place, what its token's adapter makes of that row of `x`.
+
+        `slots` is from `new_adapter_slots`. The row of a token with no adapter keeps its bits.
+        """
 
     def mixture(self, x: Array, router_logits: Array, experts: Experts) -> Array:
         """Return the sum of each token's `top_k` experts, weighted by a softmax of their logits.

@@ -23,8 +23,10 @@ from warmroute_kernels.interface import (
     SamplingRow,
     Weight,
 )
+from warmroute_kernels.lora import LoraConfig
 from warmroute_kernels.page_tables import page_tables_of, slot_mapping_of
 from warmroute_kernels.quantized_kv import KVQuantFormat
+from warmroute_kernels.reference_lora import ReferenceLoraSlots
 from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.sync_transfers import SyncTransfers
 from warmroute_kernels.weights import Matrix, QuantizedWeight
@@ -111,6 +113,12 @@ class ReferenceKernels(TorchKernels, SyncTransfers):
         if isinstance(matrix, QuantizedWeight):
             matrix = self.from_torch(matrix.dequantize())
         return F.linear(x, matrix, bias)
+
+    def new_adapter_slots(self, config: LoraConfig) -> ReferenceLoraSlots:
+        return ReferenceLoraSlots(config)
+
+    def add_lora(self, out: Tensor, x: Tensor, slots: ReferenceLoraSlots, layer: int) -> None:
+        slots.add(out, x, layer)
 
     def mixture(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
         logits = router_logits.float()

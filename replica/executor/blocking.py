@@ -30,6 +30,15 @@ class BlockingWorker:
     def busy(self) -> bool:
         return self._sent > 0
 
+    def stage_adapter(self, digest: str) -> None:
+        """Have the ranks read an adapter. They keep it at least until the next call."""
+
+        async def stage() -> None:
+            async with self._worker.adapters.staged(digest):
+                pass
+
+        asyncio.run_coroutine_threadsafe(stage(), self._loop).result()
+
     def send(self, step: SchedulerOutput) -> None:
         self._sent += 1
         self._loop.call_soon_threadsafe(self._worker.send, step)

@@ -43,7 +43,7 @@ def preloading(spec: ModelSpec) -> Iterator[str | None]:
             with suppress(OSError), folder, listener:
                 rank.steps.socket.sendall(framed(pickle.dumps((spec, 0, None))))
                 with listener.accept()[0] as replica:
-                    ends = rank.steps.socket, rank.grammars.socket, rank.stdin
+                    ends = *(channel.socket for channel in rank.channels), rank.stdin
                     socket.send_fds(replica, [b"%d" % rank.pid], [end.fileno() for end in ends])
             rank.disconnect()
 
@@ -67,8 +67,9 @@ async def take_over(spec: ModelSpec, address: str | None) -> WorkerProcess | Non
 def _receive(address: str) -> Rank | None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as parent:
         parent.connect(address)
-        pid, descriptors, _, _ = socket.recv_fds(parent, 32, 3)
+        pid, descriptors, _, _ = socket.recv_fds(parent, 32, 4)
         if descriptors:
-            steps, grammars = (EngineEnd(socket.socket(fileno=n)) for n in descriptors[:2])
-            return Rank(int(pid), steps, grammars, os.fdopen(descriptors[2], "wb"))
+            *ends, stdin = descriptors
+            steps, grammars, adapters = (EngineEnd(socket.socket(fileno=n)) for n in ends)
+            return Rank(int(pid), steps, grammars, adapters, os.fdopen(stdin, "wb"))
     return None

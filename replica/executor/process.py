@@ -7,11 +7,12 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import IO, Self
 
 from replica.errors import SetupError, WorkerError
+from replica.executor.adapter_cache import AdapterCache, cache_capacity
 from replica.executor.channel import EngineEnd
 from replica.executor.grammar_cache import GrammarCache
 from replica.logger import logger
@@ -29,17 +30,23 @@ class Rank:
     pid: int
     steps: EngineEnd
     grammars: EngineEnd
+    adapters: EngineEnd
     stdin: IO[bytes]  # the worker exits when it closes
     child: subprocess.Popen[bytes] | None = None  # None if another process has preloaded it
 
     def __post_init__(self) -> None:
-        self.steps.pid = self.grammars.pid = self.pid
+        for channel in self.channels:
+            channel.pid = self.pid
+
+    @property
+    def channels(self) -> tuple[EngineEnd, ...]:
+        return self.steps, self.grammars, self.adapters
 
     @classmethod
     def spawn(cls, own_group: bool) -> Self:
-        ends = EngineEnd(), EngineEnd()
-        with ends[0].theirs as first, ends[1].theirs as second:
-            descriptors = first.fileno(), second.fileno()
+        ends = EngineEnd(), EngineEnd(), EngineEnd()
+        with ExitStack() as theirs:
+            descriptors = [theirs.enter_context(end.theirs).fileno() for end in ends]
             child = subprocess.Popen(
                 [sys.executable, "-m", "replica.worker", *map(str, descriptors)],
                 stdin=subprocess.PIPE,
@@ -51,8 +58,8 @@ class Rank:
         return cls(child.pid, *ends, child.stdin, child)
 
     async def load(self, spec: ModelSpec, rank: int, rendezvous_file: str | None) -> WorkerInfo:
-        await self.steps.open()
-        await self.grammars.open()
+        for channel in self.channels:
+            await channel.open()
         if self.child:
             self.steps.write(pickle.dumps((spec, rank, rendezvous_file)))
         while isinstance(message := pickle.loads(await self.steps.read()), str):
@@ -64,8 +71,8 @@ class Rank:
         return info
 
     def disconnect(self) -> None:
-        self.steps.close()
-        self.grammars.close()
+        for channel in self.channels:
+            channel.close()
         self.stdin.close()
 
     def kill(self) -> None:
@@ -98,6 +105,7 @@ class WorkerProcess:
         self._failure: WorkerError | None = None
         self.pid = self._ranks[0].pid
         self.grammars = GrammarCache([rank.grammars for rank in self._ranks])
+        self.adapters = AdapterCache([rank.adapters for rank in self._ranks])
 
     @classmethod
     async def start(cls, spec: ModelSpec) -> Self:
@@ -107,6 +115,7 @@ class WorkerProcess:
 
     async def load(self, spec: ModelSpec) -> None:
         """Return once every rank has loaded its part of the model and warmed up."""
+        self.adapters.capacity = cache_capacity(spec)
         file = os.path.join(self._rendezvous.name, "ranks") if self._rendezvous else None
         try:
             loads = (rank.load(spec, number, file) for number, rank in enumerate(self._ranks))
@@ -122,6 +131,7 @@ class WorkerProcess:
         if contents:
             step = step._replace(transfers=[t._replace(data=b"") for t in step.transfers])
         message = steps.encode(step)
+        self.adapters.num_loads += len(step.adapter_loads)
         for rank in self._ranks:
             rank.steps.write(message, contents)
 

@@ -98,6 +98,12 @@ class ModelSpec:
         return kv_groups(self.architecture, self.settings.tensor_parallel_size)
 
     @property
+    def max_adapter_bytes(self) -> int:
+        """The size of the largest adapter, which is held in the model's dtype."""
+        parameters = max((adapter.num_parameters for adapter in self.adapters), default=0)
+        return parameters * (4 if self.dtype == "float32" else 2)
+
+    @property
     def max_length_note(self) -> str:
         """To append to the refusal of a long request. It may be empty."""
         reason = self.max_length_reason

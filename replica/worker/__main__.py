@@ -1,4 +1,4 @@
-"""A worker's process. Its arguments are the descriptors of its two sockets to the engine.
+"""A worker's process. Its arguments are the descriptors of its three sockets to the engine.
 
 While it starts, it sends the name of each stage, and then its WorkerInfo or a SetupError.
 """
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from replica.errors import SetupError
-from replica.executor import grammar_cache
+from replica.executor import adapter_cache, grammar_cache
 from replica.executor.allocator import reuse_large_buffers
 from replica.executor.channel import WorkerEnd
 from replica.heap import settle_heap
@@ -24,7 +24,7 @@ def main() -> None:
         signal.signal(number, signal.SIG_IGN)  # the engine decides when this process ends
     watcher = threading.Thread(target=_end_with_engine, daemon=True)
     watcher.start()
-    channel, grammars = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
+    channel, grammars, adapters = (WorkerEnd(int(descriptor)) for descriptor in sys.argv[1:])
 
     gc.disable()  # the imports make many objects, and little garbage
     from replica.worker.device import create_kernels
@@ -48,6 +48,9 @@ def main() -> None:
     grammar_masks.compiler.prepare()
     arguments = grammars, grammar_masks.precompile, grammar_masks.evict
     threading.Thread(target=grammar_cache.serve, args=arguments, daemon=True).start()
+    if runner.adapters:
+        staging = adapters, runner.adapters.stage
+        threading.Thread(target=adapter_cache.serve, args=staging, daemon=True).start()
     settle_heap()
     if spec.settings.kv_store:
         reuse_large_buffers()

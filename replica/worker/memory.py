@@ -17,6 +17,7 @@ _CPU_MAX_TOKENS = 1 << 20
 _GPU_RESERVE = 1 << 28  # for cuBLAS's kernels, which load on first use, and for fragmentation
 _REMEDIES = {
     "weights": "the weights: raise tensor_parallel_size, or choose a smaller dtype or model",
+    "adapters": "the LoRA adapters: lower max_loras",
     "step": "the largest step: lower max_num_batched_tokens or max_num_seqs, or set enforce_eager",
     "cache": "the KV cache: lower gpu_memory_utilization or kv_cache_tokens",
 }
@@ -28,7 +29,8 @@ def explain_oom(purpose: str) -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
-        raise SetupError(f"lower host_cache_gb: {error}") from None
+        setting = "max_loras" if purpose == "adapters" else "host_cache_gb"
+        raise SetupError(f"lower {setting}: {error}") from None
     except RuntimeError as error:
         # torch's allocator, CUDA itself and Triton use the first words, and cuBLAS the second.
         if "out of memory" not in str(error) and "ALLOC_FAILED" not in str(error):
@@ -45,6 +47,8 @@ class MemoryProfiler:
         self._num_groups = len(spec.kv_groups)
         # What a sequence needs beside its KV: its state, and the snapshot that it starts from.
         self._state_tokens = 2 * num_state_blocks(spec, kernels) * spec.settings.block_size
+        slots = min(spec.settings.max_loras, len(spec.adapters))
+        self._adapter_bytes = slots * spec.max_adapter_bytes // spec.settings.tensor_parallel_size
         self._on_gpu = spec.settings.device == "cuda"
         if self._on_gpu:
             _empty_cache()
@@ -76,6 +80,7 @@ class MemoryProfiler:
             remedy = "raise gpu_memory_utilization or tensor_parallel_size"
         else:
             free, processes = hardware.free_memory(), settings.max_workers
+            free -= processes * self._adapter_bytes  # slots take up memory only as they fill
             tokens = min(int(_CPU_SHARE * free / processes // token_bytes), _CPU_MAX_TOKENS)
             remedy = "free some memory"
         if settings.kv_cache_tokens:

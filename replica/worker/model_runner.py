@@ -15,6 +15,7 @@ from torch import Tensor
 from replica.model_config.spec import ModelSpec
 from replica.protocol.steps import ModelRunnerOutput, SchedulerOutput, WorkerInfo, max_logit_rows
 from replica.worker import memory, warmup
+from replica.worker.adapters import Adapters
 from replica.worker.device import (
     arithmetic_of,
     create_kernels,
@@ -73,6 +74,8 @@ class ModelRunner:
         num_host_blocks = memory.num_host_blocks(spec, kernels)
         with memory.explain_oom("weights"):
             self._model = load_model(spec, kernels, shard)
+        with memory.explain_oom("adapters"):
+            self.adapters = Adapters(spec, kernels, self._model.linears) if spec.adapters else None
         if spec.settings.device == "cuda":
             self._profile_run(spec, profiler)
         num_blocks = int(shard.all_reduce_min(profiler.num_device_blocks(), kernels.device))
@@ -104,6 +107,11 @@ class ModelRunner:
         """True if `receive` would return at once."""
         return self.busy and self._in_flight[0].download.ready()
 
+    def stage_adapter(self, digest: str) -> None:
+        """Read an adapter ahead of the step that loads it, for a caller in the same process."""
+        assert self.adapters
+        self.adapters.stage(digest)
+
     def send(self, step: SchedulerOutput) -> None:
         self.launch(step)
         self.sample()
@@ -112,6 +120,9 @@ class ModelRunner:
     def launch(self, step: SchedulerOutput) -> None:
         """The first half of `send`: transfers and the forward pass. It waits for no other step."""
         self._adjust_threads()
+        if self.adapters:
+            for slot, digest in step.adapter_loads:
+                self.adapters.load(slot, digest)
         self._update_states(step)
         batch = InFlightBatch(
             scheduled=self._schedule_tokens(step),
@@ -241,6 +252,10 @@ class ModelRunner:
                 kernels, inputs, first_rows, previous.rows, previous.sampled_tokens
             )
         plan = kernels.plan(inputs.batch)
+        if self.adapters:
+            starts = inputs.batch.starts
+            slots = table.adapter_slots[scheduled.slots]
+            self.adapters.slots.assign(slots.repeat(starts[1:] - starts[:-1]))
         self._offloader.wait_for_transfers(inputs.batch)
         with batch.timer.phase("forward"):
             hidden = self._model.forward(inputs, plan)

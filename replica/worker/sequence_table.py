@@ -66,6 +66,7 @@ class SequenceTable:
         self.num_computed_tokens = np.zeros(num_slots, np.int64)
         self.num_shared_tokens = np.zeros(num_slots, np.int64)  # in blocks that are never written
         self.num_logprobs = np.zeros(num_slots, np.int64)  # alternatives to list, or NO_LOGPROBS
+        self.adapter_slots = np.zeros(num_slots, np.int64)
         self.filters = np.zeros((num_slots, 4))  # temperature, top-k, top-p and min-p
         self.seeds = np.zeros((num_slots, 2), np.uint64)  # the request's seed, and the choice
 
@@ -87,6 +88,7 @@ class SequenceTable:
         self.num_computed_tokens[slot] = request.num_computed_tokens
         self.num_shared_tokens[slot] = request.num_shared_tokens
         self.num_logprobs[slot] = NO_LOGPROBS if sampling.logprobs is None else sampling.logprobs
+        self.adapter_slots[slot] = request.adapter_slot
         top_k = min(sampling.top_k or self._vocab_size, self._vocab_size)
         self.filters[slot] = sampling.temperature, top_k, sampling.top_p, sampling.min_p
         self.seeds[slot] = sampling.seed, request.choice
@@ -139,6 +141,7 @@ class SequenceTable:
             self.num_computed_tokens,
             self.num_shared_tokens,
             self.num_logprobs,
+            self.adapter_slots,
             self.filters,
             self.seeds,
         ):

@@ -13,12 +13,14 @@ from warmroute_kernels.cpu import metadata, rowwise, sampling
 from warmroute_kernels.cpu.attention.backend import PagedAttention
 from warmroute_kernels.cpu.graph import CpuGraph
 from warmroute_kernels.cpu.linear.backend import Matmuls, PackedWeight
+from warmroute_kernels.cpu.linear.lora import CpuLoraSlots
 from warmroute_kernels.cpu.memory import Floats, cache_zeros
 from warmroute_kernels.cpu.mixture import add_mixture
 from warmroute_kernels.cpu.recurrent.delta_rule import add_delta_rule
 from warmroute_kernels.cpu.recurrent.short_conv import add_short_conv
 from warmroute_kernels.cpu.simd.bfloat16 import Dot
 from warmroute_kernels.interface import SILU, Activation, Batch, Experts, Heads, Layers, Pages, Pool
+from warmroute_kernels.lora import LoraConfig
 from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.sync_transfers import SyncTransfers
 from warmroute_kernels.weights import Matrix
@@ -50,7 +52,7 @@ class CpuKernels(SyncTransfers):
         self.arithmetic = ""  # empty for float32
         if dot:
             self.arithmetic = str(dot) if kv_dtype == torch.bfloat16 else f"{dot} in matmuls"
-        self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
+        self.threads = self._max_threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         # Start Numba's threads now. They share OpenMP with torch, so starting them later would undo
         # any limit set on torch's threads meanwhile.
         numba.set_num_threads(self.threads)
@@ -135,6 +137,13 @@ class CpuKernels(SyncTransfers):
     def linear(self, x: Floats, weight: PackedWeight) -> Floats:
         with self._graph(len(x)) as graph:
             return self._matmuls.multiply(graph, self._matmuls.convert(graph, x, weight), weight)
+
+    def new_adapter_slots(self, config: LoraConfig) -> CpuLoraSlots:
+        return CpuLoraSlots(config, self._max_threads)
+
+    def add_lora(self, out: Floats, x: Floats, slots: CpuLoraSlots, layer: int) -> None:
+        with self._graph(len(x)) as graph:
+            slots.add(graph, out, x, layer)
 
     def mixture(self, x: Floats, router_logits: Floats, experts: Experts) -> Floats:
         with self._graph(len(x)) as graph:

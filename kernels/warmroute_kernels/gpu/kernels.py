@@ -23,6 +23,7 @@ from warmroute_kernels.gpu import (
 from warmroute_kernels.gpu.cascade import find_shared_prefixes
 from warmroute_kernels.gpu.graphs import CudaGraphRunner, GpuPlan, graph_sizes
 from warmroute_kernels.gpu.linear_attention import launches, tasks
+from warmroute_kernels.gpu.lora import GpuLoraSlots
 from warmroute_kernels.gpu.matmul import packing, products
 from warmroute_kernels.gpu.tiles import Tiles, choose_tiles, delta_case, delta_shape, padded_size
 from warmroute_kernels.interface import (
@@ -38,6 +39,7 @@ from warmroute_kernels.interface import (
     Pool,
     Weight,
 )
+from warmroute_kernels.lora import LoraConfig
 from warmroute_kernels.reference import TorchKernels
 from warmroute_kernels.state_layout import LayerState
 from warmroute_kernels.weights import Matrix, QuantizedWeight
@@ -149,6 +151,12 @@ class GpuKernels(TorchKernels):
         if isinstance(weight, packing.PackedMatrices):
             return products.linear(x, weight)
         return F.linear(x, *weight)
+
+    def new_adapter_slots(self, config: LoraConfig) -> GpuLoraSlots:
+        return GpuLoraSlots(config, self.device, self.upload)
+
+    def add_lora(self, out: Tensor, x: Tensor, slots: GpuLoraSlots, layer: int) -> None:
+        slots.add(out, x, layer)
 
     def pack_experts(self, weights: Sequence[Matrix], biases: Tensor | None = None) -> Weight:
         if any(isinstance(w, QuantizedWeight) and w.input_order is not None for w in weights):

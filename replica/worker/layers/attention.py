@@ -68,7 +68,7 @@ class Attention:
 
     def __call__(self, x: Array, plan: Plan) -> Array:
         ops, (cache, group) = self._kernels, self._cache.layers[self._kv_layer]
-        qkv = ops.linear(x, self._qkv_proj)
+        qkv = self._qkv_proj(x)
         if self._head_norms is not None:
             ops.norm_heads(qkv, self._head_norms, self._eps)
         written = cache if self._has_kv else None
@@ -76,8 +76,8 @@ class Attention:
         scoring = self._scale, self._softcap, self._sinks
         out = ops.attend(qkv, cache, plan, self._window, group, *scoring)
         if self._gate_proj is not None:
-            ops.gate(out, ops.linear(x, self._gate_proj))
-        return self._shard.all_reduce(ops.linear(out, self._o_proj))
+            ops.gate(out, self._gate_proj(x))
+        return self._shard.all_reduce(self._o_proj(out))
 
 
 def _queries_and_gates(load: Loader, name: str, head_size: int) -> tuple[Projection, Projection]:

@@ -7,9 +7,10 @@ import torch
 
 from replica.model_config.architecture import LinearAttentionShape
 from replica.worker.kv_cache import KVCache
+from replica.worker.layers.linear import Linear
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.weights.loader import Loader
-from warmroute_kernels.interface import Array, Plan, Weight
+from warmroute_kernels.interface import Array, Plan
 
 
 class GatedDeltaNet:
@@ -38,12 +39,12 @@ class GatedDeltaNet:
 
     def __call__(self, x: Array, plan: Plan) -> Array:
         ops, state = self._kernels, self._cache.states[self._layer]
-        qkvz, ba = ops.linear(x, self._qkvz_proj), ops.linear(x, self._ba_proj)
+        qkvz, ba = self._qkvz_proj(x), self._ba_proj(x)
         qkv = ops.short_conv(qkvz, self._conv, state, plan)
         x = ops.delta_rule(qkv, ba, self._decay, state, plan)
         ops.norm_heads(x, self._norm, self._eps)
         ops.gate(x, qkvz[:, self._channels :], silu=True)
-        return self._shard.all_reduce(ops.linear(x, self._out_proj))
+        return self._shard.all_reduce(self._out_proj(x))
 
 
 def _own_channels(shard: Shard, shape: LinearAttentionShape) -> torch.Tensor:
@@ -52,18 +53,18 @@ def _own_channels(shard: Shard, shape: LinearAttentionShape) -> torch.Tensor:
     return torch.cat([part[shard.partition(len(part))] for part in parts])
 
 
-def _projections(load: Loader, name: str, shape: LinearAttentionShape) -> tuple[Weight, Weight]:
+def _projections(load: Loader, name: str, shape: LinearAttentionShape) -> tuple[Linear, Linear]:
     """From Qwen3.5's four matrices."""
     shard, count = load.shard, shape.value_heads
     qkv = f"{name}.in_proj_qkv", shape.channels, _own_channels(shard, shape)
     z = f"{name}.in_proj_z", shape.value_width, shard.partition(count, shape.value_size)
-    ba = [load.floats(f"{name}.in_proj_{key}", count)[shard.partition(count)] for key in "ba"]
-    return load.column_parallel([qkv, z], has_bias=False), load.kernels.pack(torch.cat(ba))
+    ba = [(f"{name}.in_proj_{key}", count, shard.partition(count)) for key in "ba"]
+    return load.column_parallel([qkv, z], has_bias=False), load.small(ba)
 
 
 def _interleaved_projections(
     load: Loader, name: str, shape: LinearAttentionShape
-) -> tuple[Weight, Weight]:
+) -> tuple[Linear, Linear]:
     """From Qwen3-Next's two: a key head's q, k, v and z are together, and so are its b and a."""
     own, group = load.shard.partition(shape.key_heads), shape.value_heads // shape.key_heads
 
@@ -73,5 +74,5 @@ def _interleaved_projections(
 
     rows = own_rows(2 * [shape.key_size] + 2 * [group * shape.value_size])
     qkvz = f"{name}.in_proj_qkvz", shape.channels + shape.value_width, rows
-    ba = load.floats(f"{name}.in_proj_ba", 2 * shape.value_heads)[own_rows([group, group])]
-    return load.column_parallel([qkvz], has_bias=False), load.kernels.pack(ba)
+    ba = f"{name}.in_proj_ba", 2 * shape.value_heads, own_rows([group, group])
+    return load.column_parallel([qkvz], has_bias=False), load.small([ba])

@@ -17,18 +17,15 @@ class MixtureOfExperts:
         self, load: Loader, router: str, experts: Experts, router_bias: bool = False
     ) -> None:
         self._kernels, self._shard, self._experts = load.kernels, load.shard, experts
-        weight = load.floats(router, count := shape_of(load).count)
-        bias = load.checkpoint.load(f"{router}.bias", count) if router_bias else None
-        self._router = load.kernels.pack(weight, bias)
+        self._router = load.small([(router, shape_of(load).count, ALL)], router_bias)
 
     def __call__(self, x: Array, router_input: Array | None = None) -> Array:
         return self._shard.all_reduce(self.partial_sum(x, router_input))
 
     def partial_sum(self, x: Array, router_input: Array | None = None) -> Array:
         """This rank's term of the output."""
-        ops = self._kernels
-        router_logits = ops.linear(x if router_input is None else router_input, self._router)
-        return ops.mixture(x, router_logits, self._experts)
+        router_logits = self._router(x if router_input is None else router_input)
+        return self._kernels.mixture(x, router_logits, self._experts)
 
 
 class WithSharedExpert:
@@ -37,11 +34,11 @@ class WithSharedExpert:
     def __init__(self, load: Loader, name: str, routed: MixtureOfExperts) -> None:
         self._kernels, self._shard, self._routed = load.kernels, load.shard, routed
         self._shared = GatedMLP(load, name, load.config.shared_expert_size)
-        self._gate = load.kernels.pack(load.floats(f"{name}_gate", 1))
+        self._gate = load.small([(f"{name}_gate", 1, ALL)])
 
     def __call__(self, x: Array) -> Array:
         ops, out = self._kernels, self._shared.partial_sum(x)
-        ops.gate(out, ops.linear(x, self._gate), addend=self._routed.partial_sum(x))
+        ops.gate(out, self._gate(x), addend=self._routed.partial_sum(x))
         return self._shard.all_reduce(out)
 
 

@@ -21,6 +21,4 @@ class GatedMLP:
 
     def partial_sum(self, x: Array) -> Array:
         """This rank's term of the output."""
-        ops = self._kernels
-        gate_up = ops.linear(x, self._gate_up_proj)
-        return ops.linear(ops.act_mul(gate_up, self._activation), self._down_proj)
+        return self._down_proj(self._kernels.act_mul(self._gate_up_proj(x), self._activation))

@@ -15,6 +15,7 @@ class Decoder(ABC):
     def __init__(self, load: Loader, vocabulary: Vocabulary) -> None:
         self.kernels, self.cache = load.kernels, KVCache(load.spec, load.kernels)
         self._vocabulary = vocabulary
+        self.linears = load.linears  # which fills as the layers load
         # A CPU cannot capture gloo's calls.
         self._captures = load.shard.world_size == 1 or load.kernels.is_async
         self._layers: Layers = self.run_layers

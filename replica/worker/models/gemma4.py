@@ -85,7 +85,7 @@ class _LayerEmbeddings:
     """Gives [tokens, layers * size]: a token's row of a table, plus its input's projection."""
 
     def __init__(self, load: Loader) -> None:
-        config, options, self._kernels = load.config, load.config.options, load.kernels
+        config, options = load.config, load.config.options
         self._size = size = options["hidden_size_per_layer_input"]
         shape = options["vocab_size_per_layer_input"], len(config.windows) * size
         self._table = Embedding(load, "model.embed_tokens_per_layer.weight", shape, size**0.5)
@@ -95,7 +95,7 @@ class _LayerEmbeddings:
         self._norm = RMSNorm(load, "model.per_layer_projection_norm.weight", size)
 
     def __call__(self, embeddings: Array, tokens: torch.Tensor) -> Array:
-        projected = self._kernels.linear(embeddings, self._projection) * self._projection_scale
+        projected = self._projection(embeddings) * self._projection_scale
         normed = self._norm(projected.reshape(-1, self._size)).reshape(len(tokens), -1)
         return (normed + self._table(tokens)) * 2**-0.5
 
@@ -113,8 +113,7 @@ class _EmbeddingGate:
         self._norm = RMSNorm(load, f"{name}.post_per_layer_input_norm.weight")
 
     def __call__(self, residual: Array, delta: Array, embeddings: Array) -> Array:
-        ops = self._kernels
         self._norm(residual, delta)  # only for its addition: the gate takes the plain sum
-        gates = ops.linear(residual, self._gate)
-        x = ops.act_mul(gates, self._activation, up=embeddings[:, self._columns])
-        return self._norm(ops.linear(x, self._projection))
+        gates = self._gate(residual)
+        x = self._kernels.act_mul(gates, self._activation, up=embeddings[:, self._columns])
+        return self._norm(self._projection(x))

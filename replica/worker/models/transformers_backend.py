@@ -14,8 +14,10 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
+from transformers.pytorch_utils import Conv1D
 
 from replica.errors import SetupError, one_line
+from replica.model_config.peft_format import text_only_name
 from replica.model_config.spec import ModelSpec
 from replica.model_config.transformers_backend import (
     VISION_MODULES,
@@ -26,8 +28,18 @@ from replica.model_config.transformers_backend import (
     unsupported,
 )
 from replica.worker.inputs import ModelInputs
+from replica.worker.layers.linear import LoraTarget
 from replica.worker.layers.tensor_parallel import Shard
-from warmroute_kernels.interface import PAGE_SIZE, Array, Batch, Kernels, LayerCache, Plan, Pool
+from warmroute_kernels.interface import (
+    PAGE_SIZE,
+    AdapterSlots,
+    Array,
+    Batch,
+    Kernels,
+    LayerCache,
+    Plan,
+    Pool,
+)
 from warmroute_kernels.reference import ReferenceKernels
 
 _ATTENTION_NAME = "warmroute"
@@ -41,6 +53,29 @@ class _Chunk(NamedTuple):
     page: int
     start: int
     end: int
+
+
+class _HookedLinear:
+    """Adds LoRA adapters to the output of one of transformers' linear layers."""
+
+    def __init__(self, kernels: Kernels, name: str, module: torch.nn.Module) -> None:
+        outputs, inputs = module.get_parameter("weight").shape
+        shape = (inputs, outputs) if isinstance(module, Conv1D) else (outputs, inputs)
+        self._kernels, self._name = kernels, name
+        self.targets: tuple[LoraTarget, ...] = (LoraTarget(name, shape),)
+        self.lora: tuple[AdapterSlots, int] | None = None
+        module.register_forward_hook(self._add)
+
+    def _add(self, _: object, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not self.lora:
+            return output
+        x, out = (
+            self._kernels.from_torch(t.reshape(-1, t.shape[-1])) for t in (*arguments, output)
+        )
+        if len(x) != _current_decoder.get().num_tokens:
+            raise SetupError(f"LoRA is not supported on {self._name}, which has no row per token")
+        self._kernels.add_lora(out, x, *self.lora)
+        return torch.as_tensor(out).to(output.dtype).view(output.shape)
 
 
 class TransformersDecoder:
@@ -68,6 +103,12 @@ class TransformersDecoder:
             except (AttributeError, TypeError) as error:
                 what = f"code that cannot be driven step by step ({error})"
                 raise unsupported(self._config, what) from error
+        body = {*self._body.modules()} if spec.adapters else ()
+        self.linears = [
+            _HookedLinear(kernels, text_only_name(name), module)
+            for name, module in self._model.named_modules()
+            if module in body and isinstance(module, torch.nn.Linear | Conv1D)
+        ]
 
     def allocate_cache(self, num_pages: int) -> Pool:
         caches = self._kernels.new_cache(num_pages, len(self._config.windows))
@@ -79,7 +120,7 @@ class TransformersDecoder:
         positions = self._kernels.upload(batch.positions.astype(np.int64))
         if batch.position_offsets is not None:
             positions += batch.position_offsets
-        self._plan, self._num_layers_run = plan, 0
+        self._plan, self._num_layers_run, self.num_tokens = plan, 0, len(positions)
         reset_token = _current_decoder.set(self)
         try:
             embeddings = self._model.get_input_embeddings()(inputs.tokens)

@@ -9,12 +9,13 @@ import torch
 from replica.errors import SetupError
 from replica.model_config.architecture import AttentionShape
 from replica.model_config.spec import ModelSpec
+from replica.worker.layers.linear import Linear, LoraTarget
 from replica.worker.layers.tensor_parallel import Shard
 from replica.worker.quantization.readers import load_quantized
 from replica.worker.quantization.stored import Part, StoredMatrix
 from replica.worker.weights.checkpoint import Checkpoint
 from replica.worker.weights.fusion import as_floats, fuse, take_rows
-from warmroute_kernels.interface import Array, Kernels, Weight
+from warmroute_kernels.interface import Array, Kernels
 from warmroute_kernels.weights import MIN_GROUP_SIZE, Matrix, QuantizedWeight
 
 ALL = slice(None)
@@ -31,6 +32,7 @@ class Loader:
         self.spec, self.config, self.kernels, self.shard = spec, spec.architecture, kernels, shard
         self.checkpoint = Checkpoint(spec, kernels.device)
         self.rope_tables: dict[AttentionShape, Array] = {}
+        self.linears: list[Linear] = []  # that a LoRA adapter may change
 
     def mlp_part(self, size: int) -> slice:
         """This rank's part of an MLP's width. Quantized weights are cut between groups."""
@@ -39,22 +41,28 @@ class Loader:
             raise SetupError(f"tensor_parallel_size is too large for an MLP of width {size}")
         return self.shard.partition(size // unit, unit)
 
-    def replicated(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Weight:
+    def linear(self, matrix: Matrix, bias: torch.Tensor | None, *targets: LoraTarget) -> Linear:
+        self.linears.append(Linear(self.kernels, self.kernels.pack(matrix, bias), *targets))
+        return self.linears[-1]
+
+    def replicated(self, name: str, outputs: int, inputs: int, has_bias: bool = False) -> Linear:
         """Every rank has all of it."""
         bias = self.checkpoint.load(f"{name}.bias", outputs) if has_bias else None
-        return self.kernels.pack(self.matrix(name, (outputs, inputs)), bias)
+        shape = outputs, inputs
+        return self.linear(self.matrix(name, shape), bias, LoraTarget(name, shape))
 
-    def floats(self, name: str, outputs: int) -> torch.Tensor:
-        """All of a router's or a gate's projection of the hidden state, however it is stored.
+    def small(self, projections: Sequence[Projection], has_bias: bool = False) -> Linear:
+        """Fuse the projections of a router or a gate, however they are stored.
 
-        It is small, and rounding its inputs would change its choices, so it is not kept quantized.
+        Rounding their inputs would change their choices, so they are not kept quantized.
         """
-        shape = outputs, self.config.hidden_size
-        if self.checkpoint.is_dummy:
-            return self.checkpoint.load(f"{name}.weight", *shape)
-        return as_floats(self.matrix(name, shape), self.checkpoint.dtype)
+        matrix = torch.cat([self._floats(name, size)[part] for name, size, part in projections])
+        bias = None
+        if has_bias:
+            bias = torch.cat([self.checkpoint.load(f"{n}.bias", s)[p] for n, s, p in projections])
+        return self.linear(matrix, bias, *self._targets(projections))
 
-    def column_parallel(self, projections: Sequence[Projection], has_bias: bool) -> Weight:
+    def column_parallel(self, projections: Sequence[Projection], has_bias: bool) -> Linear:
         """Fuse projections into one matrix. Ranks split the outputs. A projection may repeat."""
         matrices, biases = {}, {}
         for name, size, part in projections:
@@ -66,14 +74,15 @@ class Loader:
         bias = torch.cat([biases[name] for name in names]) if has_bias else None
         module = names[0].rpartition(".")[0]
         fused = fuse([matrices[name] for name in names], module, self.checkpoint.dtype)
-        return self.kernels.pack(fused, bias)
+        return self.linear(fused, bias, *self._targets(projections))
 
-    def row_parallel(self, name: str, inputs: int, part: slice, has_bias: bool) -> Weight:
+    def row_parallel(self, name: str, inputs: int, part: slice, has_bias: bool) -> Linear:
         """Ranks split the inputs and sum their results, so one adds the bias."""
         hidden_size = self.config.hidden_size
         matrix = self.matrix(name, (hidden_size, inputs), (ALL, part))
         bias = self.checkpoint.load(f"{name}.bias", hidden_size) if has_bias else None
-        return self.kernels.pack(matrix, bias if self.shard.rank == 0 else None)
+        target = LoraTarget(name, (hidden_size, inputs), inputs=part)
+        return self.linear(matrix, bias if self.shard.rank == 0 else None, target)
 
     def matrix(self, name: str, shape: tuple[int, int], part: Part = (ALL, ALL)) -> Matrix:
         """Load `part` of [outputs, inputs]. A quantized checkpoint may leave some unquantized."""
@@ -84,6 +93,16 @@ class Loader:
     def quantized(self, stored: StoredMatrix, part: Part) -> QuantizedWeight | None:
         quantization = self.config.quantization
         return load_quantized(stored, quantization, part) if quantization else None
+
+    def _floats(self, name: str, outputs: int) -> torch.Tensor:
+        shape = outputs, self.config.hidden_size
+        if self.checkpoint.is_dummy:
+            return self.checkpoint.load(f"{name}.weight", *shape)
+        return as_floats(self.matrix(name, shape), self.checkpoint.dtype)
+
+    def _targets(self, projections: Sequence[Projection]) -> list[LoraTarget]:
+        hidden_size = self.config.hidden_size
+        return [LoraTarget(name, (size, hidden_size), part) for name, size, part in projections]
 
     def _outputs(self, name: str, size: int, part: slice | torch.Tensor) -> Matrix:
         shape = size, self.config.hidden_size

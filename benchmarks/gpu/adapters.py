@@ -3,7 +3,7 @@
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from replica.model_config.architecture import Architecture
 from replica.model_config.peft_format import CONFIG, WEIGHTS
 
 ALL_LINEAR = "q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"
+PREFILL_TOKENS = 64  # in each prompt
 
 
 def save_adapters(
@@ -54,25 +55,24 @@ def save_adapters(
     return tuple(f"{number}={Path(folder, str(number))}" for number in range(len(ranks)))
 
 
-def decode_speed(driver: Driver, models: Sequence[str | None], steps: int) -> float:
-    """Tokens per second, with a sequence for each of `models`, once all of them decode."""
+def decode_speeds(driver: Driver, models: Sequence[str | None], steps: int) -> Iterator[float]:
+    """Yield each step's tokens per second, with a sequence for each of `models` and no drafts."""
     names = _add_prompts(driver, models, 16, max_tokens=steps + 100)
-    driver.run_until(lambda: all(len(driver.tokens(name)) > 1 for name in names))
-    before, started = sum(len(driver.tokens(name)) for name in names), time.perf_counter()
+    driver.run_until(lambda: all(len(driver.tokens(name)) > 2 for name in names))
     for _ in range(steps):
+        started = time.perf_counter()
         driver.step()
-    seconds = time.perf_counter() - started
-    tokens = sum(len(driver.tokens(name)) for name in names) - before
+        yield len(models) / (time.perf_counter() - started)
     driver.cancel(names)
-    return tokens / seconds
 
 
-def prefill_speed(driver: Driver, models: Sequence[str | None], length: int) -> float:
-    """Prompt tokens per second, with a prompt of `length` for each of `models`."""
-    _add_prompts(driver, models, length, max_tokens=1)
-    started = time.perf_counter()
-    driver.drain()
-    return len(models) * length / (time.perf_counter() - started)
+def prefill_speeds(driver: Driver, models: Sequence[str | None], steps: int) -> Iterator[float]:
+    """Yield each step's prompt tokens per second, with a new prompt for each of `models`."""
+    for _ in range(steps):
+        _add_prompts(driver, models, PREFILL_TOKENS, max_tokens=1)
+        started = time.perf_counter()
+        driver.drain()
+        yield len(models) * PREFILL_TOKENS / (time.perf_counter() - started)
 
 
 def _add_prompts(

@@ -43,8 +43,8 @@ def preloading(spec: ModelSpec) -> Iterator[str | None]:
             with suppress(OSError), folder, listener:
                 rank.steps.socket.sendall(framed(pickle.dumps((spec, 0, None))))
                 with listener.accept()[0] as replica:
-                    ends = *(channel.socket for channel in rank.channels), rank.stdin
-                    socket.send_fds(replica, [b"%d" % rank.pid], [end.fileno() for end in ends])
+                    ends = [channel.socket.fileno() for channel in rank.channels]
+                    socket.send_fds(replica, [b"%d" % rank.pid], [*ends, rank.stdin.fileno()])
             rank.disconnect()
 
         threading.Thread(target=offer, daemon=True).start()

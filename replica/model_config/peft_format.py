@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from replica.errors import SetupError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _LANGUAGE_MODEL = re.compile(r"^(?:model\.)?language_model\.(?:model\.)?")
@@ -26,7 +27,6 @@ _UNSUPPORTED_TENSORS = {
     r"\.experts\.": "LoRA on experts",
     r"\.bias$": "a trained bias",
 }
-_DTYPES = "F32", "F16", "BF16"
 
 _FEATURES = {
     "use_dora": "DoRA",
@@ -64,7 +64,7 @@ def text_only_name(module: str) -> str:
 
 def factor_of(tensor: str) -> tuple[str, str] | None:
     """The `LoraModule.name` that a stored tensor belongs to, and "A" or "B"."""
-    match = _FACTOR.fullmatch(tensor)
+    match = not _ENCODERS.match(tensor) and _FACTOR.fullmatch(tensor)
     return (text_only_name(match[1]), match[2]) if match else None
 
 
@@ -95,7 +95,7 @@ def read_modules(config: dict[str, Any], weights: Path) -> tuple[tuple[LoraModul
                 raise SetupError(f"the tensor {tensor} means {feature}, which is not supported")
         if not (match := _FACTOR.fullmatch(tensor)):
             raise SetupError(f"the tensor {tensor} is neither a lora_A nor a lora_B weight")
-        if dtype not in _DTYPES or len(shape) != 2 or not all(shape):
+        if dtype not in DTYPES or len(shape) != 2 or not all(shape):
             raise SetupError(f"{tensor} is {dtype} {shape}, not a matrix of F32, F16 or BF16")
         pairs[match[1]][match[2]] = shape
     try:

@@ -1,18 +1,17 @@
 """LoRA adapters in the worker: read from their files on a side thread, then copied into slots."""
 
+import json
 import threading
 from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 
 from replica.errors import RequestError, SetupError, one_line
 from replica.logger import logger
 from replica.model_config.adapters import AdapterSpec
 from replica.model_config.fingerprint import contents_digest
-from replica.model_config.peft_format import factor_of
+from replica.model_config.peft_format import DTYPES, factor_of
 from replica.model_config.spec import ModelSpec
 from replica.worker.layers.linear import LoraTarget
 from warmroute_kernels.interface import AdapterSlots, Kernels
@@ -79,7 +78,7 @@ class Adapters:
                 return self._pack(adapter, _read_factors(adapter))
             except _UnusableError as error:
                 reason = detail = str(error)
-            except (OSError, SetupError, SafetensorError) as error:
+            except (OSError, SetupError) as error:
                 reason, detail = "its weights can no longer be read", one_line(error)
             logger.error(f"The adapter {adapter.name!r} in {adapter.source} failed: {detail}")
         raise RequestError(f"The adapter cannot be loaded: {reason}.", "model")
@@ -108,7 +107,15 @@ def _read_factors(adapter: AdapterSpec) -> dict[Any, torch.Tensor]:
     data = adapter.weights().read_bytes()
     if contents_digest(data) != adapter.weights_digest:
         raise _UnusableError("its weights have changed since the server started, so restart that")
-    return {factor_of(name): tensor for name, tensor in safetensors.torch.load(data).items()}
+    # safetensors' own `load` would hold the GIL, and so the steps, while it copies all of them.
+    header_end, tensors = 8 + int.from_bytes(data[:8], "little"), {}
+    for name, entry in json.loads(data[8:header_end]).items():
+        if factor := factor_of(name):
+            begin, end = entry["data_offsets"]
+            values = bytearray(memoryview(data)[header_end + begin : header_end + end])
+            dtype = getattr(torch, DTYPES[entry["dtype"]])
+            tensors[factor] = torch.frombuffer(values, dtype=dtype).view(entry["shape"])
+    return tensors
 
 
 def _check_fit(adapter: AdapterSpec, spec: ModelSpec, layers: Sequence[AdaptableLayer]) -> None:

@@ -58,6 +58,7 @@ def _call_kernel(operation, kind=""):
     from warmroute_kernels.cpu.kernels import CpuKernels
     from warmroute_kernels.cpu.simd.bfloat16 import Dot
     from warmroute_kernels.interface import Heads, StateTables
+    from warmroute_kernels.lora import LoraConfig, LoraLayer
     from warmroute_kernels.state_layout import DeltaHeads, LayerState
     from warmroute_kernels.weights import QuantizedWeight
 
@@ -75,6 +76,11 @@ def _call_kernel(operation, kind=""):
         )
     elif operation == "matmul":
         kernels.linear(x, kernels.pack(weight.to(dtype)))
+    elif operation == "lora":
+        slots = kernels.new_adapter_slots(
+            LoraConfig([LoraLayer(192, (192,))], [[[8]]], 1, 1, dtype)
+        )
+        kernels.add_lora(x, x, slots, 0)
     elif operation == "attention":
         kernels.attend(x, kernels.new_cache(1)[0], plan, 0)
     elif operation == "write":

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.gpu.checks import lora_checks
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Checks, Figure
@@ -39,6 +40,7 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
     yield "host tier and peer copies", lambda: _check_kv_transfers(scale, settings)
     yield "grammar masks", lambda: _check_masks(scale, settings)
+    yield from lora_checks.checks(scale, device)
     for name, (config, own) in scale.variants.items():
         yield f"{name}, cold and cached", partial(_check_variant, scale, config, own, device)
 
@@ -135,7 +137,7 @@ def _logprob_errors(
     errors = list[float]()
     for min_cached in 0, _SHARED:
         request_ids = [
-            driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)
+            driver.add(p, None, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)
         ]
         driver.drain()
         for request_id, prompt in zip(request_ids, prompts, strict=True):

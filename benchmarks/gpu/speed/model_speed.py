@@ -1,12 +1,15 @@
-"""Times the engine on other published shapes, weight formats and KV types."""
+"""Times the engine on other published shapes, weight formats and KV types, and with LoRA."""
 
 import gc
 import math
 from functools import partial
+from statistics import median
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
 
+from benchmarks.gpu.adapters import decode_speeds, save_adapters
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.results import Checks, Figure
 from benchmarks.gpu.scale import Scale
@@ -45,11 +48,37 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     def prefill(name: str) -> list[Figure]:
         return workloads.prefill(fresh_driver(name), scale.prefill)
 
+    def adapters() -> list[Figure]:
+        loaded.clear()
+        return _lora_speed(scale)
+
+    yield "decode steps with LoRA adapters of rank 16", adapters
     for name in scale.variants:
         yield f"{name}, start-up", partial(start_up, name)
         for batch in scale.variant_batches:
             yield f"{name}, decode step, batch {batch}", partial(step, name, batch)
         yield f"{name}, prefill of {scale.prefill} tokens", partial(prefill, name)
+
+
+def _lora_speed(scale: Scale) -> list[Figure]:
+    """Up to eight adapters on all linear layers, beside an engine that has none."""
+    batches, settings = scale.variant_batches, scale.settings | {"speculative_tokens": 0}
+
+    def speeds(modules: tuple[str, ...]) -> list[float]:
+        gc.collect()  # the engine before
+        driver = Driver(dummy_spec(scale.model, lora_modules=modules, **settings))
+        models = [str(n % len(modules)) if modules else None for n in range(max(batches))]
+        return [median(decode_speeds(driver, models[:n], scale.timed_steps)) for n in batches]
+
+    with TemporaryDirectory() as folder:
+        ranks = [16] * min(8, max(batches))
+        modules = save_adapters(folder, dummy_spec(scale.model).architecture, ranks)
+        return [
+            Figure(
+                f"ratio_{batch}", ours / base, f"{{:.0%}} of the base's speed at batch {batch}", 0.8
+            )
+            for batch, base, ours in zip(batches, speeds(()), speeds(modules), strict=True)
+        ]
 
 
 def _load(config: Config, settings: dict[str, Any], device: torch.device) -> Driver:

@@ -52,6 +52,7 @@ class GpuLoraSlots(LoraSlots):
             *(*slots, *sizes, shrunk, self.scales, out, sum(outputs)),
             *(math.gcd(self.panel, *outputs), _COLUMNS),
             num_stages=1,
+            maxnreg=128,  # without this, ptxas spills registers to raise occupancy
         )
 
 

@@ -205,14 +205,16 @@ def check_resources(kernel, arch, tuned=True, load_bits=128):
     inexact = re.findall(r"\b(?:div|rcp)\.(?:full|approx)\S*", ptx := kernel.asm["ptx"])
     assert not inexact, f"{kernel.name} divides with {inexact[0]}: use tl.div_rn"
     assert not (tuned and spilled), f"{kernel.name} spills {spilled} bytes"
-    if tuned and kernel.name in ("attend", "multiply", "solve", "scan"):
+    if tuned and kernel.name in ("attend", "multiply", "solve", "scan", "shrink", "expand"):
         assert re.search(r"\b(wgmma\.mma_async|mma\.sync)\b", ptx), "no tensor cores"
     if tuned and kernel.name in ("recur", "short_conv"):
         assert "st.global.b32" not in ptx, "a state is stored a float at a time"
     if tuned and kernel.name == "recur":  # it needs several programs on an SM, to keep memory busy
         assert registers <= 128
-    if tuned and kernel.name in ("attend", "multiply", "scan"):
+    if tuned and kernel.name in ("attend", "multiply", "scan", "shrink"):
         sizes = re.findall(r"cp\.async\.c[ag]\.shared\.global .*\], (0x\w+)", ptx)
         assert any(8 * int(size, 16) >= load_bits for size in sizes), "no wide asynchronous loads"
+    if tuned and kernel.name == "expand":
+        assert not re.search(r"(ld|st)\.global\.b16", ptx), "values are moved one at a time"
     if tuned and kernel.name == "multiply":
         assert "ttg.local_alloc %" not in kernel.asm["ttgir"], "operands are stored and read again"

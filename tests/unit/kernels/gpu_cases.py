@@ -13,7 +13,7 @@ import triton
 from torch.testing import assert_close
 
 from benchmarks.batches import attention, batch_of, shared_tables
-from benchmarks.gpu.checks import kernel_checks, matmul_checks, state_checks
+from benchmarks.gpu.checks import kernel_checks, lora_checks, matmul_checks, state_checks
 from benchmarks.gpu.checks.matmul_checks import Format, random_matrix
 from benchmarks.gpu.checks.state_checks import SNAPSHOTS, SPANS, delta_inputs, random_step
 from replica.protocol.steps import NO_TOKEN
@@ -22,6 +22,7 @@ from tests.support.gpu.triton_checks import programs_by_byte
 from tests.unit.replica.worker.test_sampler import expected_token, mixed, sample
 from warmroute_kernels.gpu.kernels import GpuKernels
 from warmroute_kernels.interface import PAGE_SIZE, Experts, Heads, StateTables
+from warmroute_kernels.lora import LoraLayer
 from warmroute_kernels.state_layout import DeltaHeads
 from warmroute_kernels.weights import QuantizedWeight
 
@@ -281,6 +282,55 @@ def test_expert_offsets_do_not_overflow_int32():
     far[..., :32] = experts.down.values
     experts.down.values = far
     assert torch.equal(kernels.mixture(x, logits, experts), near)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layer"),
+    [
+        (torch.bfloat16, LoraLayer(650, (272, 16, 32))),  # with split inputs
+        (torch.float16, LoraLayer(37, (20, 20))),
+        (torch.float32, LoraLayer(130, (1,))),
+    ],
+    ids=str,
+)
+def test_lora_matches_the_reference(dtype, layer):
+    lora_checks.check_lora(gpu(ANY, dtype), layer, [50, 1])
+
+
+@interpreted
+def test_a_lora_graph_reads_a_tiles_adapter_once_and_none_without_adapters(loaded):
+    kernels = gpu(ANY, graph_tokens=4)
+    slots = lora_checks.random_slots(kernels, LoraLayer(32, (32,)), 4, torch.float16)
+
+    def layer(x, _):
+        kernels.add_lora(out := x.clone(), x, slots, 1)
+        return out
+
+    layers, x = kernels.capture(layer), torch.randn(4, 32).half()
+    # Slot 0 has rank 16, and slot 1 has rank 3, for which its A is padded to a panel.
+    for token_slots, rows in ([1, 0, 0, 0], None), ([0, 1, 0], 16 + 16 + 16 + 3), ([-1, -1], 0):
+        tokens = len(token_slots)
+        slots.assign(np.array(token_slots))
+        loaded.clear()
+        got = layers(x[:tokens], kernels.plan(batch_of([(0, tokens)], np.zeros((1, 1), int))))
+        assert rows is None or loaded[slots.weights.data_ptr()] == 2 * 32 * rows
+        assert torch.equal(got, layer(x[:tokens], None))
+    assert torch.equal(got, x[:2])
+
+
+@interpreted
+def test_lora_offsets_do_not_overflow_int32_and_no_two_programs_share_an_output():
+    kernels, x = gpu(ANY), torch.randn(5, 32).half()
+    slots = lora_checks.random_slots(kernels, LoraLayer(32, (270, 7, 7)), 5, torch.float16)
+    slots.assign(np.array([2, 1, 2, -1, 0]))
+    near, far = torch.zeros(2, 5, 284).half()
+    with programs_by_byte(near) as programs:
+        kernels.add_lora(near, x, slots, 1)
+    assert {len(each) for each in programs.values()} == {1}
+    weights, slots.weights = slots.weights, torch.empty(3, 2**26, 16, dtype=torch.float16)
+    slots.weights[:, : weights.shape[1]] = weights[:3]
+    kernels.add_lora(far, x, slots, 1)
+    assert torch.equal(far, near)
 
 
 @pytest.mark.parametrize("vocab", [7, 9000])

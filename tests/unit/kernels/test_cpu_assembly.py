@@ -25,14 +25,15 @@ CASES = {
     "AVX2": Case(
         Target(X86, "znver3", AVX2),
         {"matmul bfloat16": 12, "matmul quantized": 12, "matmul int8": 8, "attention float16": 12}
-        | {"attention int4": 12, "write float16": 0, "rowwise": 0, "delta_rule": 16},
+        | {"attention int4": 12, "write float16": 0, "rowwise": 0, "delta_rule": 16}
+        | {"lora bfloat16": 12},
     ),
     "AVX-512": Case(Target(X86, "skylake-avx512", AVX512), {"matmul int8": 16, "delta_rule": 8}),
     "AVX-512 VNNI and BF16": Case(
         Target(X86, "znver4", BF16),
         {"matmul bfloat16": 16, "matmul int8": 12, "attention float16": 16}
         | {"matmul vdpbf16ps": 16, "attention vdpbf16ps": 16, "write vdpbf16ps": 0}
-        | {"matmul quantized": 18},
+        | {"matmul quantized": 18, "lora bfloat16": 16},
     ),
     "AMX": Case(
         Target(X86, "sapphirerapids", BF16 + ",+amx-tile,+amx-bf16"),

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.gpu.adapters import save_adapters
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.scale import FULL
 from benchmarks.gpu.shapes import FORMATS, LLAMA_3_8B, MODELS, with_one_layer_of_each_kind
@@ -144,6 +145,28 @@ def test_the_roofline_counts_the_weights_that_a_card_holds(name):
         gc.collect()
         assert card.allocated == pytest.approx(weight_bytes(spec.architecture, math.inf), rel=0.02)
     del model
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "arch"), on_cards((["bfloat16"], 90), (["float16"], None), (["float32"], None))
+)
+def test_lora_shapes_compile_early_and_loads_make_nothing_wait(tmp_path, dtype, arch, monkeypatch):
+    monkeypatch.setattr("warmroute_kernels.gpu.graphs._CAPTURE_SIZES", (1, 32))
+    modules = save_adapters(tmp_path, dummy_spec(LLAMA).architecture, (8, 16, 64))
+    settings = {"lora_modules": modules, "max_loras": 2, "dtype": dtype, "max_step_ms": 1e6}
+    with card_with(LLAMA, arch, kv_cache_tokens=4096, **settings) as (card, compiled, driver):
+        at_ready, card.strict = set(compiled), True
+        card.log.clear()
+        for model, length in ("0", 1), (None, 7), ("1", 3000), ("2", 20):
+            driver.add([length] * length, model, max_tokens=3)
+        driver.drain()
+    assert set(compiled) == at_ready
+    assert card.log.count("wait") == driver.engine.counters().steps
+    kernels = [kernel for kernel in compiled.values() if kernel.name in ("shrink", "expand")]
+    assert len(kernels) == 2
+    for kernel in kernels:
+        check_resources(kernel, arch, tuned=dtype != "float32")
 
 
 def test_the_roofline_counts_only_chosen_experts_and_a_windows_tokens():

@@ -133,11 +133,12 @@ def _logprob_errors(
     rng, vocab = Random(0), driver.spec.architecture.vocab_size
     shared = rng.choices(range(vocab), k=_SHARED)
     prompts = [shared + rng.choices((7, 8), k=12 + n) for n in range(requests)]
-    options = {"max_tokens": tokens, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
+    options: dict[str, Any] = {"max_tokens": tokens, "logprobs": 0, "seed": 1}
+    options["logit_bias"] = {7: 30, 8: 27}
     errors = list[float]()
     for min_cached in 0, _SHARED:
         request_ids = [
-            driver.add(p, None, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)
+            driver.add(p, temperature=n % 2 * 2, **options) for n, p in enumerate(prompts)
         ]
         driver.drain()
         for request_id, prompt in zip(request_ids, prompts, strict=True):

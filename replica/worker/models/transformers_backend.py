@@ -231,6 +231,8 @@ def _load(spec: ModelSpec, device: torch.device) -> Any:
             )
     else:
         files.weights()
+        # Where peft is installed, transformers would otherwise ask the hub for an adapter.
+        source["adapter_kwargs"] = {"local_files_only": True}
         try:
             model, report = auto.from_pretrained(
                 **source, dtype=dtype, use_safetensors=True, output_loading_info=True

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks.gpu.checks import lora_checks
 from benchmarks.gpu.driver import Driver, dummy_spec
 from benchmarks.gpu.process_driver import ProcessDriver
 from benchmarks.gpu.results import Checks, Figure
@@ -39,6 +40,7 @@ def checks(scale: Scale, device: torch.device) -> Checks:
     yield "engine without graphs, cold and cached", partial(check, enforce_eager=True)
     yield "host tier and peer copies", lambda: _check_kv_transfers(scale, settings)
     yield "grammar masks", lambda: _check_masks(scale, settings)
+    yield from lora_checks.checks(scale, device)
     for name, (config, own) in scale.variants.items():
         yield f"{name}, cold and cached", partial(_check_variant, scale, config, own, device)
 
@@ -131,7 +133,8 @@ def _logprob_errors(
     rng, vocab = Random(0), driver.spec.architecture.vocab_size
     shared = rng.choices(range(vocab), k=_SHARED)
     prompts = [shared + rng.choices((7, 8), k=12 + n) for n in range(requests)]
-    options = {"max_tokens": tokens, "logprobs": 0, "logit_bias": {7: 30, 8: 27}, "seed": 1}
+    options: dict[str, Any] = {"max_tokens": tokens, "logprobs": 0, "seed": 1}
+    options["logit_bias"] = {7: 30, 8: 27}
     errors = list[float]()
     for min_cached in 0, _SHARED:
         request_ids = [

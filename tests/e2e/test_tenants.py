@@ -4,6 +4,9 @@ import pytest
 
 from tests.support.serving.servers import warmroute_serve
 from tests.unit.serve_app.tenants.conftest import with_tenants
+from tests.unit.serve_app.tenants.test_adapters import (
+    test_model_chooses_an_adapter_with_a_cache_of_its_own,
+)
 from tests.unit.serve_app.tenants.test_server import (
     test_a_tenant_learns_nothing_of_anothers_prompts_unless_they_share_a_group,
     test_a_tenant_past_its_tokens_gets_a_429_that_says_when_to_return,

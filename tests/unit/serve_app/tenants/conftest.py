@@ -1,4 +1,4 @@
-"""A standalone server with tenants, started once for this folder."""
+"""A standalone server with tenants and two adapters, started once for this folder."""
 
 import hashlib
 from contextlib import contextmanager
@@ -7,6 +7,7 @@ import openai
 import pytest
 import yaml
 
+from tests.support.adapters import make_adapter
 from tests.support.serving.collector import collector
 from tests.support.serving.servers import standalone
 
@@ -20,6 +21,7 @@ TENANTS = {
     "metered": {"tokens_per_minute": 120},
     "single": {"max_concurrent": 1},
     "barred": {"models": []},
+    "analyst": {"models": ["sql"]},
 }
 
 
@@ -36,6 +38,9 @@ def client_of(server, name):
 @contextmanager
 def with_tenants(start, model, folder, *flags):
     (path := folder / "tenants.yaml").write_text(entries())
+    for seed, name in enumerate(["sql", "poems"]):
+        flags += (f"--lora-modules={name}={make_adapter(model, folder / name, seed)}",)
+    flags += "--max-loras=1", "--dtype=float32"
     with collector() as (url, spans):
         flags += "--tenants-file", path, "--otlp-traces-endpoint", url, "--warm-prompts", WARM
         flags += "--served-model-name=tiny", "--kv-cache-tokens=4096", "--cpu-threads=1"

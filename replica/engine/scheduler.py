@@ -109,11 +109,14 @@ class Scheduler:
 
     def _make_room(self, sequence: Sequence, blocks: int, batch: ScheduledBatch) -> bool:
         """Preempt until these blocks are available. Return False if `sequence` had to go."""
-        while self._kv.pool.available < blocks and sequence.status is SequenceStatus.RUNNING:
+        kv, group = self._kv, sequence.request.namespace.group
+        while sequence.allocation and kv.pool.available < blocks + kv.reserved_for_others(sequence):
             # The step cannot take back a prefill, or a sequence that it brings to the worker.
             kept = {s.allocation.slot for s in batch.prefill_sequences}
             kept |= {new.slot for new in batch.new_requests}
             others = [s for s in self.running if s.allocation and s.allocation.slot not in kept]
+            if kv.pool.available >= blocks:  # but as others' share of the cache
+                others = [s for s in others if s.request.namespace.group == group]
             self.preempt(self.policy.victim_for_decode(others), batch)
         return sequence.status is SequenceStatus.RUNNING
 

@@ -20,7 +20,7 @@ def reserve_draft_tokens(batch: ScheduledBatch, kv: KVCacheManager, settings: Se
         if tokens > limit:
             tokens = limit
         while tokens > (room := len(allocation.block_table) * size - scheduled.end):
-            if kv.pool.available >= (decodes + 1) * kv.growth:
+            if kv.pool.available >= (decodes + 1) * kv.growth + kv.reserved_for_others(sequence):
                 kv.grow(allocation)
             else:
                 tokens = room

@@ -189,7 +189,7 @@ class FairShares:
             spare = kv.pool.total - kv.num_blocks(self._blocked.sequence) - kv.growth
             room = spare * tenant.account.weight / weights
             room -= holdings.held_blocks(tenant.running, kv) + len(tenant.running) * kv.growth
-            needs = accumulate(kv.blocks_to_allocate(s) + kv.growth for s in waiting)
+            needs = accumulate(holdings.needed_blocks(s, kv) + kv.growth for s in waiting)
             allowed = waiting[: next((n for n, need in enumerate(needs) if need > room), None)]
         if allowed and not kv.adapters.num_free:
             lacking = next((s for s in allowed if not kv.adapters.has_room(s.adapter)), None)

@@ -32,6 +32,11 @@ def held_blocks(sequences: Iterable[Sequence], kv: KVCacheManager) -> int:
     return own + sum(shared.values())
 
 
+def needed_blocks(sequence: Sequence, kv: KVCacheManager) -> int:
+    """That a waiting sequence would take, without those that it must leave to others."""
+    return kv.blocks_to_allocate(sequence) - kv.reserved_for_others(sequence)
+
+
 def outholds(held: float, weight: float, claim: float) -> bool:
     """`claim` is what another tenant would hold, for each unit of its weight."""
     return held / weight >= _MARGIN * claim
@@ -51,7 +56,7 @@ def victims_for_room(
     """
     groups, for_blocks = by_tenant(running), missing_blocks > 0
     held = {n: held_blocks(groups[n], kv) if for_blocks else len(groups[n]) for n in weights}
-    wanted = held.pop(sequence.tenant) + (kv.blocks_to_allocate(sequence) if for_blocks else 1)
+    wanted = held.pop(sequence.tenant) + (needed_blocks(sequence, kv) if for_blocks else 1)
     claim, victims, released = wanted / weights[sequence.tenant], [], Counter[Block]()
     for name in held:  # the last is the youngest of the lowest priority
         groups[name].sort(key=lambda s: s.request.priority)

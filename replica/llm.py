@@ -48,6 +48,8 @@ class LLM:
     def __init__(self, model: str, **settings: Any) -> None:
         if settings.get("kv_store"):
             raise SetupError("LLM has no background work, so kv_store is only for a server")
+        if settings.get("extra_models"):
+            raise SetupError("extra_models is only for a server: make an LLM for each model")
         self._spec = with_warm_prompts(resolve(Settings(model=str(model), **settings)))
         files = self._spec.files()
         self._tokenizer = Tokenizer(files) if files.tokenizer() else None

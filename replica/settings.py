@@ -131,7 +131,9 @@ class Settings:
     api_key: str | None = _setting(
         None, "The key that clients must send. WARMROUTE_API_KEY sets it too.", shown=False
     )
-    tenants_file: str | None = _setting(None, "A YAML list of tenants, with their keys and limits.")
+    tenants_file: str | None = _setting(
+        None, "A YAML list of tenants' keys and limits. WARMROUTE_TENANTS_FILE sets it too."
+    )
     metrics_key: str | None = _setting(
         None, "A key that can only scrape /metrics. WARMROUTE_METRICS_KEY sets it too.", shown=False
     )
@@ -252,3 +254,14 @@ class Settings:
         count //= ranks
         least, most = min(self.min_replicas, count), min(self.effective_max_replicas, count)
         return replace(self, device="cuda", min_replicas=least, max_replicas=most)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharingSettings(Settings):
+    """Of one model among several, which share the machine's memory and cores."""
+
+    other_workers: int = 0  # the most that the other models run on CPUs
+
+    @property
+    def max_workers(self) -> int:
+        return super().max_workers + self.other_workers

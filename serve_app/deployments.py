@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from typing import Any
 
@@ -23,6 +23,7 @@ from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.scaling import pressure_of
 from serve_app.client.peers import Peers
 from serve_app.http.auth import KeyDigests
+from serve_app.models.sharing import ExtraModel
 from serve_app.without_torch import hide_torch
 
 
@@ -39,15 +40,20 @@ class EngineDeployment:
         worker = await take_over(spec, preloaded) or await self.start_worker(spec)
         self._settings, arithmetic = settings, worker.info.arithmetic
         self._engine = engine = AsyncEngine(name, spec, worker, get_peer)
-        engine.running.add_done_callback(_exit_on_failure)
         self._stopping = asyncio.Event()
         timeout_s, began = settings.handover_timeout_s, time.monotonic()
-        if peers and settings.hands_over:
-            await engine.peer_connector.warm_up([*peers.compatible(arithmetic).values()], timeout_s)
-        await engine.warm_up_from_store(timeout_s - (time.monotonic() - began))
+        try:
+            if peers and settings.hands_over:
+                others = [*peers.compatible(arithmetic).values()]
+                await engine.peer_connector.warm_up(others, timeout_s)
+            await engine.warm_up_from_store(timeout_s - (time.monotonic() - began))
+            await engine.compute_warm_prompts()
+        except Exception:
+            await engine.close()
+            raise
+        engine.running.add_done_callback(_exit_on_failure)
         if peers and timeout_s:
             self._handover = asyncio.create_task(self._hand_over_on_drain(peers, arithmetic))
-        await engine.compute_warm_prompts()
         settle_heap()
         self._reported_at, self._reported_work_s = time.monotonic(), engine.core.counters().work_s
 
@@ -77,7 +83,7 @@ class EngineDeployment:
         self._engine.renew_leases(renewal, load)
 
     async def ping(self) -> None:
-        """For `start_router`."""
+        """For `start_router`, and to have Serve start an extra model's first replica."""
 
     async def save_to_store(self) -> None:
         """`warmroute serve` calls this before it stops Ray."""
@@ -126,26 +132,45 @@ def _exit_on_failure(running: "asyncio.Task[None]") -> None:
 
 class GatewayDeployment:
     def __init__(
-        self, spec: ModelSpec, engines: DeploymentHandle[EngineDeployment], keys: KeyDigests
+        self,
+        spec: ModelSpec,
+        engines: DeploymentHandle[EngineDeployment],
+        keys: KeyDigests,
+        extras: Sequence[tuple[ExtraModel, DeploymentHandle[EngineDeployment]]] = (),
     ) -> None:
         self._spec, self._engines, self._keys = spec, engines, keys.or_from_environment()
+        self._extras = extras
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         hide_torch()
         # Imported here, to keep transformers out of the engine replicas.
-        from serve_app.api.renderer import Renderer
         from serve_app.client.ray_serve import RayServeClient
         from serve_app.http.app import Gateway
+        from serve_app.models.ray_client import ExtraRayServeClient, MainModel
+        from serve_app.models.renderers import make_renderers
         from serve_app.models.served_model import ModelBackend
         from serve_app.observability.aggregator_actor import ActorAggregator
 
         name = serve.get_replica_context().replica_id.unique_id
-        client = RayServeClient(self._engines)
-        self._gateway = Gateway(
-            name, [ModelBackend(Renderer(self._spec), client, ActorAggregator(self._spec.name))]
-        )
+        renderers, unavailable = make_renderers(self._spec, [model for model, _ in self._extras])
+        main = MainModel(self._engines, self._spec.settings.min_replicas)
+        self._extra_clients = {
+            model.name: ExtraRayServeClient(model, engines, main)
+            for model, engines in self._extras
+            if isinstance(model, ModelSpec)
+        }
+        clients = {self._spec.name: RayServeClient(self._engines), **self._extra_clients}
+        backends = [
+            ModelBackend(r, clients[r.spec.name], ActorAggregator(r.spec.name)) for r in renderers
+        ]
+        self._gateway = Gateway(name, backends, unavailable)
         settle_heap()
         return self._gateway.app(self._keys)
+
+    async def report_start(self, model: str, error: str | None) -> None:
+        """An extra model's replica calls this each second until it has started."""
+        if client := self._extra_clients.get(model):
+            client.on_report(error)
 
     async def drain(self) -> None:
         """`warmroute serve` calls this before it stops Ray."""

@@ -1,4 +1,4 @@
-"""`--standalone`: the gateway and one engine in this process, under uvicorn, with no Ray."""
+"""`--standalone`: the gateway and an engine for each model in this process, with no Ray."""
 
 import asyncio
 import math
@@ -6,7 +6,7 @@ import secrets
 import signal
 import socket
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 
 import uvicorn
@@ -18,14 +18,16 @@ from replica.executor.process import WorkerProcess
 from replica.heap import settle_heap
 from replica.model_config.spec import ModelSpec
 from serve_app.api.renderer import Renderer
-from serve_app.client.in_process import InProcessClient
+from serve_app.client.in_process import ExtraInProcessClient, InProcessClient
 from serve_app.http.app import Gateway
 from serve_app.http.auth import KeyDigests
+from serve_app.models.renderers import make_renderers
 from serve_app.models.served_model import ModelBackend
+from serve_app.models.sharing import ExtraModel
 from serve_app.observability.aggregator_client import InProcessAggregator
 
 _KEEP_ALIVE_S = 90  # as Serve's proxy. uvicorn's own 5 s is shorter than clients keep connections.
-_POLL_S = 0.1  # for a second signal
+_POLL_S = 0.1  # for a signal
 
 
 async def serve_standalone(
@@ -35,17 +37,23 @@ async def serve_standalone(
     host: str,
     port: int,
     on_ready: Callable[[Renderer], None],
+    extras: Sequence[ExtraModel] = (),
 ) -> None:
     """Serve until a signal to stop. `worker` is spawned, and has yet to load the model.
 
     `on_ready` is called on another thread, so it may send the server requests.
     """
-    client = InProcessClient(spec)
+    gpu, clients = asyncio.Lock(), {spec.name: InProcessClient(spec)}
+    clients |= {e.name: ExtraInProcessClient(e, gpu) for e in extras if isinstance(e, ModelSpec)}
     try:
-        renderer, _ = await asyncio.gather(asyncio.to_thread(Renderer, spec), client.start(worker))
-        gateway = Gateway(
-            secrets.token_hex(4), [ModelBackend(renderer, client, InProcessAggregator())]
+        # The extra models load only after this, so the main one has the first claim on memory.
+        (renderers, unavailable), _ = await asyncio.gather(
+            asyncio.to_thread(make_renderers, spec, extras), clients[spec.name].start(worker)
         )
+        for name in clients.keys() - {renderer.spec.name for renderer in renderers}:
+            await clients.pop(name).close()
+        backends = [ModelBackend(r, clients[r.spec.name], InProcessAggregator()) for r in renderers]
+        gateway = Gateway(secrets.token_hex(4), backends, unavailable)
         settle_heap()
         config = uvicorn.Config(
             _RequestIds(gateway.app(keys)),
@@ -58,9 +66,10 @@ async def serve_standalone(
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=math.ceil(spec.settings.shutdown_timeout_s) + 1,
         )
-        await _Server(config, gateway, client, lambda: on_ready(renderer)).serve()
+        await _Server(config, gateway, [*clients.values()], lambda: on_ready(renderers[0])).serve()
     finally:
-        await client.close()
+        for client in clients.values():
+            await client.close()
 
 
 class _Server(uvicorn.Server):
@@ -68,11 +77,11 @@ class _Server(uvicorn.Server):
         self,
         config: uvicorn.Config,
         gateway: Gateway,
-        client: InProcessClient,
+        clients: Sequence[InProcessClient],
         on_ready: Callable[[], None],
     ) -> None:
         super().__init__(config)
-        self._gateway, self._client, self._on_ready = gateway, client, on_ready
+        self._gateway, self._clients, self._on_ready = gateway, clients, on_ready
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # uvicorn handles the other two
@@ -82,13 +91,18 @@ class _Server(uvicorn.Server):
         except SystemExit:  # the port was free before the model was loaded
             address = f"{self.config.host}, port {self.config.port}"
             raise SetupError(f"cannot listen on {address}: it has just been taken") from None
-        await asyncio.to_thread(self._on_ready)
+        extra = [client for client in self._clients if isinstance(client, ExtraInProcessClient)]
+        while any(client.is_starting for client in extra) and not self.should_exit:
+            await self.on_tick(0)  # which keeps the Date header current
+            await asyncio.sleep(_POLL_S)
+        if not self.should_exit:
+            await asyncio.to_thread(self._on_ready)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         draining = asyncio.create_task(self._gateway.drain())
         await super().shutdown(sockets)
         draining.cancel()
-        saving = asyncio.create_task(self._client.save_to_store())
+        saving = asyncio.gather(*(client.save_to_store() for client in self._clients))
         while not (saving.done() or self.force_exit):
             await asyncio.wait([saving], timeout=_POLL_S)
         saving.cancel()

@@ -9,8 +9,8 @@ from typing import NoReturn
 from replica.errors import SetupError
 from serve_app import version
 from serve_app.cli.keys import print_new_key
-from serve_app.cli.serve_options import KEY_FROM_FLAG, add_flags, read_options
-from serve_app.cli.status import fetch_fleet, table
+from serve_app.cli.serve_options import KEY_VARIABLES, KEYS_FROM_FLAGS, add_flags, read_options
+from serve_app.cli.status import fetch_adapters, fetch_fleet, table
 from serve_app.http.auth import KEY_VARIABLE, find_key
 
 _URL = "http://127.0.0.1:8000"
@@ -50,12 +50,15 @@ def main() -> None:
             print_new_key(parser.parse_args().name)
         elif command == "status":
             parser.parse_args()  # which refuses what is unknown
-            fleet = fetch_fleet(known.url, find_key(known.api_key))
-            print(json.dumps(fleet, indent=2) if known.json else table(fleet))
+            fleet = fetch_fleet(known.url, key := find_key(known.api_key))
+            if known.json:
+                print(json.dumps(fleet, indent=2))
+            else:
+                print(table(fleet, fetch_adapters(known.url, key)))
         else:
             options = read_options(flags, unknown, parser)
-            if flags.get("api_key"):
-                _restart_without_key_flag(flags["api_key"])
+            if secrets := {name: flags[name] for name in KEY_VARIABLES if flags.get(name)}:
+                _restart_without_key_flags(secrets)
             from serve_app.cli import serve  # which the other commands need not wait for
 
             serve.run(options)
@@ -76,9 +79,11 @@ def _add_cache_commands(parser: argparse.ArgumentParser) -> None:
         named.add_argument("--config", metavar="FILE", help="Take kv_store from serve's file.")
 
 
-def _restart_without_key_flag(key: str) -> NoReturn:
-    """Ray logs its driver's command line, and `ps` shows it. So the environment gets the key."""
+def _restart_without_key_flags(keys: dict[str, str]) -> NoReturn:
+    """Ray logs its driver's command line, and `ps` shows it. So the environment gets the keys."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--api-key", "--api_key")
+    for name in keys:
+        parser.add_argument(f"--{name.replace('_', '-')}", f"--{name}")
     command = [sys.executable, "-P", "-m", "serve_app", *parser.parse_known_args()[1]]
-    os.execve(sys.executable, command, os.environ | {KEY_VARIABLE: key, KEY_FROM_FLAG: "1"})
+    moved = {KEY_VARIABLES[name]: key for name, key in keys.items()}
+    os.execve(sys.executable, command, os.environ | moved | {KEYS_FROM_FLAGS: " ".join(keys)})

@@ -4,6 +4,7 @@ import json
 import logging
 import shlex
 import sys
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from replica.model_config.spec import ModelSpec
 from serve_app.cli.status import describe_store_size
 from serve_app.http.auth import KEY_VARIABLE
+from serve_app.models.sharing import ExtraModel
 from serve_app.observability.log_writer import LogWriter
 
 _STAGES = {
@@ -64,27 +66,53 @@ def describe_server(
     fleet: dict[str, Any],
     keyed: bool,
     logs: Path | None,
+    extras: Sequence[ExtraModel] = (),
 ) -> str:
-    """`fleet` is what /fleet gives, and `logs` the folder of Ray's logs."""
-    rows = {
-        "Model": spec.name,
-        "Context length": _context_length(spec, fleet),
-        "KV cache": _cache_size(fleet, spec.settings.block_size),
-        "KV store": _store_size(fleet),
-        "Tool format": tool_format,
-        "Live page": f"{url}/dashboard",
-        "Ray's logs": logs,
-    }
+    """`fleet` is what /fleet gives, and `logs` the folder of Ray's logs.
+
+    `keyed` says whether the user has an operator's key.
+    """
+    rows = [
+        ("Model", spec.name),
+        *_model_rows(spec, fleet),
+        ("Tool format", tool_format),
+        *_extra_rows(extras, fleet),
+        ("Live page", f"{url}/dashboard"),
+        ("Ray's logs", logs),
+    ]
     body = {"model": spec.name, "messages": [{"role": "user", "content": "Hello!"}]}
-    header = f'    -H "Authorization: Bearer ${KEY_VARIABLE}" \\\n' if keyed else ""
+    as_tenant = not keyed and spec.settings.tenants_file
+    variable = "TENANT_KEY" if as_tenant else KEY_VARIABLE
+    header = f'    -H "Authorization: Bearer ${variable}" \\\n' if keyed or as_tenant else ""
     lines = [
         f"Ready at {url}/v1",
-        *(f"  {name:<16}{value}" for name, value in rows.items() if value),
-        "Ctrl-C stops the server. Try:",
+        *(f"  {name:<{18 if extras else 16}}{value}" for name, value in rows if value),
+        "Ctrl-C stops the server. " + ("Try, with a tenant's key:" if as_tenant else "Try:"),
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
         f"{header}    -d {shlex.quote(json.dumps(body))}",
     ]
     return "\n".join(lines)
+
+
+def _model_rows(spec: ModelSpec, fleet: dict[str, Any]) -> Iterator[tuple[str, str | None]]:
+    yield "Adapters", ", ".join(adapter.name for adapter in spec.adapters)
+    yield "Context length", _context_length(spec, fleet)
+    yield "KV cache", _cache_size(fleet, spec.settings.block_size)
+    yield "KV store", _store_size(fleet)
+
+
+def _extra_rows(
+    extras: Sequence[ExtraModel], fleet: dict[str, Any]
+) -> Iterator[tuple[str, str | None]]:
+    specs = {model.name: model for model in extras if isinstance(model, ModelSpec)}
+    for own in fleet.get("extra_models", ()):
+        yield "Extra model", own["model"]
+        if error := own.get("error"):
+            yield "  Cannot start", error
+        elif own["min_replicas"] and not own["replicas"]:
+            yield "  Replicas", "still starting"
+        elif spec := specs.get(own["model"]):
+            yield from ((f"  {name}", value) for name, value in _model_rows(spec, own))
 
 
 def _context_length(spec: ModelSpec, fleet: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -16,6 +16,8 @@ from replica.model_config.spec import ModelSpec, chosen_device, resolve
 from replica.settings import Settings
 from replica.text.warm_prompts import with_warm_prompts
 from serve_app.cli.ray_cluster import STOP_SIGNALS
+from serve_app.config import settings_by_model
+from serve_app.models.sharing import ExtraModel, or_unavailable
 from serve_app.without_torch import hide_torch
 
 T = TypeVar("T")
@@ -29,12 +31,16 @@ def read_spec(settings: Settings) -> ModelSpec:
     spec = with_warm_prompts(resolve(settings, files))
     if on_cpu:
         return spec
+    return replace(spec, settings=spec.settings.on_gpus(count_gpus(settings)))
+
+
+def count_gpus(_: Settings) -> int:
     import torch
 
     from replica.worker.device import check_cuda
 
     check_cuda()
-    return replace(spec, settings=spec.settings.on_gpus(torch.cuda.device_count()))
+    return torch.cuda.device_count()
 
 
 def read_spec_and_tool_format(settings: Settings) -> tuple[ModelSpec, str]:
@@ -45,6 +51,17 @@ def read_spec_and_tool_format(settings: Settings) -> tuple[ModelSpec, str]:
 
     template = ChatTemplate(Tokenizer(spec.files()), spec.settings.chat_template)
     return spec, template.formats.tool_format.name
+
+
+@contextmanager
+def reading_extras(settings: Settings) -> Iterator[Callable[[], list[ExtraModel]]]:
+    """As `in_child`, for all of `extra_models`. Each has a child, since some must hide torch."""
+    with ExitStack() as children:
+        results = [
+            (own, children.enter_context(in_child(read_spec, own)))
+            for own in settings_by_model(settings)[1:]
+        ]
+        yield lambda: [or_unavailable(own, result) for own, result in results]
 
 
 @contextmanager

@@ -8,7 +8,7 @@ import signal
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from replica.model_config.spec import ModelSpec
 from replica.settings import Settings
 from serve_app.cli.console import Console, say
 from serve_app.cli.lean_ray import lean_ray
+from serve_app.config import settings_by_model
 from serve_app.http.auth import KeyDigests
 from serve_app.launcher import use_quiet_environment
+from serve_app.models.sharing import ExtraModel
 
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 _GROUP_SIGNALS = signal.SIGTERM, signal.SIGHUP  # Ray itself blocks SIGINT for them
@@ -29,7 +31,7 @@ _POLL_S = 0.25
 _DRAIN_MARGIN_S = 3
 _OUR_LINE = re.compile(
     r"^[A-Z]+ (\S+ [\d:]+)\S* .*? -- "
-    r"((?:request id|replica id|worker stage|kv_store event|tenants event)=.*)",
+    r"((?:request id|replica id|worker stage|kv_store event|tenants event|model event)=.*)",
     re.MULTILINE,
 )
 
@@ -99,10 +101,11 @@ def run(
             if not ready:
                 raise
             with suppress(KeyboardInterrupt):
-                drain_s, save_s = settings.shutdown_timeout_s, settings.handover_timeout_s
+                drain_s = settings.shutdown_timeout_s
                 say(f"Answers under way have {drain_s:g} s to end. Another signal stops at once.")
                 _call_every_replica("Gateway", "drain", drain_s)
-                if settings.kv_store and save_s:
+                with_store = [own for own in settings_by_model(settings) if own.kv_store]
+                if save_s := max((own.handover_timeout_s for own in with_store), default=0):
                     say(f"Saving the cache to kv_store, for {save_s:g} s at most.")
                     _call_every_replica("Engine", "save_to_store", save_s)
             # No `ray.shutdown`: it takes seconds, and a handle's thread could then start Ray anew.
@@ -113,8 +116,11 @@ def run(
             os._exit(0)
 
 
-def _call_every_replica(deployment: str, method: str, timeout_s: float) -> None:
-    """Wait for the calls on a thread, since Ray may hang or have died."""
+def _call_every_replica(kind: str, method: str, timeout_s: float) -> None:
+    """Wait for the calls on a thread, since Ray may hang or have died.
+
+    `kind` is a deployment's name, less the part that names an extra model.
+    """
 
     async def call_all() -> None:
         from ray import serve
@@ -124,8 +130,11 @@ def _call_every_replica(deployment: str, method: str, timeout_s: float) -> None:
                 serve.get_deployment_handle(deployment, name).broadcast(method)
                 for name, application in serve.status().applications.items()
                 if {"Gateway", "Engine"} <= application.deployments.keys()
+                for deployment in application.deployments
+                if deployment.partition("-")[0] == kind
             ]
-            await asyncio.gather(*(call.results_async(return_exceptions=True) for call in calls))
+            results = (call.results_async(return_exceptions=True) for call in calls)
+            await asyncio.gather(*results, return_exceptions=True)  # one with no replica raises
             await asyncio.sleep(_POLL_S)  # for Serve's proxy to pass the last events on
 
     calling = threading.Thread(target=asyncio.run, args=[call_all()], daemon=True)
@@ -133,7 +142,14 @@ def _call_every_replica(deployment: str, method: str, timeout_s: float) -> None:
     calling.join(timeout_s + _DRAIN_MARGIN_S)
 
 
-def deploy(spec: ModelSpec, keys: KeyDigests, host: str, port: int, preloaded: str | None) -> None:
+def deploy(
+    spec: ModelSpec,
+    extras: Sequence[ExtraModel],
+    keys: KeyDigests,
+    host: str,
+    port: int,
+    preloaded: str | None,
+) -> None:
     """Submit the application, without waiting for it."""
     from ray import serve
 
@@ -141,7 +157,7 @@ def deploy(spec: ModelSpec, keys: KeyDigests, host: str, port: int, preloaded: s
 
     quiet = {"enable_access_log": False}
     serve.start(http_options={"host": host, "port": port}, logging_config=quiet)
-    target = serve.RunTarget(bind(spec, keys, preloaded=preloaded), name="warmroute")
+    target = serve.RunTarget(bind(spec, keys, preloaded=preloaded, extras=extras), name="warmroute")
     serve.run_many(
         [target], wait_for_ingress_deployment_creation=False, wait_for_applications_running=False
     )

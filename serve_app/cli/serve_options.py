@@ -11,11 +11,19 @@ from pydantic import BaseModel, ValidationError
 from replica.errors import SetupError
 from replica.settings import Settings
 from serve_app.cli.serve_config import ServeConfig
-from serve_app.config import SETTING_NAMES, first_problem, parse_settings, refuse_unknown
+from serve_app.config import (
+    SETTING_NAMES,
+    first_problem,
+    parse_settings,
+    refuse_unknown,
+    settings_by_model,
+)
+from serve_app.http.auth import KEY_VARIABLE, METRICS_KEY_VARIABLE
 from serve_app.yaml_file import read_yaml
 
-# Set when `--api-key` has been moved to the environment, where it must still override a file's.
-KEY_FROM_FLAG = "_WARMROUTE_KEY_FROM_FLAG"
+# Lists the keys that have been moved from flags to the environment. They still override a file's.
+KEYS_FROM_FLAGS = "_WARMROUTE_KEYS_FROM_FLAGS"
+KEY_VARIABLES = {"api_key": KEY_VARIABLE, "metrics_key": METRICS_KEY_VARIABLE}
 
 # vLLM's flags that ask for what is always done, each with whether it takes a value.
 _ALWAYS_ON = {
@@ -25,8 +33,15 @@ _ALWAYS_ON = {
     "enable_prompt_tokens_details": False,
     "tool_call_parser": True,
     "reasoning_parser": True,
+    "enable_lora": False,
+    "max_lora_rank": True,
+    "max_cpu_loras": True,
 }
-_ALIASES = {"tensor_parallel_size": ["-tp", "--tp"], "quantization": ["-q"]}
+_ALIASES = {
+    "tensor_parallel_size": ["-tp", "--tp"],
+    "quantization": ["-q"],
+    "extra_models": ["--extra-model"],
+}
 _BOOLEANS = "true", "false", "t", "f", "yes", "no", "y", "n", "on", "off", "1", "0"  # pydantic's
 _FLAG = re.compile(r"--?([A-Za-z][\w.-]*)(=.*)?", re.S)
 
@@ -62,7 +77,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     add("host", "Default: 127.0.0.1.")
     add("port", "Default: 8000.", type=int)
-    add("standalone", "Run one engine, without Ray.", action="store_true")
+    add("standalone", "Run one engine for each model, without Ray.", action="store_true")
     add("config", "A YAML file of these flags, or a Serve config. Flags win.", metavar="FILE")
     for setting in fields(Settings):
         name, description = setting.name, setting.metadata["description"]
@@ -74,6 +89,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             description += f" Default: {setting.default}."
         if name == "served_model_name":
             add(name, description, metavar="NAME", nargs="+", action="append")
+        elif name == "lora_modules":
+            add(name, description, metavar="NAME=PATH", nargs="+", action="append")
+        elif name == "extra_models":
+            add(name, f"{description} Repeat it for more.", metavar="MODEL|YAML", action="append")
         elif get_origin(setting.type) is Literal:
             add(name, description, metavar="|".join(get_args(setting.type)))
         elif get_origin(setting.type) is tuple:
@@ -96,13 +115,14 @@ def read_options(
     known = [*SETTING_NAMES, *Listener.model_fields, *_ALWAYS_ON, "config"]
     refuse_unknown(dict.fromkeys(names), known)
     if unknown:
-        words = "one may be an API key" if "api_key" in [*flags, *names] else " ".join(unknown)
+        has_key = not KEY_VARIABLES.keys().isdisjoint([*flags, *names])
+        words = "one may be an API key" if has_key else " ".join(unknown)
         raise SetupError(f"unrecognized arguments: {words}")
-    _place_model(flags)
 
     from_file, serve_config = _read_file(flags.pop("config")) if "config" in flags else ({}, None)
-    if os.environ.pop(KEY_FROM_FLAG, None):
-        from_file.pop("api_key", None)
+    _place_model(flags, file_has_model="model" in from_file)
+    for name in os.environ.pop(KEYS_FROM_FLAGS, "").split():
+        from_file.pop(name, None)
     given = from_file | flags
     if "model" not in given:
         parser.error("the following arguments are required: model")
@@ -124,7 +144,7 @@ def read_options(
     return ServeOptions(settings, serve_config=serve_config, unneeded=unneeded, **dict(listener))
 
 
-def _place_model(flags: dict[str, Any]) -> None:
+def _place_model(flags: dict[str, Any], file_has_model: bool) -> None:
     """Move the positional argument to `model`."""
     model = flags.pop("model_argument")
     # In `--enforce-eager MODEL`, argparse has taken the model for the flag's optional value.
@@ -133,11 +153,18 @@ def _place_model(flags: dict[str, Any]) -> None:
         takes_model = setting.type is bool and model is None and "model" not in flags
         if takes_model and isinstance(value, str) and value.lower() not in _BOOLEANS:
             model, flags[setting.name] = value, True
-    # And in `--served-model-name NAME MODEL`, for a further name. Of repeated flags the last wins.
-    for names in flags.get("served_model_name", []):
-        if names[1:] and model is None and "model" not in flags:
-            model = names.pop()
+    # And in `--served-model-name NAME MODEL` or `--lora-modules a=x MODEL`, for a further value.
+    for name in reversed([name for name in flags if name in ("served_model_name", "lora_modules")]):
+        for values in flags[name]:
+            is_adapter = name == "lora_modules" and (
+                file_has_model or re.search("[={]", values[-1])
+            )
+            if values[1:] and not is_adapter and model is None and "model" not in flags:
+                model = values.pop()
+    for names in flags.get("served_model_name", []):  # of repeated flags the last wins
         flags["served_model_name"] = names if names[1:] else names[0]
+    if "lora_modules" in flags:
+        flags["lora_modules"] = [value for values in flags["lora_modules"] for value in values]
     if model is not None and flags.setdefault("model", model) != model:
         raise SetupError(f"the model is given twice, as {model!r} and as {flags['model']!r}")
 
@@ -160,9 +187,11 @@ def _read_file(path: str) -> tuple[dict[str, Any], ServeConfig | None]:
 def _check_standalone(settings: Settings, config: ServeConfig | None) -> None:
     if config and config.serve_only_keys:
         raise SetupError(f"--standalone cannot apply the file's {config.serve_only_keys[0]}")
-    for name in "min_replicas", "max_replicas", "min_gateways", "max_gateways":
-        if (count := getattr(settings, name)) not in (None, 1):
-            raise SetupError(
-                f"--standalone runs one replica and one gateway, but {name} is {count}: "
-                "set it to 1, or leave --standalone out"
-            )
+    for number, own in enumerate(settings_by_model(settings)):
+        where = f" in extra_models, number {number}" if number else ""
+        for name in "min_replicas", "max_replicas", "min_gateways", "max_gateways":
+            if (count := getattr(own, name)) not in (None, 1):
+                raise SetupError(
+                    f"--standalone runs one replica and one gateway, but {name} is {count}{where}: "
+                    "set it to 1, or leave --standalone out"
+                )

@@ -4,6 +4,7 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from itertools import count
 
 from replica.async_engine import AsyncEngine
 from replica.errors import SetupError, WorkerError, one_line
@@ -16,6 +17,7 @@ from replica.protocol.requests import GenerationRequest, LeaseRenewal
 from router.view import FleetView
 from serve_app.client.engine_client import EngineLostError
 from serve_app.http.errors import ApiError
+from serve_app.models.start_failure import log_failure, reason_of, refusal, retry_delay_s
 
 _STATS_PERIOD_S = 0.25
 _POLL_S = 0.05  # for a request that waits for a restart
@@ -70,8 +72,7 @@ class InProcessClient:
     async def _restart(self) -> None:
         while True:
             try:
-                ranks = self._spec.settings.tensor_parallel_size
-                return await self.start(WorkerProcess(ranks, own_group=True))
+                return await self.start(self._spawn())
             except (SetupError, WorkerError, OSError) as error:
                 logger.error(f"The engine could not start: {one_line(error)}")
                 await asyncio.sleep(min(2**self._failed_starts - 1, _MAX_RESTART_DELAY_S))
@@ -107,8 +108,55 @@ class InProcessClient:
 
     async def _running_engine(self) -> AsyncEngine:
         while self._engine is None or self._engine.running.done():
-            if self._failed_starts >= _FAILED_STARTS:
-                reason = "The engine fails to start. The server's log gives the reason."
-                raise ApiError(503, reason, code="replicas_failed")
+            self._check_may_wait()
             await asyncio.sleep(_POLL_S)
         return self._engine
+
+    def _check_may_wait(self) -> None:
+        if self._failed_starts >= _FAILED_STARTS:
+            reason = "The engine fails to start. The server's log gives the reason."
+            raise ApiError(503, reason, code="replicas_failed")
+
+    def _spawn(self) -> WorkerProcess:
+        return WorkerProcess(self._spec.settings.tensor_parallel_size, own_group=True)
+
+
+class ExtraInProcessClient(InProcessClient):
+    """For an extra model. It starts while the others serve, and tries until it has."""
+
+    def __init__(self, spec: ModelSpec, gpu: asyncio.Lock) -> None:
+        """A worker sizes its cache by the change in a GPU's free memory, so `gpu` lets one load."""
+        super().__init__(spec)
+        self._turn = gpu if spec.settings.device == "cuda" else asyncio.Lock()
+        self._spawned: WorkerProcess | None = self._spawn()  # it imports torch in the meantime
+
+    @property
+    def is_starting(self) -> bool:
+        return not (self._engine or self.start_error)
+
+    async def run(self) -> None:
+        await self._restart()
+        await super().run()
+
+    async def close(self) -> None:
+        if self._spawned:
+            self._spawned.close()
+        await super().close()
+
+    async def _restart(self) -> None:
+        for failures in count(1):
+            try:
+                async with self._turn:
+                    self._spawned = self._spawned or self._spawn()
+                    await self.start(self._spawned)
+                self._spawned = self.start_error = None
+                return
+            except Exception as error:
+                if (reason := reason_of(error)) != self.start_error:
+                    log_failure(self._spec.name, reason)
+                self._spawned, self.start_error = None, reason
+            await asyncio.sleep(retry_delay_s(failures))
+
+    def _check_may_wait(self) -> None:
+        if self.start_error:
+            raise refusal(self._spec.name)

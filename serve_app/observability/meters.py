@@ -60,7 +60,9 @@ class Meters:
         self.held = counter("held_seconds", "Time that prompts were held to keep sessions cached.")
         self.routed = counter("routing_decisions", "Why replicas were chosen.", "decision")
         self.reasons = counter("cache_reasons", "Why prompts were or were not reused.", "reason")
-        self.tenant_requests = counter("tenant_requests", "Its requests to generate.", "tenant", "status")
+        self.tenant_requests = counter(
+            "tenant_requests", "Its requests to generate.", "tenant", "status"
+        )
         self._tenant_tokens = TenantMeters(
             counter("tenant_prompt_tokens", "Its prompt tokens, cached or not.", "tenant"),
             counter("tenant_cached_tokens", "Its prompt tokens that were reused.", "tenant"),

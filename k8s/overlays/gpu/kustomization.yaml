@@ -7,6 +7,8 @@ components:
   # - ../../components/shared-model-cache
   # - ../../components/kv-store # or kv-store-s3
   # - ../../components/head-fault-tolerance
+  # - ../../components/tenants
+  # - ../../components/metrics-key
   # - ../../components/single-gpu
 images:
   - name: warmroute

@@ -23,16 +23,25 @@ def flags_of(group, **more):
     return shlex.split(" ".join(words))
 
 
-def test_the_manifests_config_deploys_through_the_rest_api(build, tiny_model):
+def test_the_manifests_config_deploys_through_the_rest_api(build, tiny_model, tmp_path):
     spec = build("cpu")["RayService", "warmroute"]["spec"]
     config = yaml.safe_load(spec["serveConfigV2"])
     small = {"model": str(tiny_model), "served_model_name": "tiny", "min_gateways": 1}
     config["applications"][0]["args"] |= small | {"cpu_threads": 1}
+    # An extra model that does not resolve, and that the config names, must not fail the rest.
+    config["applications"][0]["args"]["extra_models"] = [
+        {"model": "./no", "served_model_name": "no"}
+    ]
+    config["applications"][0]["deployments"] += [
+        {"name": "Engine-no", "ray_actor_options": {"num_cpus": 3}}
+    ]
+    (tenants := tmp_path / "tenants.yaml").write_text(f"- {{name: a, key_sha256: {'a' * 64}}}")
+    env = {"WARMROUTE_API_KEY": "secret", "WARMROUTE_TENANTS_FILE": str(tenants)}
     head = spec["rayClusterConfig"]["headGroupSpec"]
     engines, gateways = spec["rayClusterConfig"]["workerGroupSpecs"]
     cpus = engines["template"]["spec"]["containers"][0]["resources"]["limits"]["cpu"]
 
-    with ray_cluster(*flags_of(head), key="secret", WARMROUTE_API_KEY="secret") as cluster:
+    with ray_cluster(*flags_of(head), key="secret", **env) as cluster:
         server, gateway_node = cluster.server, cluster.add_node(flags_of(gateways))
         cluster.put(config)
         # As when the engines' group has no pod yet: the gateway is up, and Ray asks for a node.

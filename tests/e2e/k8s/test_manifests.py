@@ -11,6 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from serve_app.app import ENGINE_DRAIN_S, GATEWAY_DRAIN_S
 from serve_app.config import parse_settings
+from serve_app.http.auth import KEY_VARIABLE, METRICS_KEY_VARIABLE
 from tests.support.children import ROOT
 
 MONITORING = ROOT / "k8s/components/monitoring"
@@ -107,6 +108,37 @@ def test_only_the_engines_reach_the_kv_store_and_its_volume_has_room(build, over
     assert objects["NetworkPolicy", "warmroute"]["spec"]["policyTypes"] == ["Ingress"]  # S3 is out
 
 
+def test_every_pod_follows_edits_of_the_tenants_file(build, monkeypatch):
+    objects = build("gpu", "tenants")
+    for group in groups_of(objects):
+        pod = group["template"]["spec"]
+        (container,) = pod["containers"]
+        for variable in container["env"]:
+            monkeypatch.setenv(variable["name"], variable.get("value", "secret"))
+        path = Path(parse_settings({"model": "m"}).tenants_file)
+        (mount,) = (m for m in container["volumeMounts"] if m["mountPath"] == str(path.parent))
+        (volume,) = (v for v in pod["volumes"] if v["name"] == mount["name"])
+        assert "subPath" not in mount
+        command = f"create secret generic {volume['secret']['secretName']} --from-file={path.name}"
+        assert command in (ROOT / "docs/kubernetes.md").read_text()
+        monkeypatch.undo()
+
+
+@pytest.mark.parametrize(
+    ("components", "variable"), [([], KEY_VARIABLE), (["metrics-key"], METRICS_KEY_VARIABLE)]
+)
+def test_prometheus_holds_one_key_and_the_gateways_take_it(build, components, variable):
+    objects = build("gpu", *components)
+    volumes = objects["Deployment", "warmroute-prometheus"]["spec"]["template"]["spec"]["volumes"]
+    (secret,) = (volume["secret"] for volume in volumes if "secret" in volume)
+    (item,) = secret["items"]
+    assert f"/etc/warmroute/{item['path']}" in (MONITORING / "prometheus.yml").read_text()
+    source = {"secretKeyRef": {"name": secret["secretName"], "key": item["key"]}}
+    for group in groups_of(objects):
+        (container,) = group["template"]["spec"]["containers"]
+        assert container["env"].count({"name": variable, "valueFrom": source}) == 1
+
+
 def test_ray_reads_every_serve_variable_of_the_environment():
     environment = yaml.safe_load((ROOT / "k8s/base/environment.yaml").read_text())["data"]
     source = (Path(ray.__file__).parent / "serve/_private/constants.py").read_text()
@@ -151,6 +183,8 @@ TROUBLE = {
     "warmroute_preemptions_total": "0+10x30",
     "warmroute_store_errors_total": "0+1x30",
     "warmroute_store_failing": "0x30",  # as with a full disk, which can still be read
+    "warmroute_model_failing": "1x30",
+    "warmroute_tenants_file_refused": "1x30",
 }
 CALM = TROUBLE | {
     'up{job="warmroute"}': "1x30",
@@ -161,7 +195,19 @@ CALM = TROUBLE | {
     "warmroute_resumed_streams_total": "0x10 8x20",  # one replica's death
     "warmroute_preemptions_total": "0x30",
     "warmroute_store_errors_total": "0x20 3x10",  # a moment's outage
+    "warmroute_model_failing": "0x23 1x7",  # a node that is on its way
+    "warmroute_tenants_file_refused": "0x30",
 }
+
+
+def of_model(name, series):
+    """As a server with extra_models labels them."""
+    label = f'{{model="{name}"'
+    return {
+        key.replace("{", f"{label},") if "{" in key else f"{key}{label}}}": values
+        for key, values in series.items()
+        if not key.startswith(("up", "warmroute_tenants"))
+    }
 
 
 def test_every_alert_fires_in_trouble_and_none_in_calm(tool, tmp_path):
@@ -169,8 +215,8 @@ def test_every_alert_fires_in_trouble_and_none_in_calm(tool, tmp_path):
     manual = (ROOT / "docs/operating.md").read_text()
     assert [alert for alert in alerts if f"`{alert}`" not in manual] == []
 
-    def case(series, firing):
-        query = 'count(ALERTS{alertstate="firing"}) or vector(0)'
+    def case(series, firing, labels=""):
+        query = f'count(ALERTS{{alertstate="firing",{labels}}}) or vector(0)'
         return {
             "interval": "1m",
             "input_series": [{"series": name, "values": v} for name, v in series.items()],
@@ -181,6 +227,10 @@ def test_every_alert_fires_in_trouble_and_none_in_calm(tool, tmp_path):
 
     tests = [case(TROUBLE, len(alerts)), case(CALM, 0)]
     tests.append(case(CALM | {"warmroute_store_failing": "1x30"}, 1))
+    # A busy model's good answers must not hide a small one's errors.
+    busy = CALM | {'warmroute_requests_total{status="200"}': "0+90000x30"}
+    both = of_model("busy", busy) | of_model("small", TROUBLE)
+    tests += case(both, len(alerts) - 2, 'model="small"'), case(both, 0, 'model!="small"')
     script = {"rule_files": [str(MONITORING / "alerts.yml")], "tests": tests}
     (tmp_path / "test.yml").write_text(yaml.safe_dump(script))
     subprocess.run([tool("promtool"), "test", "rules", tmp_path / "test.yml"], check=True)

@@ -55,6 +55,7 @@ def refusal(*arguments):
         (["--enforce-eager", "./no/such/folder"], "neither a folder nor a hub name"),
         (["./no/such/folder", "--standalone"], "neither a folder nor a hub name"),
         (["--config", "no.yaml"], "cannot read no.yaml"),
+        (["m", "--standalone", "--extra-models", "{model: n, min_replicas: 0}"], "0 in extra_mod"),
     ],
 )
 def test_a_bad_setting_is_one_clear_line(arguments, said):
@@ -165,6 +166,48 @@ def test_served_model_names_wherever_the_model_stands(monkeypatch, words, names)
     assert (served[0].settings.model, served[0].settings.served_model_names) == ("M", names)
 
 
+@pytest.mark.parametrize(
+    ("words", "adapters"),
+    [
+        ("M LORA a=x b=y", "a=x b=y"),
+        ("LORA a=x b=y M", "a=x b=y"),
+        ("LORA a=x LORA org/b M", "a=x org/b"),
+        ("--enable-lora M --max-lora-rank 64 --max-cpu-loras=9 LORA a=x org/b", "a=x org/b"),
+        ("--served-model-name m n LORA a=x M", "a=x"),
+        ("LORA a=x org/b --served-model-name m M", "a=x org/b"),
+        ("--config FILE LORA a=x org/b", "a=x org/b"),
+        ("M LORA a=~/x ~/y", "a=/home/me/x ~/y=/home/me/y"),
+    ],
+)
+def test_adapters_wherever_the_model_stands(monkeypatch, tmp_path, words, adapters):
+    (config := tmp_path / "vllm.yaml").write_text("model: M\nenable-lora: true")
+    words = words.replace("LORA", "--lora-modules").replace("FILE", str(config)).split()
+    monkeypatch.setenv("HOME", "/home/me")
+    monkeypatch.setattr(sys, "argv", ["warmroute", "serve", *words])
+    monkeypatch.setattr("serve_app.cli.serve.run", (served := []).append)
+    cli.main()
+    assert (served[0].settings.model, served[0].settings.lora_modules) == (
+        "M",
+        (*adapters.split(),),
+    )
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        "a=/home/me/x b=y",
+        ["a=~/x", "b=y"],
+        {"a": "~/x", "b": "y"},
+        [{"name": "a", "path": "~/x", "base_model_name": "M"}, {"b": "y"}],
+        ['{"name": "a", "path": "~/x"}', "b=y"],
+    ],
+)
+def test_adapters_in_a_file(monkeypatch, given):
+    monkeypatch.setenv("HOME", "/home/me")
+    settings = parse_settings({"model": "M", "lora_modules": given})
+    assert settings.lora_modules == ("a=/home/me/x", "b=y")
+
+
 def test_served_model_names_in_a_file():
     assert parse_settings({"model": "M", "served_model_name": ["a", "b"]}).served_model_names[1:]
     with pytest.raises(SetupError, match="served_model_name"):
@@ -196,9 +239,11 @@ def test_a_standalone_engine_that_cannot_start_ends_the_command_with_the_reason(
 
 def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
     (tmp_path / "ray.py").write_text("raise ImportError('it imported Ray')")
-    (config := tmp_path / "vllm.yaml").write_text("api-key: old\nkv-cache-tokens: 2048")
+    (config := tmp_path / "vllm.yaml").write_text(
+        "api-key: old\nmetrics-key: old\nkv-cache-tokens: 2048"
+    )
     flags = "--config", config, "--api-key", "new", "--no-enable-prefix-caching"
-    flags += ("--shutdown-timeout-s=0.5",)
+    flags += "--shutdown-timeout-s=0.5", "--metrics-key=scraper"
     flags += "--enable-auto-tool-choice", "--reasoning-parser", "qwen3"
     with standalone("--model", tiny_model, *flags, key="new", PYTHONPATH=str(tmp_path)) as server:
         note, *lines = server.log.read_text().splitlines()
@@ -209,6 +254,16 @@ def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
         for path in "/v1/completions", "/v1/completions", "/v1/cache/explain":
             reply = server.http.post(path, json={"prompt": [5] * 100, "max_tokens": 1})
             assert reply.json()["cache"] == {"reason": "disabled"}
+        assert not re.search(
+            "new|scraper", " ".join(psutil.Process(server.process.pid).cmdline()[4:])
+        )
+        for key, status in ("scraper", 200), ("old", 401):
+            assert (
+                server.http.get(
+                    "/metrics", headers={"x-api-key": key, "authorization": ""}
+                ).status_code
+                == status
+            )
         worker, started = worker_of(server.replicas()[0]), server.processes()
         if sys.platform == "linux":
             assert "libtorch" not in str(psutil.Process(server.process.pid).memory_maps())

@@ -245,7 +245,8 @@ def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
     flags = "--config", config, "--api-key", "new", "--no-enable-prefix-caching"
     flags += "--shutdown-timeout-s=0.5", "--metrics-key=scraper"
     flags += "--enable-auto-tool-choice", "--reasoning-parser", "qwen3"
-    with standalone("--model", tiny_model, *flags, key="new", PYTHONPATH=str(tmp_path)) as server:
+    path = f"{tmp_path}:{ROOT}"
+    with standalone("--model", tiny_model, *flags, key="new", PYTHONPATH=path) as server:
         note, *lines = server.log.read_text().splitlines()
         assert note.startswith("Not needed: --enable-auto-tool-choice, --reasoning-parser.")
         assert lines[0] == "Loading the model..."
@@ -254,9 +255,8 @@ def test_standalone_from_start_to_sigterm_with_no_ray(tiny_model, tmp_path):
         for path in "/v1/completions", "/v1/completions", "/v1/cache/explain":
             reply = server.http.post(path, json={"prompt": [5] * 100, "max_tokens": 1})
             assert reply.json()["cache"] == {"reason": "disabled"}
-        assert not re.search(
-            "new|scraper", " ".join(psutil.Process(server.process.pid).cmdline()[4:])
-        )
+        command = psutil.Process(server.process.pid).cmdline()
+        assert not {"new", "--metrics-key=scraper"} & {*command}
         for key, status in ("scraper", 200), ("old", 401):
             assert (
                 server.http.get(

@@ -175,8 +175,9 @@ class Scheduler:
                 continue
             fitting = self._cost.chunk(allocation.num_scheduled_tokens, max_work - batch.work)
             tokens = min(allocation.remaining_prefill, max_tokens - batch.num_tokens, fitting)
-            others_growth = (len(self.running) - 1) * self._kv.growth
-            if not (tokens := self._kv.fit_chunk(allocation, tokens, others_growth)):
+            for_others = (len(self.running) - 1) * self._kv.growth
+            for_others += self._kv.reserved_for_others(sequence)
+            if not (tokens := self._kv.fit_chunk(allocation, tokens, for_others)):
                 continue
             self._add_prefill(batch, sequence, allocation, tokens)
             if allocation.remaining_prefill:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from replica.kv_cache.blocks import Block, WindowBlocks
+from replica.kv_cache.blocks import Block, CacheAccount, WindowBlocks
 from replica.protocol.block_hashes import BlockHash
 from replica.protocol.outputs import FinishReason, Logprobs
 from replica.protocol.requests import GenerationRequest, hash_request
@@ -82,6 +82,7 @@ class SequenceAllocation:
     num_synced_blocks: int = 0  # leading entries of the block table that the worker has
     ready_after: int = 0  # its blocks are on the device once this many transfers are done
     adapter_slot: int = NO_ADAPTER
+    account: CacheAccount | None = None  # that its new blocks count against
     window_table: WindowTable | None = None
     state_table: StateTable | None = None
 

@@ -58,7 +58,8 @@ def make_thread_adjuster(spec: ModelSpec, kernels: Any) -> Callable[[], None]:
     max_threads = getattr(kernels, "threads", 0)
     if spec.settings.cpu_threads or not max_threads:
         return lambda: None
-    fair_share = max(1, max_threads // spec.settings.effective_max_replicas)
+    replicas = spec.settings.max_workers // spec.settings.tensor_parallel_size  # of all models
+    fair_share = max(1, max_threads // replicas)
     # The machine's idle time does not show how much of a container's quota is left.
     if quota := hardware.core_quota():
         max_threads = min(max_threads, max(1, quota // spec.settings.max_workers))

@@ -31,6 +31,7 @@ _ALWAYS_ON = {
     "enable_chunked_prefill": False,
     "enable_prompt_embeds": False,
     "enable_prompt_tokens_details": False,
+    "scheduling_policy": True,
     "tool_call_parser": True,
     "reasoning_parser": True,
     "enable_lora": False,

@@ -9,7 +9,6 @@ from replica.engine.allocation.adapter_pool import AdapterPool
 from replica.engine.batch import ScheduledBatch
 from replica.engine.sequence import ExpectedHit, Sequence, SequenceAllocation
 from replica.kv_cache.block_pool import BlockPool
-from replica.kv_cache.blocks import CacheAccount
 from replica.protocol.block_hashes import BlockHash, summary_keys
 from replica.protocol.requests import GenerationRequest
 from replica.protocol.steps import SchedulerOutput
@@ -80,9 +79,6 @@ class KVCacheManager:
         siblings = account.sequences - (1 if sequence.allocation else 0)
         return shares.reserved_from(account) if siblings else 0
 
-    def _account(self, sequence: Sequence) -> CacheAccount | None:
-        return self.pool.shares.account_of(sequence.request) if self.pool.shares else None
-
     def has_room(self, blocks: int) -> bool:
         """Whether a slot and this many blocks can be had."""
         return bool(self._free_slots) and self.pool.available >= blocks
@@ -135,8 +131,9 @@ class KVCacheManager:
         found = pool.acquire(shared)
         pool.retention.on_use(found, sequence.request.retention)
         ready_after = max(map(attrgetter("ready_after"), found), default=0)
-        if (account := self._account(sequence)) and pool.shares:
-            pool.shares.claim(found, account)
+        account = None
+        if pool.shares:
+            pool.shares.claim(found, account := pool.shares.account_of(sequence.request))
             account.sequences += 1
         block_table = found + [pool.allocate(account) for _ in range(num_new)]
         self.pending_blocks.update(dict.fromkeys(missing, sequence))
@@ -153,11 +150,12 @@ class KVCacheManager:
             num_scheduled_tokens=position,
             ready_after=ready_after,
             adapter_slot=self.adapters.acquire(sequence.adapter),
+            account=account,
         )
 
     def grow(self, allocation: SequenceAllocation) -> None:
         """Make room for another block of generated tokens."""
-        allocation.block_table.append(self.pool.allocate(allocation.block_table[-1].account))
+        allocation.block_table.append(self.pool.allocate(allocation.account))
 
     def fit_chunk(self, allocation: SequenceAllocation, tokens: int, reserve: int) -> int:
         """Make room to prefill these tokens. Return how many fit if `reserve` blocks remain."""
@@ -202,8 +200,8 @@ class KVCacheManager:
         self.pool.retention.on_use(cached, sequence.request.retention)
         self.pool.free(allocation.block_table)
         self.adapters.release(sequence.adapter)
-        if account := self._account(sequence):
-            account.sequences -= 1
+        if allocation.account:
+            allocation.account.sequences -= 1
         self._forks.pop(allocation.slot, None)
         self._freed_slots.append(allocation.slot)
         self._free_slots.append(allocation.slot)
@@ -228,13 +226,13 @@ class KVCacheManager:
     def _copy(self, parent: Sequence, source: SequenceAllocation) -> SequenceAllocation:
         table = self.pool.acquire(parent.hashes[: source.num_cached_blocks])
         for partial in source.block_table[source.num_cached_blocks :]:
-            table.append(self.pool.allocate(partial.account))
+            table.append(self.pool.allocate(source.account))
             self.pool.transfers.move(partial.id, table[-1].id)
         synced = min(source.num_synced_blocks, source.num_cached_blocks)
         slot = self._free_slots.pop()
         self.adapters.acquire(parent.adapter)
-        if account := self._account(parent):
-            account.sequences += 1
+        if source.account:
+            source.account.sequences += 1
         return replace(source, slot=slot, block_table=table, num_synced_blocks=synced)
 
     def check(self, allocations: list[SequenceAllocation]) -> None:

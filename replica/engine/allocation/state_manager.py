@@ -204,7 +204,7 @@ class StateManager(KVCacheManager):
         reserved = self.reserved_for_others(scheduled.sequence)
         if reserved and pool.available < self.state_blocks + reserved:
             return None
-        if pool.shares and not pool.shares.is_largest(self._account(scheduled.sequence)):
+        if pool.shares and not pool.shares.is_largest(scheduled.allocation.account):
             return pool.allocate_snapshot(Protection.WITHIN_SHARE, reserve)  # its own, at worst
         if is_latest:
             return pool.allocate_snapshot(Protection.NONE, reserve)

@@ -48,12 +48,13 @@ class _Tenant:
     counts: Counter[str] = field(default_factory=Counter)
     first_token_s: list[float] = field(default_factory=list)
 
-    async def arrivals(self, rate: float) -> None:
-        """Poisson arrivals, which do not retry."""
+    async def arrivals(self, rate: float, seed: float) -> None:
+        """Poisson arrivals, which do not retry. Equal seeds give equal times, with new prompts."""
+        times = Random(seed)
         async with asyncio.TaskGroup() as tasks:
             due = time.monotonic()
             while True:
-                due += self.rng.expovariate(rate)
+                due += times.expovariate(rate)
                 await asyncio.sleep(due - time.monotonic())
                 tasks.create_task(self._send())
 
@@ -131,7 +132,8 @@ class _Run:
                 task.cancel()
         tokens = sum(t.counts["prefilled"] + t.counts["generated"] for t in tenants)
         step_ms = 1000 * steps["step_seconds"] / max(1, steps["steps"])
-        return {"step_ms": step_ms, "tokens_per_s": tokens / elapsed_s}
+        busy = steps["step_seconds"] / elapsed_s
+        return {"step_ms": step_ms, "worker_busy": busy, "tokens_per_s": tokens / elapsed_s}
 
 
 async def _step_totals(client: httpx.AsyncClient) -> Counter[str]:
@@ -161,11 +163,15 @@ def _started(
 
 
 def flood(command: list[str], options: Options, rng: Random) -> Iterator[Row]:
-    """A light tenant alone, and beside ten times the requests that the server can take."""
+    """A light tenant alone, and beside ten times the requests that the server can take.
+
+    Its requests come at the same times in each run, since its own bursts make its slowest ones.
+    """
+    light_seed, flood_seed = rng.random(), rng.random()
 
     def measure(name: str, run: _Run, seconds: float, *heavy: Coroutine[Any, Any, None]) -> Row:
         light = run.tenant("light")
-        figures = run.measure(seconds, light.arrivals(_LIGHT_RATE), *heavy)
+        figures = run.measure(seconds, light.arrivals(_LIGHT_RATE, light_seed), *heavy)
         p50, p99 = np.percentile(light.first_token_s or [math.inf], [50, 99], method="higher")
         return {
             "run": name,
@@ -178,10 +184,10 @@ def flood(command: list[str], options: Options, rng: Random) -> Iterator[Row]:
 
     def flooding(run: _Run) -> Coroutine[Any, Any, None]:
         heavy, clients = run.tenant("flood"), options.retrying_clients
-        return heavy.clients(clients, retry_s=0) if clients else heavy.arrivals(rate)
+        return heavy.clients(clients, retry_s=0) if clients else heavy.arrivals(rate, flood_seed)
 
     with _started(command, True, options, rng) as run:
-        yield measure("alone", run, options.seconds / 3)
+        yield measure("alone", run, options.seconds)
         capacity = run.measure(options.seconds / 4, run.tenant("flood").clients(_CLIENTS // 4))
         rate = _FLOOD_FACTOR * max(1.0, float(capacity["tokens_per_s"])) / sum(options.tokens)
         yield measure("fair shares", run, options.seconds, flooding(run))

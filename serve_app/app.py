@@ -43,15 +43,10 @@ _COMMON: dict[str, Any] = {
 def build_app(args: dict[str, Any]) -> serve.Application:
     """The `import_path` of a Serve config. `args` holds the settings."""
     settings = parse_settings(args)
-    keys, is_logged = (
-        KeyDigests.of(settings),
-        ray.is_initialized() and logger.isEnabledFor(logging.INFO),
-    )
-    for key, variable in (
-        (settings.api_key, KEY_VARIABLE),
-        (settings.metrics_key, METRICS_KEY_VARIABLE),
-    ):
-        if key and is_logged:
+    keys = KeyDigests.of(settings)
+    if ray.is_initialized() and logger.isEnabledFor(logging.INFO):
+        given = {KEY_VARIABLE: settings.api_key, METRICS_KEY_VARIABLE: settings.metrics_key}
+        for variable in filter(given.get, given):
             logger.warning(f"Serve logs a config's args at the INFO level: prefer {variable}.")
     check_tenants_file(settings)
     main, *others = everyone = settings_by_model(settings)

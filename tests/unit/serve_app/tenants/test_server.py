@@ -34,12 +34,17 @@ def as_key(key):
 def test_a_tenant_learns_nothing_of_anothers_prompts_unless_they_share_a_group(server):
     body = chat("Has anybody asked about the merger with the other company yet?")
     edited = chat(body["messages"][1]["content"], system="Be very brief.")
+
+    def explain(name, body):
+        return server.http.post("/v1/cache/explain", json=body, headers=as_key(f"sk-{name}")).json()
+
+    def wait_until_reported(name):  # to every gateway
+        eventually(lambda: all(explain(name, body)["cached_tokens"] for _ in range(12)))
+
     for first, second, shares in ("ann", "bob", False), ("web", "app", True):
         assert [cached(ask(server, first, body)) > 0 for _ in range(2)] == [False, True]
-        explained = [
-            server.http.post("/v1/cache/explain", json=b, headers=as_key(f"sk-{second}")).json()
-            for b in (body, edited)
-        ]
+        wait_until_reported(first)
+        explained = explain(second, body), explain(second, edited)
         assert (explained[0]["cached_tokens"] > 0) is shares
         reasons = [answer["cache"]["reason"] for answer in explained]
         assert reasons == (["hit", "diverged"] if shares else ["new", "new"])

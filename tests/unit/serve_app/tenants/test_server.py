@@ -31,20 +31,25 @@ def as_key(key):
     return {"authorization": f"Bearer {key}"}
 
 
+def explain(server, name, body):
+    return server.http.post("/v1/cache/explain", json=body, headers=as_key(f"sk-{name}")).json()
+
+
+def wait_until_reported(server, name, body, beyond=0):
+    """In a fleet, other gateways learn a little later what a replica has cached."""
+    eventually(
+        lambda: all(explain(server, name, body)["cached_tokens"] > beyond for _ in range(12))
+    )
+
+
 def test_a_tenant_learns_nothing_of_anothers_prompts_unless_they_share_a_group(server):
     body = chat("Has anybody asked about the merger with the other company yet?")
     edited = chat(body["messages"][1]["content"], system="Be very brief.")
-
-    def explain(name, body):
-        return server.http.post("/v1/cache/explain", json=body, headers=as_key(f"sk-{name}")).json()
-
-    def wait_until_reported(name):  # to every gateway
-        eventually(lambda: all(explain(name, body)["cached_tokens"] for _ in range(12)))
-
     for first, second, shares in ("ann", "bob", False), ("web", "app", True):
-        assert [cached(ask(server, first, body)) > 0 for _ in range(2)] == [False, True]
-        wait_until_reported(first)
-        explained = explain(second, body), explain(second, edited)
+        assert cached(ask(server, first, body)) == 0
+        wait_until_reported(server, first, body)
+        assert cached(ask(server, first, body)) > 0
+        explained = explain(server, second, body), explain(server, second, edited)
         assert (explained[0]["cached_tokens"] > 0) is shares
         reasons = [answer["cache"]["reason"] for answer in explained]
         assert reasons == (["hit", "diverged"] if shares else ["new", "new"])
@@ -54,8 +59,9 @@ def test_a_tenant_learns_nothing_of_anothers_prompts_unless_they_share_a_group(s
 
 def test_a_warm_prompt_serves_every_tenant_and_hides_what_follows_it(server):
     body = chat("Where are the fossils, and why are some of them black? " * 4, system=WARM)
-    replies = [ask(server, name, body) for name in ("ann", "bob", "operator", "ann")]
-    warm = cached(replies[0])
+    warm = cached(first := ask(server, "ann", body))
+    wait_until_reported(server, "ann", body, beyond=warm)
+    replies = [first, *(ask(server, name, body) for name in ("bob", "operator", "ann"))]
     assert [*map(cached, replies[:3])] == [warm] * 3
     assert 0 < warm < cached(replies[3])
     assert replies[0].model_extra["cache"] == replies[1].model_extra["cache"]

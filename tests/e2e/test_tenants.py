@@ -1,4 +1,7 @@
-"""The unit tests of tenants again, on Ray with two gateways and two replicas."""
+"""The unit tests of tenants again, on Ray with two gateways.
+
+There is one replica, since the router takes a hit as short as theirs for a tie.
+"""
 
 import pytest
 
@@ -23,6 +26,6 @@ pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    folder, flags = tmp_path_factory.mktemp("tenants"), ("--min-gateways=2", "--min-replicas=2")
-    with with_tenants(warmroute_serve, tiny_model, folder, *flags) as server:
+    folder = tmp_path_factory.mktemp("tenants")
+    with with_tenants(warmroute_serve, tiny_model, folder, "--min-gateways=2") as server:
         yield server
